@@ -1,0 +1,4 @@
+from .tile cimport Kernels
+
+
+cdef Kernels COLUMN_MAJOR

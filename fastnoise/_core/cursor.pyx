@@ -1,0 +1,115 @@
+"""A position in a scheme's batches. Samplers inherit these methods, so a small draw runs no Python code."""
+
+cimport numpy as cnp
+from libc.math cimport isfinite
+from libc.stdint cimport int64_t
+
+from .arguments cimport as_floats, as_indices, as_integer, checked_out, doubles, integers, new_array
+from .schemes cimport Scheme, Weighted, batch_offsets, fill_batches
+from .weight_tree cimport WeightTree
+
+import numpy as np
+
+from .batches import Batches
+
+cnp.import_array()
+
+
+cdef class Cursor:
+    cdef Scheme scheme(self):
+        if self._scheme is None:
+            raise TypeError("this sampler has no scheme: use WithReplacement or another subclass")
+        return self._scheme
+
+    cdef object make(self, Scheme scheme, int64_t first, int64_t count, bint many, object out):
+        cdef cnp.ndarray rows, offsets = None
+        if scheme.ragged:
+            if out is not None:
+                raise TypeError("out cannot be used here, because this sampler's batches can differ in size")
+            offsets = batch_offsets(scheme, self._key, first, count)
+            rows = new_array(cnp.NPY_INT64, integers(offsets)[count])
+        elif out is not None:
+            shape = [count, scheme.capacity] if many else [scheme.capacity]
+            rows = checked_out(out, cnp.NPY_INT64, tuple(shape))
+        elif many:
+            rows = new_array(cnp.NPY_INT64, count, scheme.capacity)
+        else:
+            rows = new_array(cnp.NPY_INT64, scheme.capacity)
+        fill_batches(scheme, self._key, first, count, integers(offsets), integers(rows))
+        return Batches(rows, offsets) if many and scheme.ragged else rows
+
+    def draw(self, k=None, *, out=None):
+        """The next batch as int64 row numbers, or the next `k` batches with shape `(k, batch_size)`.
+
+        Samplers whose batches can differ in size answer `draw(k)` with `Batches`, and take no `out`.
+        Concurrent calls get different batches.
+        """
+        cdef int64_t count = 1 if k is None else as_integer(k, "k")
+        cdef Scheme scheme = self.scheme()
+        cdef int64_t first = self.position
+        if count > scheme.limit - first:
+            raise ValueError(f"k = {count} at position {first} runs past this sampler's {scheme.limit} batches")
+        # The batches are claimed while the GIL is still held.
+        self.position = first + count
+        try:
+            return self.make(scheme, first, count, k is not None, out)
+        except BaseException:
+            if self.position == first + count:
+                self.position = first
+            raise
+
+    def batch(self, t):
+        """Batch number `t`, counted from 0, without moving."""
+        cdef Scheme scheme = self.scheme()
+        return self.make(scheme, as_integer(t, "t", 0, scheme.limit - 1), 1, False, None)
+
+    def seek(self, t):
+        """Make batch number `t` the next one."""
+        self.position = as_integer(t, "t", 0, self.scheme().limit)
+
+    def correction(self, indices):
+        """The factors `c` that make `sum(c[b] * q[indices[b]])` the gradient estimate of one batch.
+
+        Given many batches, as `draw(k)` returns them, it answers for each: with an array of the same shape,
+        or for `Batches` with one that matches their `indices`.
+        """
+        cdef Scheme scheme = self.scheme()
+        cdef cnp.ndarray offsets = None, rows
+        if type(indices) is Batches:
+            rows = as_indices(indices.indices, scheme.n)
+            offsets = as_indices(indices.offsets, cnp.PyArray_SIZE(rows) + 1, "offsets")
+            if offsets.ndim != 1 or not offsets.size or offsets[0] or offsets.max() != rows.size or (
+                np.diff(offsets) < 0
+            ).any():
+                raise ValueError("the offsets of Batches must rise from 0 to the number of indices")
+        else:
+            rows = as_indices(indices, scheme.n)
+        if not 1 <= rows.ndim <= 2:
+            raise ValueError(f"indices must be a batch or a matrix of batches, not {rows.ndim}-dimensional")
+        cdef cnp.ndarray factors = cnp.PyArray_EMPTY(rows.ndim, rows.shape, cnp.NPY_DOUBLE, 0)
+        cdef const int64_t* bounds = integers(offsets)
+        cdef int64_t total = cnp.PyArray_SIZE(rows), start = 0, stop, i = 0
+        while start < total:
+            i += 1
+            stop = bounds[i] if bounds else start + rows.shape[rows.ndim - 1]
+            scheme.correct(integers(rows) + start, stop - start, doubles(factors) + start)
+            start = stop
+        for i in range(total):
+            if not isfinite(doubles(factors)[i]):
+                raise ValueError(f"indices holds row {integers(rows)[i]}, which this sampler cannot draw")
+        return factors
+
+    def _assign_weights(self, indices, weights):
+        cdef cnp.ndarray rows = as_indices(indices, self.scheme().n), values = as_floats(weights, "weights")
+        if values.ndim == 0:
+            values = np.full((<object>rows).shape, values)
+        if not cnp.PyArray_SAMESHAPE(rows, values):
+            raise ValueError(f"weights has shape {(<object>values).shape}, but indices has {(<object>rows).shape}")
+        cdef Weighted scheme = <Weighted?>self._scheme, copy
+        # Other owners, and calls that are running in other threads, keep the weights that they have.
+        while scheme.readers:
+            copy = Weighted(WeightTree(scheme.tree.weights), scheme.capacity)
+            if self._scheme is scheme:
+                self._scheme = copy
+            scheme = self._scheme
+        scheme.tree.assign(rows, values)

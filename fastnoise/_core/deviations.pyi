@@ -1,0 +1,32 @@
+from typing import Self, final
+
+from typing_extensions import disjoint_base
+
+from .model import Model
+from .passes import Pass
+from .types import ArrayLike, Floats, Indices
+
+def heavy_columns(model: Model, shift: Floats, offset: Floats) -> Indices: ...
+
+@disjoint_base
+class Deviations(Pass):
+    def __init__(
+        self,
+        model: Model,
+        points: Floats | None,
+        anchor: Floats | None = None,
+        rows: ArrayLike = None,
+        scale: float | Floats = 1.0,
+        share: float | Floats = 0.0,
+        weight: float | Floats = 1.0,
+        offset: Floats | None = None,
+    ) -> None: ...
+    def about(self, shift: Floats | None) -> Self: ...
+    def sums(self) -> tuple[Floats, float]: ...
+    def squares(self) -> Floats: ...
+    def spreads(self) -> list[tuple[Floats, Floats, float]]: ...
+
+@final
+class DenseDeviations(Deviations):
+    def matrix(self) -> Floats: ...
+    def scatter(self) -> Floats: ...

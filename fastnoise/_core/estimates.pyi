@@ -1,0 +1,18 @@
+from typing import final
+
+from .model import Model
+from .passes import Pass
+from .types import Floats, Indices
+
+@final
+class BatchSums(Pass): ...
+
+def batch_sums(
+    model: Model,
+    w: Floats | None,
+    anchor: Floats | None,
+    indices: Indices,
+    offsets: Indices,
+    factors: Floats,
+    start: Floats,
+) -> Floats: ...

@@ -1,0 +1,3 @@
+OPENMP: bool
+
+def thread_count() -> int: ...

@@ -1,0 +1,111 @@
+"""The one OpenMP loop, which also answers Ctrl-C and carries failures out of code that runs without the GIL."""
+
+from cpython.exc cimport PyErr_CheckSignals
+from cpython.ref cimport Py_DECREF, Py_INCREF
+from cython.parallel cimport prange, threadid
+from libc.stdint cimport int64_t
+from posix.stdlib cimport posix_memalign
+from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
+
+from .resources import allowed_threads
+
+
+cdef extern from * nogil:
+    """
+    #ifdef _OPENMP
+    #include <omp.h>
+    #define HAS_OPENMP 1
+    #else
+    #define omp_get_max_threads() 1
+    #define HAS_OPENMP 0
+    #endif
+    """
+    const bint HAS_OPENMP
+    int omp_get_max_threads()
+
+cdef extern from "pythread.h" nogil:
+    unsigned long PyThread_get_thread_ident()
+
+# Waking sleeping threads takes tens of microseconds.
+cdef double THREADED_NANOSECONDS = 40_000
+cdef double POLL_SECONDS = 0.1
+
+OPENMP = HAS_OPENMP
+
+
+cpdef int thread_count() except -1:
+    """The number of threads that a long call would use now."""
+    return allowed_threads(omp_get_max_threads()) if HAS_OPENMP else 1
+
+
+cdef int assemble(Team* team, double nanoseconds) except -1:
+    """Set up the team for a call that would take about this long on one thread."""
+    team[0] = solo()
+    if nanoseconds >= THREADED_NANOSECONDS:
+        team.threads = thread_count()
+        team.caller = PyThread_get_thread_ident()
+        team.next_poll = seconds() + POLL_SECONDS
+    return 0
+
+
+cdef double seconds() noexcept nogil:
+    cdef timespec now
+    clock_gettime(CLOCK_MONOTONIC, &now)
+    return now.tv_sec + 1e-9 * now.tv_nsec
+
+
+cdef void run_signal_handlers(Team* team) noexcept with gil:
+    try:
+        PyErr_CheckSignals()
+    except BaseException as exception:
+        Py_INCREF(exception)
+        team.exception = <PyObject*>exception
+        team.failure = INTERRUPTED
+
+
+cdef bint stopped(Team* team) noexcept nogil:
+    """Whether to give up. Long loops ask every few milliseconds."""
+    if team.caller and not team.failure and team.caller == PyThread_get_thread_ident():
+        if seconds() >= team.next_poll:
+            run_signal_handlers(team)
+            team.next_poll = seconds() + POLL_SECONDS
+    return team.failure != NO_FAILURE
+
+
+cdef void for_each(Team* team, int64_t count, Task task, void* job) noexcept nogil:
+    """Run `count` short tasks in any order. Each is told its worker's number, which is below `count`."""
+    cdef int64_t index
+    cdef int threads = min(team.threads, count)
+    if threads <= 1 or team.busy:
+        for index in range(count):
+            if stopped(team):
+                return
+            task(job, index, 0)
+        return
+    team.busy = True
+    for index in prange(count, schedule="dynamic", num_threads=threads):
+        if not stopped(team):
+            task(job, index, threadid())
+    team.busy = False
+
+
+cdef void* allocate(Team* team, size_t size) noexcept nogil:
+    """Memory aligned to a cache line, for `free`; or NULL, with the failure recorded."""
+    cdef void* memory
+    if posix_memalign(&memory, 64, size + 1):
+        team.failure = OUT_OF_MEMORY
+        return NULL
+    return memory
+
+
+cdef int raise_failure(Team* team) except -1:
+    if team.exception:
+        exception = <object>team.exception
+        team.exception = NULL
+        Py_DECREF(exception)
+        raise exception
+    if team.failure == OUT_OF_MEMORY:
+        raise MemoryError("there is not enough memory for fastnoise's working space")
+    if team.failure == BROKEN_MATRIX:
+        raise ValueError("an index of the CSR matrix is out of range: it was changed while in use")
+    return 0

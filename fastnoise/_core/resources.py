@@ -1,0 +1,94 @@
+"""How many threads and how much memory this process may use."""
+
+import functools
+import math
+import os
+import resource
+from contextvars import ContextVar
+
+CGROUP_ROOT = "/sys/fs/cgroup"
+requested_threads: ContextVar[int | None] = ContextVar("fastnoise_threads", default=None)
+_threaded_process: int | None = None
+
+
+class TooLargeError(ValueError, MemoryError):
+    """A result would not fit in memory, so no work was started."""
+
+
+def _words(path: str) -> list[str]:
+    """The words of a kernel file; none where this system lacks it."""
+    try:
+        with open(path, errors="replace") as file:
+            return file.read().split()
+    except OSError:
+        return []
+
+
+def note_import() -> None:
+    """Record which process may start threads. Call it before the OpenMP runtime is loaded.
+
+    A forked child inherits the runtime's list of threads but not the threads, and would wait for them for
+    ever. That includes a child whose parent loaded the runtime through another library.
+    """
+    global _threaded_process
+    forked_without_exec = 0x40
+    status = " ".join(_words("/proc/self/stat")).rpartition(")")[2].split()
+    forked = bool(status) and int(status[6]) & forked_without_exec
+    if not (forked and any("libgomp" in word for word in _words("/proc/self/maps"))):
+        _threaded_process = os.getpid()
+
+
+def _cgroup_folders(controller: str) -> list[str]:
+    """This process's control group and its ancestors, under cgroup v2 and v1. Each may set a limit."""
+    folders = []
+    for line in _words("/proc/self/cgroup"):
+        controllers, _, path = line.partition(":")[2].partition(":")
+        if not controllers or controller in controllers.split(","):
+            parts = path.rstrip("/").split("/")
+            root = f"{CGROUP_ROOT}/{controllers}".rstrip("/")
+            folders += [root + "/".join(parts[: depth + 1]) for depth in range(len(parts))]
+    return folders
+
+
+@functools.cache
+def cpu_quota() -> float:
+    """The CPUs that the container may use, rounded up; infinite without a quota."""
+    quota = math.inf
+    for folder in _cgroup_folders("cpu"):
+        words = _words(f"{folder}/cpu.max")
+        words = words or _words(f"{folder}/cpu.cfs_quota_us") + _words(f"{folder}/cpu.cfs_period_us")
+        if len(words) == 2 and words[0].isdigit():
+            quota = min(quota, math.ceil(int(words[0]) / int(words[1])))
+    return quota
+
+
+def allowed_threads(openmp_limit: int) -> int:
+    """The threads for one call, given the limit that OMP_NUM_THREADS or threadpoolctl left in OpenMP."""
+    if os.getpid() != _threaded_process:
+        return 1
+    requested = requested_threads.get()
+    if requested is not None:
+        return requested
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else openmp_limit
+    return int(min(openmp_limit, cores, cpu_quota()))
+
+
+@functools.cache
+def _installed_memory() -> int:
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for folder in _cgroup_folders("memory"):
+        words = _words(f"{folder}/memory.max") + _words(f"{folder}/memory.limit_in_bytes")
+        limits += [int(word) for word in words if word.isdigit()]
+    return min(limits)
+
+
+def require_memory(numbers: float, what: str) -> None:
+    """Refuse `what` if its 8-byte `numbers` exceed the machine's, the container's or the process's memory."""
+    limit = _installed_memory()
+    address_space = resource.getrlimit(resource.RLIMIT_AS)[0]
+    if address_space != resource.RLIM_INFINITY:
+        limit = min(limit, address_space)
+    if 8 * numbers > limit:
+        raise TooLargeError(
+            f"{what} would need {8 * numbers / 2**30:.3g} GiB, more than the {limit / 2**30:.3g} GiB of memory"
+        )

@@ -1,0 +1,45 @@
+cimport numpy as cnp
+from libc.stdint cimport int64_t
+
+from .tile cimport Tile
+
+
+# Which rows to load: `indices[0]` onward if there are indices, else `first` onward.
+cdef struct Request:
+    int64_t first
+    const int64_t* indices
+    int64_t count      # at most so many now
+    int64_t remaining  # so many in all, which is how far a loader may look ahead
+
+
+cdef class Rows:
+    cdef readonly int64_t n, width
+    cdef readonly double entries_per_row
+    cdef readonly bint sparse
+    cdef int64_t tile_rows, gather_rows
+
+    cdef size_t scratch_size(self, int64_t rows, bint gather) noexcept nogil
+    cdef void load(self, Tile* tile, Request request, char* scratch, double* targets) noexcept nogil
+
+
+cdef class DenseRows(Rows):
+    cdef cnp.ndarray array
+    cdef const char* data
+    cdef int64_t row_step, column_step, item_size
+    cdef bint by_row, by_column
+
+    cdef void prefetch_rows(self, Request request) noexcept nogil
+
+
+cdef void copy_rows(
+    Tile* tile, const char* data, int64_t row_step, int64_t column_step, bint single, Request request, char* scratch
+) noexcept nogil
+
+
+cdef inline int64_t row_number(Request request, int64_t i) noexcept nogil:
+    return request.indices[i] if request.indices else request.first + i
+
+
+cdef inline size_t copy_size(int64_t rows, int64_t width) noexcept nogil:
+    """The scratch that `copy_rows` needs."""
+    return rows * (width + 1) * sizeof(double)

@@ -1,0 +1,21 @@
+from typing import final
+
+from typing_extensions import disjoint_base
+
+from .types import Array
+
+@disjoint_base
+class Rows:
+    n: int
+    width: int
+    entries_per_row: float
+    sparse: bool
+
+@disjoint_base
+class DenseRows(Rows):
+    def __init__(self, array: Array) -> None: ...
+
+@final
+class SparseRows(Rows):
+    has_duplicates: bool
+    def __init__(self, data: Array, indices: Array, indptr: Array, width: int, name: str) -> None: ...

@@ -1,0 +1,107 @@
+"""Kernels for sparse rows, which cost their stored entries."""
+
+from libc.stdint cimport int32_t, int64_t
+from libc.string cimport memset
+
+from .simd cimport LANES, load_doubles, load_some, prefetch, splat, sum_lanes, vec
+from .tile cimport Centre, Kernels, Terms, Tile
+
+
+cdef enum:
+    CHAINS = 4
+    STREAM_AHEAD = 512  # entries
+
+
+cdef void margins(Tile* tile, int64_t begin, int64_t end, const double* w, double* out) noexcept nogil:
+    cdef const int32_t* columns = tile.columns
+    cdef const double* values = tile.values
+    cdef double[CHAINS] sums
+    cdef int64_t row, at, stop, ahead = tile.ahead_step * STREAM_AHEAD
+    cdef int c
+    for row in range(begin, end):
+        at, stop = tile.starts[row], tile.starts[row + 1]
+        for c in range(CHAINS):
+            sums[c] = 0
+        while at + CHAINS <= stop:
+            for c in range(CHAINS):
+                sums[c] += values[at + c] * w[columns[at + c]]
+            prefetch(values + at + ahead)
+            at += CHAINS
+        while at < stop:
+            sums[0] += values[at] * w[columns[at]]
+            at += 1
+        out[row] = (sums[0] + sums[1]) + (sums[2] + sums[3])
+
+
+cdef inline void add_row(Tile* tile, int64_t row, double scale, double* total) noexcept nogil:
+    cdef const int32_t* columns = tile.columns
+    cdef const double* values = tile.values
+    cdef int64_t at
+    for at in range(tile.starts[row], tile.starts[row + 1]):
+        total[columns[at]] += scale * values[at]
+
+
+cdef void add_rows(Tile* tile, int64_t begin, int64_t end, const double* scale, double _keep,
+                   double* total) noexcept nogil:
+    cdef int64_t row
+    for row in range(begin, end):
+        add_row(tile, row, scale[row], total)
+
+
+cdef inline double scaled_square(const double* values, int64_t count, double scale) noexcept nogil:
+    cdef vec square = splat(0), value
+    cdef int64_t whole = count & -LANES, at
+    for at from 0 <= at < whole by LANES:
+        value = scale * load_doubles(values + at)
+        square += value * value
+    if whole < count:
+        value = scale * load_some(values + whole, count - whole)
+        square += value * value
+    return sum_lanes(square)
+
+
+cdef double deviate_centred(Tile* tile, int64_t row, double scale, double share, double weight,
+                            const Centre* centre, double* total) noexcept nogil:
+    """One row about a centre. The light columns' part of the centre is left out of `total`."""
+    cdef double light = share * (share * centre.light[0] - 2 * centre.light[1]) + centre.light[2]
+    cdef double heavy = 0, value
+    cdef int64_t at, j
+    for at in range(tile.starts[row], tile.starts[row + 1]):
+        j = tile.columns[at]
+        if centre.slots[j] >= 0:
+            tile.heavy_values[centre.slots[j]] = tile.values[at]
+        else:
+            value = scale * tile.values[at]
+            total[j] += weight * value
+            light += value * (value + 2 * (share * centre.offset[j] - centre.shift[j]))
+    for at in range(centre.heavy_count):
+        j = centre.heavy[at]
+        value = (scale * tile.heavy_values[at] - centre.shift[j]) + share * centre.offset[j]
+        tile.heavy_values[at] = 0
+        total[j] += weight * value
+        heavy += value * value
+    return heavy + (0 if light < 0 else light)
+
+
+cdef void deviate(Tile* tile, const Terms* terms, double* total, double* squares) noexcept nogil:
+    cdef double share = 0, weight = 1
+    cdef int64_t row, start
+    for row in range(tile.count):
+        if terms.share:
+            share, weight = terms.share[row], terms.weight[row]
+        if terms.centre.slots:
+            squares[row] += deviate_centred(tile, row, terms.scale[row], share, weight, terms.centre, total)
+        else:
+            start = tile.starts[row]
+            add_row(tile, row, weight * terms.scale[row], total)
+            squares[row] += scaled_square(tile.values + start, tile.starts[row + 1] - start, terms.scale[row])
+
+
+cdef void expand(Tile* tile, double* out, int64_t step) noexcept nogil:
+    cdef int64_t row
+    for row in range(tile.count):
+        memset(out + row * step, 0, tile.width * sizeof(double))
+        add_row(tile, row, 1, out + row * step)
+
+
+SPARSE = Kernels(margins, add_rows, deviate, expand)

@@ -1,0 +1,48 @@
+# A tile is a few rows of X that fit in cache. A layout supplies four kernels on them, from which every pass
+# is composed. Per-row arrays are indexed from the tile's first row, and all buffers are padded by a vector.
+from libc.stdint cimport int32_t, int64_t
+
+
+# Row i's deviation is scale[i] * x[i] + share[i] * offset - shift.
+cdef struct Centre:
+    const double* shift
+    const double* offset
+    # Sparse rows treat the heavy columns as dense. The others enter through their stored entries and the sums
+    # of offset^2, offset * shift and shift^2. `slots` gives each column's place among the heavy ones, or -1.
+    int64_t heavy_count
+    const int64_t* heavy
+    const int32_t* slots
+    double[3] light
+
+cdef struct Terms:
+    const double* scale
+    const double* share   # NULL for none and unit weights, which is the fast case
+    const double* weight
+    const Centre* centre
+
+cdef struct Tile:
+    const Kernels* kernels
+    int64_t count, width
+    bint single                # dense: float32, not float64
+    const char** rows          # row-major: the address of each row
+    const char* first_column   # column-major
+    int64_t column_step
+    const int64_t* starts      # sparse: row i has entries starts[i] to starts[i + 1]
+    const int32_t* columns
+    const double* values
+    double* heavy_values       # sparse: zeros, one for each heavy column
+    # Kernels prefetch from `ahead` as they go, so that memory is busy during the arithmetic too.
+    const char* ahead
+    int64_t ahead_step
+
+cdef struct Kernels:
+    # out[i] = x[i] . w, for rows `begin` to `end`. Column-major tiles take only the whole tile.
+    void (*margins)(Tile* tile, int64_t begin, int64_t end, const double* w, double* out) noexcept nogil
+    # total = keep * total + the sum of scale[i] * x[i], likewise. Only row-major tiles take keep != 1.
+    void (*add_rows)(
+        Tile* tile, int64_t begin, int64_t end, const double* scale, double keep, double* total
+    ) noexcept nogil
+    # total += the sum of weight[i] * deviation[i], and squares[i] += |deviation[i]|^2.
+    void (*deviate)(Tile* tile, const Terms* terms, double* total, double* squares) noexcept nogil
+    # Row i, dense and in float64, at out + i * step. Up to a vector after each row may be overwritten.
+    void (*expand)(Tile* tile, double* out, int64_t step) noexcept nogil

@@ -1,0 +1,10 @@
+from libc.stdint cimport int64_t
+
+
+cdef double weighted_sum(const double* values, const double* weights, int64_t count) noexcept nogil
+cdef void add_scaled(double* total, double keep, const double* values, double factor, int64_t count) noexcept nogil
+cdef void scale_and_centre(
+    const double* row, double scale, const double* shift, double share, const double* offset, double root,
+    int64_t count, double* out,
+) noexcept nogil
+cdef void add_outer_products(const double* rows, int64_t count, int64_t step, double* total) noexcept nogil
