@@ -1,0 +1,1 @@
+"""Exact and measured noise, checks, estimators, SGD runs and sweeps."""

@@ -1,0 +1,88 @@
+"""The noise vectors of actual batches, a block of batches at a time."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from .._core.batches import Batches
+from .._core.estimates import batch_sums
+from .._core.schemes import Sequence
+from .._core.types import Floats, Indices
+from ..gradients.cloud import Cloud
+from ..gradients.lazy import Gradients, as_gradients
+from ..gradients.statistics import Moments
+from ..sampling.sampler import Sampler, as_batches
+
+BLOCK_ROWS = 1 << 18
+BLOCK_NUMBERS = 1 << 18
+
+
+class BatchNoise:
+    """Subtracts the full gradient from the estimates that a sampler's corrections give."""
+
+    def __init__(self, g: Gradients, known: Moments, sampler: Sampler) -> None:
+        self.g, self.sampler = g, sampler
+        shift, drift, _ = known._split_mean()
+        self.data_mean = shift + drift
+        # The corrections weight the penalty too, so it stays in the noise unless they add up to 1.
+        self.penalty = None if sampler._balanced else g._penalty
+        model = g._model
+        batch_entries = sampler.batch_size * (model.rows.entries_per_row + 1) * model.classes
+        self.sparse = model.rows.sparse and model.size > 256 + 50 * batch_entries
+        by_output = 16 * BLOCK_NUMBERS / batch_entries if self.sparse else max(BLOCK_NUMBERS / model.size, 16)
+        self.batches_per_block = max(1, int(min(by_output, BLOCK_ROWS / max(sampler.batch_size, 1))))
+
+    def of(self, batches: Batches) -> Cloud:
+        """A cloud with one vector for each batch."""
+        g, factors = self.g, self.sampler.correction(batches)
+        excess: Any = 0.0
+        if self.penalty is not None:
+            owners = np.repeat(np.arange(len(batches)), np.diff(batches.offsets))
+            excess = np.bincount(owners, factors, len(batches)) - 1.0
+        if self.sparse:
+            from scipy.sparse import csr_array
+
+            count = len(factors)
+            members = csr_array((np.ones(count), np.arange(count), batches.offsets), (len(batches), count))
+            sums = as_gradients(members @ g._sparse_terms(batches.indices, factors))
+            return Cloud(sums, share=excess, offset=self.penalty, shift=self.data_mean)
+        vectors = batch_sums(g._model, g._point, g._anchor, batches.indices, batches.offsets, factors, -self.data_mean)
+        if self.penalty is not None:
+            vectors += np.outer(excess, self.penalty)
+        return Cloud(as_gradients(vectors))
+
+    def drawn(self, count: int) -> Iterator[Cloud]:
+        """The noise of `count` batches with the law of the sampler's next one."""
+        repeats = self.sampler._repeats()
+        if count > repeats._scheme.limit - repeats.position:
+            raise ValueError(f"batches = {count} runs past this sampler's {repeats._scheme.limit} batches")
+        if self.sampler.batch_size > BLOCK_ROWS:
+            yield from (self._of_huge(repeats) for _ in range(count))
+            return
+        for done in range(0, count, self.batches_per_block):
+            yield self.of(as_batches(repeats.draw(min(self.batches_per_block, count - done))))
+
+    def _of_huge(self, repeats: Sampler) -> Cloud:
+        """One batch, in pieces. Only a scheme that must know the whole batch holds all its row numbers."""
+        vector: Floats = -self.data_mean
+        excess = -1.0
+        for rows, factors in _pieces(repeats):
+            vector = vector + Cloud(self.g, rows, scale=factors).sums()[0]
+            excess += factors.sum()
+        return Cloud(as_gradients((vector if self.penalty is None else vector + excess * self.penalty)[None]))
+
+
+def _pieces(sampler: Sampler) -> Iterator[tuple[Indices, Floats]]:
+    """The next batch and its corrections, a piece at a time."""
+    scheme, size = sampler._scheme, 4 * BLOCK_ROWS
+    factors = sampler._largest_corrections()
+    if isinstance(scheme, Sequence):
+        start, stop = sampler.position * scheme.capacity, (sampler.position + 1) * scheme.capacity
+        sampler.seek(sampler.position + 1)
+        pieces = (scheme.span(sampler._key, first, min(size, stop - first)) for first in range(start, stop, size))
+    else:
+        batch = sampler.draw()
+        pieces = (batch[first : first + size] for first in range(0, len(batch), size))
+    for rows in pieces:
+        yield rows, np.full(len(rows), factors) if isinstance(factors, float) else factors[rows]

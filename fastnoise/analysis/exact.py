@@ -1,0 +1,39 @@
+"""The exact noise of a sampler's next batch."""
+
+from .._core.types import ArrayLike
+from ..gradients.cloud import require_covariance
+from ..gradients.lazy import Gradients, as_gradients
+from ..gradients.statistics import Moments
+from ..sampling.noise_law import Noise
+from ..sampling.sampler import Sampler
+
+
+def require_sampler(sampler: Sampler, n: int) -> None:
+    """Refuse anything but a sampler of `n` rows."""
+    if not isinstance(sampler, Sampler):
+        raise TypeError(f"sampler must be one of fastnoise's samplers, not {type(sampler).__name__}")
+    if sampler.n != n:
+        raise ValueError(f"sampler draws from {sampler.n} rows, but there are {n}")
+
+
+def checked_gradients(g: Gradients | ArrayLike, sampler: Sampler, covariance: bool = False) -> Gradients:
+    gradients = as_gradients(g)
+    require_sampler(sampler, gradients.shape[0])
+    if covariance:
+        require_covariance(gradients.shape[1])
+    return gradients
+
+
+def noise(
+    g: Gradients | Moments | ArrayLike, sampler: Sampler, *, covariance: bool = False, fourth: bool = False
+) -> Noise:
+    """The exact moments of the noise in the sampler's next batch. Nothing is drawn, and the sampler stays put.
+
+    `Moments` serve in place of the gradients for uniform batches, which saves reading X again. For
+    `Reshuffling`, the result is conditional on the rows that the epoch has not used yet.
+    """
+    if isinstance(g, Moments):
+        require_sampler(sampler, g.n)
+        return sampler._noise_from(g, covariance, fourth)
+    gradients = checked_gradients(g, sampler, covariance)
+    return sampler._noise(gradients, covariance, fourth)

@@ -1,0 +1,77 @@
+"""The outcome of comparing theory with an independent route."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from .._core.results import format_table
+
+Status = Literal["passed", "failed", "inconclusive"]
+# A check that would overlook an error of this share of the expected value has shown nothing.
+LOOSEST_TOLERANCE = 0.25
+
+
+@dataclass(frozen=True)
+class Check:
+    """One comparison. `method` says how `observed` was found; `tolerance` is the difference allowed."""
+
+    name: str
+    expected: float
+    observed: float
+    method: str
+    status: Status
+    tolerance: float = 0.0
+
+
+def judged(
+    name: str,
+    expected: float,
+    observed: float,
+    method: str,
+    tolerance: float,
+    *,
+    difference: float | None = None,
+    scale: float | None = None,
+) -> Check:
+    """The check that two values agree.
+
+    For vectors, the values are their norms and `difference` is their distance. `scale` is the size that errors
+    should be small beside, if that is not `expected`.
+    """
+    difference = abs(observed - expected) if difference is None else difference
+    scale = abs(expected) if scale is None else scale
+    status: Status = "passed"
+    if not difference <= tolerance:
+        status = "failed"
+    elif tolerance > LOOSEST_TOLERANCE * scale > 0:
+        status = "inconclusive"
+    return Check(name, float(expected), float(observed), method, status, float(tolerance))
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """Checks, which print as a table. `report[name]` is the first check of that name."""
+
+    checks: tuple[Check, ...]
+
+    @property
+    def passed(self) -> bool:
+        """Whether no check failed. Inconclusive checks do not count against it."""
+        return all(check.status != "failed" for check in self.checks)
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def __getitem__(self, name: str) -> Check:
+        for check in self.checks:
+            if check.name == name:
+                return check
+        raise KeyError(name)
+
+    def summary(self) -> str:
+        """How many checks ended in each status."""
+        statuses = [check.status for check in self.checks]
+        return ", ".join(f"{statuses.count(s)} {s}" for s in ("passed", "failed", "inconclusive"))
+
+    def __repr__(self) -> str:
+        rows = ((c.name, c.expected, c.observed, c.method, c.status) for c in self.checks)
+        return f"{format_table(('check', 'expected', 'observed', 'method', 'status'), rows)}\n{self.summary()}"

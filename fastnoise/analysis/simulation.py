@@ -1,0 +1,117 @@
+"""The noise, measured on real batches."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from .._core.arguments import as_integer
+from .._core.resources import require_memory
+from .._core.results import Result
+from .._core.types import ArrayLike, Floats
+from ..gradients.cloud import Cloud
+from ..gradients.lazy import Gradients
+from ..gradients.statistics import Moments, moments
+from ..sampling.sampler import Sampler
+from .batch_noise import BatchNoise
+from .exact import checked_gradients
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Simulation(Result):
+    """The fields of `Noise`, measured on `batches` batches, each with its standard error, entry by entry.
+
+    The errors are those of the sample. They are too low if rows too rare to be drawn dominate the noise, and
+    infinite for one batch.
+    """
+
+    batches: int
+    mean: Floats
+    mean_error: Floats
+    second_moment: float
+    second_moment_error: float
+    covariance: Floats | None = None
+    covariance_error: Floats | None = None
+    fourth_moment: float | None = None
+    fourth_moment_error: float | None = None
+
+
+class _Average:
+    """The mean of numbers or arrays, and its standard error, from their sums and their sums of squares."""
+
+    def __init__(self) -> None:
+        self.total: Any = 0.0
+        self.squares: Any = 0.0
+
+    def add(self, total: Any, squares: Any) -> None:
+        self.total += total
+        self.squares += squares
+
+    def result(self, count: int) -> tuple[Any, Any]:
+        if not np.isfinite(self.squares).all():
+            raise ValueError("the measured noise overflows float64; rescale the gradients")
+        mean = self.total / count
+        if count == 1:
+            return mean, mean * 0 + np.inf
+        return mean, np.sqrt(np.maximum(self.squares / count - mean * mean, 0) / (count - 1))
+
+
+def _column_sums(cloud: Cloud) -> tuple[Floats, Floats]:
+    """The sums of a block's noise vectors and of their squared entries."""
+    stored = cloud.g._source.X
+    if cloud.shift is None:
+        return np.einsum("ij->j", stored), np.einsum("ij,ij->j", stored, stored)
+    share = np.broadcast_to(cloud.share, cloud.height)
+    offset, shift = 0.0 if cloud.offset is None else cloud.offset, cloud.shift
+    plain, shared = stored.T @ np.ones(cloud.height), stored.T @ share
+    squares = np.bincount(stored.indices, stored.data**2, len(shift)) + 2 * (shared * offset - plain * shift)
+    squares += np.sum(share**2) * offset**2 - 2 * share.sum() * offset * shift + cloud.height * shift**2
+    return plain + share.sum() * offset - cloud.height * shift, squares
+
+
+@np.errstate(over="ignore", invalid="ignore")
+def run_batches(
+    g: Gradients, known: Moments, sampler: Sampler, batches: int, covariance: bool = False, fourth: bool = False
+) -> Simulation:
+    vectors, second, fourths, products = _Average(), _Average(), _Average(), _Average()
+    centre = None
+    for cloud in BatchNoise(g, known, sampler).drawn(batches):
+        sums = _column_sums(cloud)
+        vectors.add(*sums)
+        squares = cloud.squares()
+        powers = squares * squares
+        second.add(squares.sum(), powers.sum())
+        if fourth:
+            fourths.add(powers.sum(), np.sum(powers * powers))
+        if covariance:
+            # The first block's mean keeps a bias from cancelling.
+            centre = sums[0] / cloud.height if centre is None else centre
+            for _, piece in cloud.pieces(4096):
+                block = piece.matrix() - centre
+                entries = block * block
+                products.add(block.T @ block, entries.T @ entries)
+    mean, mean_error = vectors.result(batches)
+    fields: dict[str, Any] = {}
+    if centre is not None:
+        matrix, error = products.result(batches)
+        fields |= {"covariance": matrix - np.outer(mean - centre, mean - centre), "covariance_error": error}
+    if fourth:
+        fields["fourth_moment"], fields["fourth_moment_error"] = map(float, fourths.result(batches))
+    value, error = second.result(batches)
+    return Simulation(batches, mean, mean_error, float(value), float(error), **fields)
+
+
+def simulate(
+    g: Gradients | ArrayLike, sampler: Sampler, *, batches: int, covariance: bool = False, fourth: bool = False
+) -> Simulation:
+    """Measure the noise on the sampler's next `batches` batches. The sampler stays put.
+
+    For `Reshuffling`, every batch is drawn afresh from the rows that the epoch has not used yet, as `noise`
+    assumes.
+    """
+    gradients = checked_gradients(g, sampler)
+    batches = as_integer(batches, "batches", 1)
+    if covariance:
+        size = gradients.shape[1]
+        require_memory(8.0 * size * size, f"a measured {size} x {size} covariance and its errors")
+    return run_batches(gradients, moments(gradients), sampler, batches, covariance, fourth)

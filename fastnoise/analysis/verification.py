@@ -1,0 +1,227 @@
+"""Checks a sampler's exact noise against its batches."""
+
+import itertools
+import math
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._core.arguments import as_integer
+from .._core.batches import Batches
+from .._core.types import Array, ArrayLike, Floats
+from ..gradients.cloud import Cloud, part, squared_norm
+from ..gradients.lazy import BLOCK_NUMBERS, Gradients
+from ..gradients.statistics import Moments, centred_cloud, moments
+from ..sampling.sampler import Sampler, as_batches
+from .batch_noise import BatchNoise
+from .exact import checked_gradients
+from .report import Check, Report, judged
+from .simulation import run_batches
+
+MOST_ENUMERATED = 5000
+# Correct code strays this many standard errors once in hundreds of millions of checks.
+STANDARD_ERRORS = 6
+AIMED_TOLERANCE = 0.04
+FEWEST_BATCHES, MOST_BATCHES = 200, 2_000_000
+# In entries of X, and in multiplications for an exact fourth moment: about a second each.
+SIMULATION_WORK, FOURTH_MOMENT_WORK = 2e9, 2e10
+EPSILON = 2.0**-52
+
+
+def norm(vector: Floats) -> float:
+    return math.sqrt(squared_norm(vector))
+
+
+class Observation(NamedTuple):
+    method: str
+    mean: Floats
+    second_moment: float
+    mean_tolerance: float = 0.0
+    second_tolerance: float = 0.0
+
+
+class Experiment:
+    """One sampler on one set of gradients: the theory, and what its batches show."""
+
+    def __init__(self, g: Gradients, known: Moments, sampler: Sampler, batches: int | None) -> None:
+        self.g, self.known, self.sampler, self.batches = g, known, sampler, batches
+        self.exact = sampler._noise(g, False, False)
+        outcomes = sampler._outcomes(MOST_ENUMERATED)
+        self.outcomes = None if outcomes is None else list(outcomes)
+
+    def listed(self, start: int, stop: int) -> tuple[Batches, Floats]:
+        batches, chances = zip(*(self.outcomes or [])[start:stop], strict=True)
+        indices = np.fromiter(itertools.chain(*batches), np.int64)
+        return Batches(indices, np.cumsum([0, *map(len, batches)])), np.array(chances)
+
+    @cached_property
+    def rounding(self) -> float:
+        """How far rounding alone can move one batch's noise."""
+        shift, drift, penalty = self.known._split_mean()
+        size = norm(shift + drift) + math.sqrt(self.known.variance) + math.sqrt(self.exact.second_moment)
+        if penalty is not None and not self.sampler._balanced:
+            size += norm(penalty)
+        return float(EPSILON * (50 + min(self.sampler.batch_size, 1e6)) * size)
+
+    @cached_property
+    def observed(self) -> Observation:
+        return self._simulate() if self.outcomes is None else self._enumerate(len(self.outcomes))
+
+    def _enumerate(self, count: int) -> Observation:
+        noises = BatchNoise(self.g, self.known, self.sampler)
+        mean, second = np.zeros(self.g.shape[1]), 0.0
+        for start in range(0, count, noises.batches_per_block):
+            batches, chances = self.listed(start, start + noises.batches_per_block)
+            sums = noises.of(batches)._replace(weight=chances).sums()
+            mean, second = mean + sums[0], second + sums[1]
+        return Observation(f"enumeration of {count} batches", mean, second)
+
+    def _largest_term(self) -> float:
+        """The most that one row can add to a batch's squared noise."""
+        g, corrections = self.g, self.sampler._largest_corrections()
+        if hasattr(g, "_moments"):
+            return 0.0
+        cloud = centred_cloud(g, None, self.known) if self.sampler._balanced else Cloud(g, share=1.0, offset=g._penalty)
+        pieces = cloud.pieces(BLOCK_NUMBERS)
+        return max(float(np.max(np.sqrt(piece.squares()) * part(corrections, place))) for place, piece in pieces) ** 2
+
+    def _exact_spread(self) -> float | None:
+        """The standard deviation of the squared noise, if its exact value is cheap."""
+        rows, size = self.g._model.rows, self.g.shape[1]
+        width = 20 * rows.entries_per_row * self.g._model.classes if Cloud(self.g).is_mostly_zero() else size
+        if not hasattr(self.g, "_moments") and rows.n * width * min(rows.n, width) > FOURTH_MOMENT_WORK:
+            return None
+        fourth, second = self.sampler._noise(self.g, False, True).fourth_moment or 0.0, self.exact.second_moment
+        return math.sqrt(max(fourth - second * second, 0))
+
+    def _simulate(self) -> Observation:
+        second, spread, jump = self.exact.second_moment, self._exact_spread(), self._largest_term()
+        count = self.batches
+        if count is None:
+            allowed = AIMED_TOLERANCE * second or math.inf
+            wanted = max(
+                (STANDARD_ERRORS * (2 * second if spread is None else spread) / allowed) ** 2, 50 * jump / allowed
+            )
+            model = self.g._model
+            work = (
+                (self.sampler.batch_size + 1)
+                * model.classes
+                * (model.rows.entries_per_row + 40)
+                * (1 + model.rows.sparse)
+            )
+            count = int(max(min(max(wanted, 5000), SIMULATION_WORK / work, MOST_BATCHES), FEWEST_BATCHES))
+        found = run_batches(self.g, self.known, self.sampler, count)
+        if spread is None:
+            spread = found.second_moment_error * math.sqrt(count)
+        # Bernstein's inequality: a rare large term is not covered by the standard error, so it counts in full.
+        rare = STANDARD_ERRORS**2 / 3 / count
+        mean_tolerance = STANDARD_ERRORS * math.sqrt(second / count) + rare * math.sqrt(jump)
+        second_tolerance = STANDARD_ERRORS * spread / math.sqrt(count) + rare * max(jump, 2 * spread)
+        if not second:
+            mean_tolerance = second_tolerance = 0.0
+        return Observation(
+            f"simulation of {count} batches", found.mean, found.second_moment, mean_tolerance, second_tolerance
+        )
+
+    def mean_check(self, name: str, expected: Floats) -> Check:
+        seen, scale = self.observed, math.sqrt(self.exact.second_moment)
+        tolerance, difference = seen.mean_tolerance + self.rounding + 1e-11 * scale, norm(seen.mean - expected)
+        # Beside the noise itself, a mean is pinned down much sooner than a second moment.
+        return judged(
+            name, norm(expected), norm(seen.mean), seen.method, tolerance, difference=difference, scale=2 * scale
+        )
+
+    def second_moment_check(self, name: str, expected: float, times: float = 1.0) -> Check:
+        """Compare `expected` with `times` the observed second moment."""
+        seen, second = self.observed, self.exact.second_moment
+        tolerance = seen.second_tolerance + self.rounding * (self.rounding + 2 * math.sqrt(second)) + 1e-10 * second
+        return judged(name, expected, times * seen.second_moment, seen.method, times * tolerance)
+
+    def law_check(self, count: int) -> Check:
+        """Enumeration takes the law on trust, so a chi-square test shows that real draws follow it."""
+        listed, chances = self.listed(0, count)
+        draws = int(max(min(50_000, 4e6 / self.sampler.batch_size), 1))
+        order = np.argsort(known := _fingerprints(listed))
+        seen = _fingerprints(as_batches(self.sampler._repeats().draw(draws)))
+        places = order[np.minimum(np.searchsorted(known[order], seen), count - 1)]
+        # Outcomes are pooled, rarest first, until each pool expects enough draws.
+        by_chance = np.argsort(chances)
+        before = np.cumsum(chances[by_chance]) - chances[by_chance]
+        pools = np.empty(count, np.int64)
+        pools[by_chance] = np.unique(np.minimum(before * draws // 50, max(draws // 50 - 2, 0)), return_inverse=True)[1]
+        expected = np.bincount(pools, chances) * draws
+        statistic = float(np.sum((np.bincount(pools[places], minlength=len(expected)) - expected) ** 2 / expected))
+        freedom = len(expected) - 1
+        tolerance = STANDARD_ERRORS * math.sqrt(2 * freedom) + STANDARD_ERRORS**2
+        observed = statistic if (known[places] == seen).all() else math.inf
+        return judged("draws-follow-the-law", freedom, observed, f"chi-square of {draws} draws", tolerance, scale=0)
+
+
+def _fingerprints(batches: Batches) -> Array:
+    """A hash of each batch that ignores its order."""
+    mixed = batches.indices.astype(np.uint64) + np.uint64(1)
+    for _ in range(2):
+        mixed *= np.uint64(0x9E3779B97F4A7C15)
+        mixed ^= mixed >> np.uint64(29)
+    return np.diff(np.concatenate([np.zeros(1, np.uint64), np.cumsum(mixed)])[batches.offsets])
+
+
+def _lemma(name: str, experiment: Experiment) -> Check:
+    """E‖sum of B centred gradients‖² = B (N - B) / (N (N - 1)) * sum ‖z‖²."""
+    n, size = experiment.known.n, experiment.sampler.batch_size
+    _, squares = centred_cloud(experiment.g, None, experiment.known)._replace(weight=1.0).sums()
+    factor = size * (n - size) / (n * (n - 1)) if size < n and experiment.known.variance else 0.0
+    return experiment.second_moment_check(name, factor * squares, size * size)
+
+
+def _epoch_start(name: str, experiment: Experiment) -> Check:
+    sampler: Any = experiment.sampler
+    start = sampler._at_epoch_start()
+    if start.position != sampler.position:
+        experiment = Experiment(experiment.g, experiment.known, start, experiment.batches)
+    return experiment.mean_check(name, np.zeros(experiment.g.shape[1]))
+
+
+def _epoch_sum(name: str, experiment: Experiment) -> Check:
+    sampler: Any = experiment.sampler
+    g, known = experiment.g, experiment.known
+    total = sum(centred_cloud(g, rows, known).sums()[0] for rows in sampler._whole_epoch())
+    shift, drift, _ = known._split_mean()
+    tolerance = 1e-12 * math.sqrt(known.variance) + 4 * EPSILON * norm(shift + drift)
+    return judged(name, 0.0, norm(np.asarray(total)), "one real epoch", tolerance)
+
+
+IDENTITIES: dict[str, Callable[[str, Experiment], Check]] = {
+    "without-replacement-lemma": _lemma,
+    "epoch-start-unbiased": _epoch_start,
+    "epoch-sum-zero": _epoch_sum,
+}
+
+
+def checks_of(experiment: Experiment) -> Report:
+    sampler, exact = experiment.sampler, experiment.exact
+    mean_name, second_name = sampler._check_names()
+    if mean_name == "unbiased" and exact.mean.any():
+        mean_name = "bias-of-undrawable-rows"
+    checks = [
+        experiment.mean_check(mean_name, exact.mean),
+        experiment.second_moment_check(second_name, exact.second_moment),
+    ]
+    checks += [IDENTITIES[name](name, experiment) for name in sampler._identities]
+    if experiment.outcomes is not None:
+        checks.append(experiment.law_check(len(experiment.outcomes)))
+    return Report(tuple(checks))
+
+
+def verify(g: Gradients | ArrayLike, sampler: Sampler, *, batches: int | None = None) -> Report:
+    """Check the exact noise of the sampler's next batch, and its scheme's identities. The sampler stays put.
+
+    If there are at most 5000 possible batches, all are listed, and real draws are tested against their
+    probabilities. Otherwise `batches` real batches are drawn: by default enough to notice an error of 4%, within
+    about a second. A check is inconclusive if it could overlook an error of 25%, as when rare rows dominate.
+    """
+    gradients = checked_gradients(g, sampler)
+    count = None if batches is None else as_integer(batches, "batches", 2)
+    return checks_of(Experiment(gradients, moments(gradients), sampler, count))

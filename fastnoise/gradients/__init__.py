@@ -1,0 +1,1 @@
+"""Per-sample gradients, and the weighted reductions that give their moments."""

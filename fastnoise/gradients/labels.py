@@ -1,0 +1,73 @@
+"""Labels as users have them: numbers, booleans or text."""
+
+import numpy as np
+
+from .._core.types import Array, ArrayLike
+
+BLOCK_ROWS = 1 << 20
+
+
+def as_labels(values: ArrayLike, name: str) -> Array:
+    """One label a row, none of them missing."""
+    if isinstance(values, np.ndarray) and hasattr(values, "mask"):
+        raise TypeError(f"{name} is a masked array; fill or drop its masked entries first")
+    labels = np.asarray(values)
+    if labels.dtype.kind == "U" and isinstance(values, (list, tuple)):
+        # NumPy would turn a NaN or a number among strings into text.
+        labels = np.array(values, object)
+    if labels.ndim == 2 and labels.shape[1] == 1:
+        labels = labels[:, 0]
+    if labels.ndim != 1 or not labels.size:
+        raise ValueError(f"{name} must be one-dimensional and not empty, not of shape {labels.shape}")
+    if labels.dtype.kind in "cV":
+        raise TypeError(f"{name} must hold real numbers, booleans or text, not {labels.dtype}")
+    if labels.dtype.kind == "O":
+        is_text = isinstance(labels[0], str)
+        for row, label in enumerate(labels):
+            if not isinstance(label, str if is_text else (int, float, np.integer, np.floating, np.bool_)):
+                raise ValueError(f"{name}[{row}] is {label!r}; labels must be all numbers or all text, none missing")
+        labels = np.array(labels.tolist())
+    for start in range(0, len(labels) if labels.dtype.kind in "fmM" else 0, BLOCK_ROWS):
+        for row in start + np.flatnonzero(~np.isfinite(labels[start : start + BLOCK_ROWS]))[:1]:
+            raise ValueError(f"{name}[{row}] is {'NaN' if np.isnan(labels[row]) else 'infinite'}")
+    return labels
+
+
+def distinct_labels(labels: Array) -> Array:
+    """The sorted distinct labels, found without sorting them all where they are few."""
+    found = np.unique(labels[:1024])
+    for start in range(1024, len(labels), BLOCK_ROWS):
+        if len(found) > 64:
+            return np.unique(labels)
+        block = labels[start : start + BLOCK_ROWS]
+        new = np.ones(len(block), bool)
+        for label in found:
+            new &= block != label
+        found = np.union1d(found, block[new])
+    return found
+
+
+def label_codes(labels: Array, known: Array, name: str) -> Array:
+    """Each label's place in `known`, which need not be sorted, in the smallest signed type that serves."""
+    codes = np.empty(len(labels), np.min_scalar_type(-len(known)))
+    order = np.argsort(known)
+    ordered = known[order]
+    for start in range(0, len(labels), BLOCK_ROWS):
+        block = labels[start : start + BLOCK_ROWS]
+        if len(known) == 2:
+            places = block == known[1]
+            strangers = ~places & (block != known[0])
+        else:
+            places = order[np.minimum(np.searchsorted(ordered, block), len(known) - 1)]
+            strangers = known[places] != block
+        for row in start + np.flatnonzero(strangers)[:1]:
+            raise ValueError(f"{name}[{row}] is {labels[row].item()!r}, which is not among {known.tolist()!r:.200}")
+        codes[start : start + BLOCK_ROWS] = places
+    return codes
+
+
+def encode_labels(values: ArrayLike, name: str) -> tuple[Array, Array]:
+    """The sorted distinct labels, and each row's place among them."""
+    labels = as_labels(values, name)
+    known = distinct_labels(labels)
+    return known, label_codes(labels, known, name)

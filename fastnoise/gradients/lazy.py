@@ -1,0 +1,184 @@
+"""Per-sample gradients that are never formed as a matrix."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator
+from typing import Any, NoReturn, Protocol, TypeAlias, TypeVar
+
+import numpy as np
+
+from .._core.deviations import DenseDeviations, Deviations
+from .._core.model import Model
+from .._core.passes import copy_of_rows, loss_terms
+from .._core.resources import require_memory
+from .._core.types import ArrayLike, Floats, Indices
+from .matrix import as_rows
+
+# All rows, a range of them, or row numbers.
+Selection: TypeAlias = range | Indices | None
+Numbers = TypeVar("Numbers", float, Floats)
+SLOPE = 1
+BLOCK_NUMBERS = 1 << 20
+
+
+class Source(Protocol):
+    """What owns the rows: a linear risk, or a plain array of gradients."""
+
+    @property
+    def X(self) -> Any:
+        """The array or CSR matrix; None if the rows are generated."""
+
+    @property
+    def _model(self) -> Model: ...
+
+    def _difference(self, w: Floats, anchor: Floats) -> tuple[Model, Floats, Floats | None]:
+        """A model, a point and an anchor whose data terms are those at `w` less those at `anchor`."""
+
+
+class Gradients:
+    """The N per-sample gradients of a risk at one point, from `risk.gradients(w)`.
+
+    They are computed from X whenever they are needed, so X must not change meanwhile. `g - h` is the row-wise
+    difference of one risk's gradients at two points, as SVRG uses it.
+    """
+
+    __slots__ = ("_anchor", "_model", "_penalty", "_point", "_source", "_subtracted")
+
+    def __init__(self, source: Source, point: Floats | None, penalty: Floats | None) -> None:
+        # A gradient is a data term, which differs by row, plus the penalty's gradient, which does not.
+        self._source = source
+        self._point = point
+        self._penalty = penalty
+        self._model = source._model
+        self._anchor: Floats | None = None
+        self._subtracted: tuple[Gradients, Gradients] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._subtracted:
+            return operator.sub, self._subtracted
+        return Gradients, (self._source, self._point, self._penalty)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The number of rows, and the length of one flattened gradient."""
+        model = self._model
+        return model.rows.n, model.size
+
+    def __repr__(self) -> str:
+        return f"<Gradients, {self.shape[0]} x {self.shape[1]}>"
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Floats:
+        return self.toarray().astype(dtype or np.float64, copy=False)
+
+    def __sub__(self, other: Gradients) -> Gradients:
+        if not isinstance(other, Gradients):
+            return NotImplemented
+        if other._source is not self._source or self._point is None or other._point is None:
+            raise ValueError("only the gradients of one and the same risk can be subtracted")
+        if self._subtracted or other._subtracted:
+            raise ValueError("a difference of gradients cannot be subtracted again")
+        penalty = None if self._penalty is None or other._penalty is None else self._penalty - other._penalty
+        result = Gradients(self._source, None, penalty)
+        result._model, result._point, result._anchor = self._source._difference(self._point, other._point)
+        result._subtracted = (self, other)
+        return result
+
+    def norms(self) -> Floats:
+        """The Euclidean norm of each gradient, penalty included."""
+        squares = self._finite(self._deviations(None, share=1.0, offset=self._penalty).squares(), None)
+        return np.sqrt(squares, out=squares)
+
+    def toarray(self, indices: ArrayLike = None) -> Floats:
+        """The gradients of the rows `indices`, or of all rows, as a matrix."""
+        writer = DenseDeviations(self._model, self._point, self._anchor, indices, share=1.0, offset=self._penalty)
+        return self._finite(writer.matrix(), indices)
+
+    def _deviations(self, rows: Selection, **terms: Any) -> Deviations:
+        return Deviations(self._model, self._point, self._anchor, rows, **terms)
+
+    def _residuals(self, rows: Selection) -> Floats:
+        """What multiplies each row of X, shape (rows, classes)."""
+        model = self._model
+        if self._point is None:
+            return np.ones((model.rows.n if rows is None else len(rows), 1))
+        residuals = loss_terms(model, self._point, rows, SLOPE)
+        if self._anchor is not None:
+            residuals -= loss_terms(model, self._anchor, rows, SLOPE)
+        return residuals.reshape(-1, model.classes)
+
+    def _sparse_terms(self, rows: Selection, factors: Floats) -> Any:
+        """The data terms of sparse rows, each times its factor, as a CSR matrix."""
+        from scipy import sparse
+
+        X, model = self._source.X, self._model
+        if rows is not None:
+            X = X[rows.start : rows.stop] if isinstance(rows, range) else X[rows]
+        require_memory(4.0 * X.nnz * model.classes, "the stored entries of the gradients")
+        if model.intercept:
+            X = sparse.hstack([X, sparse.csr_array(np.ones((X.shape[0], 1)))], format="csr")
+        lengths, stored = np.diff(X.indptr), slice(X.indptr[0], X.indptr[-1])
+        terms = [
+            sparse.csr_array(
+                (X.data[stored] * np.repeat(r * factors, lengths), X.indices[stored].copy(), X.indptr - stored.start),
+                X.shape,
+            )
+            for r in self._residuals(rows).T
+        ]
+        return terms[0] if len(terms) == 1 else sparse.hstack(terms, format="csr")
+
+    def _finite(self, result: Numbers, rows: Selection) -> Numbers:
+        if not np.isfinite(result).all():
+            self._blame(rows)
+        return result
+
+    def _blame(self, rows: Selection) -> NoReturn:
+        """Raise the error that explains a result that is not finite."""
+        model = self._model
+        name = "g" if self._point is None else "X"
+        rows = rows if rows is None or isinstance(rows, range) else np.asarray(rows, np.int64)
+        per_block = max(1, int(BLOCK_NUMBERS / (model.rows.entries_per_row + 1)))
+        for _, block in blocks(rows, model.rows.n, per_block):
+            bad = np.flatnonzero(~np.isfinite(self._deviations(block).squares()))
+            if not bad.size:
+                continue
+            row = int(block[bad[0]])
+            values = copy_of_rows(model, range(row, row + 1))[0][0]
+            for column in np.flatnonzero(~np.isfinite(values))[:1]:
+                fault = "NaN" if np.isnan(values[column]) else "an infinite value"
+                raise ValueError(f"{name} has {fault} in row {row}, column {column}")
+            advice = "g" if self._point is None else "X, y or w"
+            raise ValueError(f"the gradient of row {row} overflows float64; rescale {advice}")
+        raise ValueError(f"the result overflows float64, although each row of {name} is finite; rescale it")
+
+
+def blocks(rows: Selection, n: int, size: int) -> Iterator[tuple[slice, range | Indices]]:
+    """The chosen rows, `size` at a time, each block with its place among them."""
+    chosen = range(n) if rows is None else rows
+    for start in range(0, len(chosen), size):
+        place = slice(start, start + size)
+        yield place, chosen[place]
+
+
+class _PlainSource:
+    """An explicit N x M array of gradients."""
+
+    def __init__(self, matrix: ArrayLike) -> None:
+        self.X, rows = as_rows(matrix, "g")
+        self._model = Model(rows)
+
+    def _difference(self, w: Floats, anchor: Floats) -> NoReturn:
+        raise ValueError("an array of gradients has no points to subtract")
+
+
+def as_gradients(g: Gradients | ArrayLike) -> Gradients:
+    """`g` itself, or a view of an N x M array of gradients."""
+    if isinstance(g, Gradients):
+        return g
+    if hasattr(g, "__dask_graph__"):
+        from ..integrations.dask import gradients_of_array
+
+        return gradients_of_array(g)
+    if hasattr(g, "gradients"):
+        raise TypeError("g must be gradients, not a risk: pass `risk.gradients(w)`")
+    return Gradients(_PlainSource(g), None, None)

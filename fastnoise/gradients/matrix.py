@@ -1,0 +1,103 @@
+"""Turns the matrices that users hold into rows that the core can read, in place wherever possible."""
+
+import mmap
+import os
+import sys
+from typing import Any
+
+import numpy as np
+
+from .._core.arguments import as_numbers
+from .._core.resources import require_memory
+from .._core.rows import DenseRows, Rows, SparseRows
+from .._core.types import Array, ArrayLike
+
+_NATIVE_FLOATS = (np.dtype(np.float64), np.dtype(np.float32))
+
+
+def is_sparse(matrix: object) -> bool:
+    # Nobody holds a sparse matrix unless SciPy is loaded, and loading it is slow.
+    sparse = sys.modules.get("scipy.sparse")
+    return sparse is not None and bool(sparse.issparse(matrix))
+
+
+def readable(array: Array, name: str) -> Array:
+    """The array itself if it is aligned native float32 or float64, or else a float64 copy."""
+    if array.dtype in _NATIVE_FLOATS and array.flags.aligned:
+        return array
+    require_memory(array.size, f"converting {name} from {array.dtype} to float64")
+    with np.errstate(over="ignore"):
+        return array.astype(np.float64)
+
+
+def as_rows(matrix: ArrayLike, name: str) -> tuple[Any, Rows]:
+    """An array or CSR matrix with the same numbers as `matrix`, and the core's view of it."""
+    sparse = is_sparse(matrix)
+    if not sparse:
+        matrix = as_numbers(matrix, name)
+    if matrix.ndim != 2:
+        hint = "; for one column, pass `reshape(-1, 1)`" if matrix.ndim == 1 else ""
+        raise ValueError(f"{name} must be two-dimensional, not of shape {matrix.shape}{hint}")
+    if 0 in matrix.shape:
+        raise ValueError(f"{name} is empty: its shape is {matrix.shape}")
+    if sparse:
+        return _sparse_rows(matrix, name)
+    matrix = readable(matrix, name)
+    return matrix, DenseRows(matrix)
+
+
+def _sparse_rows(matrix: Any, name: str) -> tuple[Any, Rows]:
+    from scipy.sparse import csr_array
+
+    if matrix.format == "csc":
+        # SciPy's conversion trusts the indices, and would write out of bounds.
+        _checked_arrays(matrix, matrix.shape[::-1], f"the transpose of {name}")
+    if matrix.format != "csr":
+        matrix = matrix.astype(readable(as_numbers(np.empty(0, matrix.dtype), name), name).dtype).tocsr()
+    arrays, rows = _checked_arrays(matrix, matrix.shape, name)
+    result = csr_array(matrix.shape)
+    result.data, result.indices, result.indptr = arrays
+    if rows.has_duplicates:
+        result = result.astype(np.float64, copy=True)
+        result.has_canonical_format = False
+        result.sum_duplicates()
+        return _sparse_rows(result, name)
+    return result, rows
+
+
+def _checked_arrays(matrix: Any, shape: tuple[int, int], name: str) -> tuple[tuple[Array, ...], SparseRows]:
+    if len(matrix.indptr) != shape[0] + 1:
+        raise ValueError(f"{name} is not a valid sparse matrix: {len(matrix.indptr)} offsets for {shape[0]} rows")
+    index_type = np.int32 if matrix.indices.dtype == matrix.indptr.dtype == np.int32 else np.int64
+    data = np.ascontiguousarray(readable(as_numbers(matrix.data, name), name))
+    indices, indptr = (np.require(array, index_type, ["C", "A"]) for array in (matrix.indices, matrix.indptr))
+    return (data, indices, indptr), SparseRows(data, indices, indptr, shape[1], name)
+
+
+class _MappedArray:
+    """Pickles as the place in a file where an array lies, and unpickles as that array."""
+
+    def __init__(self, array: Array, mapped: "np.memmap[Any, Any]") -> None:
+        start = mapped.offset + array.ctypes.data - mapped.ctypes.data
+        self.place = (os.fspath(str(mapped.filename)), start, array.shape, array.strides, array.dtype.str)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _open_mapped, self.place
+
+
+def _open_mapped(path: str, start: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: str) -> Array:
+    whole = np.memmap(path, np.uint8, "r")
+    try:
+        return np.ndarray(shape, dtype, whole, start, strides)
+    except (TypeError, ValueError):
+        raise ValueError(f"{path} is too short for the array of shape {shape} that it held") from None
+
+
+def by_reference(array: Any) -> Any:
+    """What to pickle in place of `array`: a reference if it is a view of a shared memmap, else itself."""
+    base = array
+    while isinstance(base, np.ndarray) and not isinstance(base.base, mmap.mmap):
+        base = base.base
+    if isinstance(base, np.memmap) and base.mode != "c" and os.path.isfile(str(base.filename)):
+        return _MappedArray(array, base)
+    return array

@@ -1,0 +1,202 @@
+"""The mean and the central moments of per-sample gradients."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from .._core.deviations import Deviations
+from .._core.resources import require_memory
+from .._core.results import Result, describe
+from .._core.types import ArrayLike, Floats
+from .cloud import Cloud, require_covariance, squared_frobenius, squared_norm
+from .lazy import BLOCK_NUMBERS, Gradients, Selection, as_gradients
+from .matrix import is_sparse
+
+# Chunks can be merged to a fourth moment only through their covariance, which is formed unasked up to here.
+MERGED_FOURTH_WIDTH = 2048
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Moments(Result):
+    """Moments of `n` gradients, all divided by `n`. `a + b` gives those of both sets of rows together.
+
+    With `z` a gradient less the `mean`, `variance` is the mean of ‖z‖², `covariance` that of z z', and `fourth`
+    that of ‖z‖⁴. A sum has a covariance if both sides do, and `fourth` if both sides have both.
+    """
+
+    n: int
+    mean: Floats
+    variance: float
+    covariance: Floats | None = None
+    fourth: float | None = None
+    # The mean as shift + drift + penalty, unrounded, so that merging loses nothing to a large offset.
+    _parts: tuple[Floats, Floats, Floats | None] | None = None
+    _frobenius: float | None = None  # ‖covariance‖², which fourth moments of the noise need
+    _third: Floats | None = None  # the mean of z ‖z‖²
+
+    @property
+    def noise_scale(self) -> float:
+        """variance / ‖mean‖²: the batch size, with replacement, at which the noise is as large as the mean.
+
+        The rows count as the whole population. For a subsample this is far too low: use `estimate_noise_scale`.
+        """
+        if self.variance == 0:
+            return 0.0
+        signal = squared_norm(self.mean)
+        return self.variance / signal if signal else math.inf
+
+    @property
+    def diversity(self) -> float:
+        """The gradient diversity, sum ‖q‖² / ‖sum q‖²."""
+        return (1 + self.noise_scale) / self.n
+
+    def __repr__(self) -> str:
+        return f"{super().__repr__()[:-1]}, noise_scale={describe(self.noise_scale)})"
+
+    def _split_mean(self) -> tuple[Floats, Floats, Floats | None]:
+        return self._parts or (self.mean, np.zeros_like(self.mean), None)
+
+    def _gap_to(self, other: Moments) -> Floats:
+        """The other mean less this one."""
+        (shift, drift, penalty), theirs = self._split_mean(), other._split_mean()
+        gap = (theirs[0] - shift) + (theirs[1] - drift)
+        if penalty is not theirs[2]:
+            gap += (0 if theirs[2] is None else theirs[2]) - (0 if penalty is None else penalty)
+        return gap
+
+    def __radd__(self, other: int) -> Moments:
+        # `sum` starts from 0.
+        return self if type(other) is int and other == 0 else NotImplemented
+
+    @np.errstate(over="ignore", invalid="ignore")
+    def __add__(self, other: Moments) -> Moments:
+        if not isinstance(other, Moments):
+            return NotImplemented
+        if self.mean.shape != other.mean.shape:
+            raise ValueError(f"cannot merge gradients of {self.mean.size} and of {other.mean.size} entries")
+        if other.n > self.n:
+            return other + self
+        (shift, drift, penalty), gap = self._split_mean(), self._gap_to(other)
+        n = self.n + other.n
+        ours, others = self.n / n, other.n / n
+        variance = ours * self.variance + others * other.variance + ours * others * squared_norm(gap)
+        covariance = fourth = third = frobenius = None
+        if self.covariance is not None and other.covariance is not None:
+            covariance = ours * self.covariance + others * other.covariance + ours * others * np.outer(gap, gap)
+            first, second = self._moved(-others * gap), other._moved(ours * gap)
+            if first and second:
+                third, fourth = ours * first[0] + others * second[0], ours * first[1] + others * second[1]
+                frobenius = squared_norm(covariance)
+        if not math.isfinite(variance + (fourth or 0)):
+            raise ValueError("the merged moments overflow float64; rescale the gradients")
+        drift = drift + others * gap
+        mean = shift + drift if penalty is None else shift + drift + penalty
+        return Moments(n, mean, variance, covariance, fourth, (shift, drift, penalty), frobenius, third)
+
+    def _moved(self, gap: Floats) -> tuple[Floats, float] | None:
+        """The means of u ‖u‖² and of ‖u‖⁴ for u = z + gap, if enough is known."""
+        if self.covariance is None or self.fourth is None or self._third is None:
+            return None
+        pull, square = np.einsum("ij,j", self.covariance, gap), squared_norm(gap)
+        third = self._third + 2 * pull + (self.variance + square) * gap
+        cross = float(np.sum(gap * (pull + self._third)))
+        return third, self.fourth + 4 * cross + square * (2 * self.variance + square)
+
+
+def centred_cloud(g: Gradients, rows: Selection, known: Moments) -> Cloud:
+    """The rows less the mean that `measure` found for them, equally weighted."""
+    shift, drift, _ = known._split_mean()
+    rounded = shift + drift
+    return Cloud(g, rows, 1 / known.n, share=1.0, offset=(rounded - shift) - drift, shift=rounded)
+
+
+def from_spread(g: Gradients, rows: Selection, n: int, shift: Floats, drift: Floats, variance: float) -> Moments:
+    if not math.isfinite(variance):
+        g._blame(rows)
+    mean = shift + drift
+    if g._penalty is not None:
+        mean += g._penalty
+    return Moments(n, mean, variance, None, None, (shift, drift, g._penalty))
+
+
+def measure(g: Gradients, rows: Selection = None, covariance: bool = False, fourth: bool = False) -> Moments:
+    """The moments of some of the rows."""
+    if covariance:
+        require_covariance(g.shape[1])
+    walk = Deviations(g._model, g._point, g._anchor, rows)
+    result = from_spread(g, rows, walk.count, *walk.spreads()[0])
+    if not (covariance or fourth):
+        return result
+    cloud = centred_cloud(g, rows, result)
+    if result.variance == 0:
+        cloud = cloud._replace(weight=0.0)
+    if covariance:
+        result = replace(result, covariance=cloud.scatter())
+    if fourth and result.covariance is None:
+        result = replace(result, fourth=cloud.fourth(), _frobenius=squared_frobenius([cloud]))
+    elif fourth and result.covariance is not None:
+        third, total = np.zeros(g.shape[1]), 0.0
+        for _, piece in cloud.pieces(BLOCK_NUMBERS):
+            sums = piece._replace(weight=piece.squares() * piece.weight).sums()
+            third, total = third + sums[0], total + sums[1]
+        result = replace(result, fourth=total, _frobenius=squared_norm(result.covariance), _third=third)
+    return result
+
+
+def _is_chunked(g: Any) -> bool:
+    if hasattr(g, "__array__") or is_sparse(g) or isinstance(g, (str, bytes, dict)) or not isinstance(g, Iterable):
+        return False
+    if isinstance(g, (list, tuple)):
+        return bool(g) and (len(getattr(g[0], "shape", ())) or np.ndim(g[0])) >= 2
+    return True
+
+
+def _of_chunks(chunks: Any, covariance: bool, fourth: bool) -> Moments:
+    total = None
+    for number, chunk in enumerate(chunks):
+        if tuple(getattr(chunk, "shape", ()))[:1] == (0,):
+            continue
+        try:
+            g = as_gradients(chunk)
+            if fourth and not covariance and g.shape[1] > MERGED_FOURTH_WIDTH:
+                raise ValueError(
+                    "fourth moments of chunks this wide need their covariance: pass covariance=True, or one array"
+                )
+            found = measure(g, None, covariance or fourth, fourth)
+            total = found if total is None else total + found
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"in chunk {number}, after {total.n if total else 0} rows: {error}") from None
+    if total is None:
+        raise ValueError("g is empty: it gave no rows")
+    return total if covariance else replace(total, covariance=None)
+
+
+def moments(g: Gradients | ArrayLike, *, covariance: bool = False, fourth: bool = False) -> Moments:
+    """The mean and variance of per-sample gradients in one pass, and on request higher moments.
+
+    `g` is `risk.gradients(w)`, an N x M array or sparse matrix of any model's gradients, or an iterable of
+    such chunks, which is read once.
+    """
+    if type(g) is not Gradients:
+        if _is_chunked(g):
+            return _of_chunks(g, covariance, fourth)
+        g = as_gradients(g)
+        # Populations that cannot be walked here, such as streams, know their own moments.
+        if hasattr(g, "_moments"):
+            own: Moments = g._moments(covariance, fourth)
+            return own
+    return measure(g, None, covariance, fourth)
+
+
+def moments_at(points: list[Gradients]) -> list[Moments]:
+    """The mean and variance of one linear risk's gradients at many points, reading X once."""
+    first = points[0]
+    model = first._model
+    require_memory(8.0 * len(points) * model.size, f"the moments at {len(points)} points")
+    spreads = Deviations(model, np.array([np.asarray(g._point).ravel() for g in points])).spreads()
+    return [from_spread(g, None, model.rows.n, *spread) for g, spread in zip(points, spreads, strict=True)]

@@ -1,0 +1,1 @@
+"""Risks: the mean of a loss over stored rows or over a stream."""

@@ -1,0 +1,224 @@
+"""The empirical risk of a linear model."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from .._core import passes
+from .._core.arguments import as_floats, as_real
+from .._core.losses import Loss
+from .._core.model import Model
+from .._core.rows import Rows
+from .._core.types import Array, ArrayLike, Floats
+from ..gradients.lazy import SLOPE, Gradients
+from ..gradients.matrix import as_rows, by_reference
+from .losses import Targets, loss_spec
+
+if TYPE_CHECKING:
+    from .constants import Constants
+
+
+def _mean_one(sample_weight: ArrayLike, n: int) -> Floats:
+    weights = as_floats(sample_weight, "sample_weight")
+    if weights.shape != (n,):
+        raise ValueError(f"sample_weight must have shape ({n},), not {weights.shape}")
+    for row in np.flatnonzero(weights < 0)[:1]:
+        raise ValueError(f"sample_weight[{row}] is negative: {weights[row]}")
+    if not weights.any():
+        raise ValueError("sample_weight is all zero")
+    # A power of two keeps the mean from overflowing, and changes no digit.
+    scaled: Floats = np.ldexp(weights, -math.frexp(weights.max())[1])
+    scaled /= scaled.mean()
+    scaled.setflags(write=False)
+    return scaled
+
+
+class LinearRisk:
+    """The mean over the rows of X of `loss + l2 * ‖w‖² + l1 * ‖w‖₁`.
+
+    X is borrowed, not copied, if it is float32 or float64: dense with any strides, a memmap, or CSR. `loss` is
+    "quadratic", "huber", "poisson", "logistic", "hinge", "perceptron", "squared_hinge" or "softmax". There are
+    no halves: "quadratic" is (y - x·w)², and "huber" equals it for errors up to `huber_delta`.
+
+    A binary loss takes any two labels. The greater is the positive class, or the second of `classes`. For
+    "softmax", w has one row for each class. With `intercept`, the last entry of (each row of) w is added to the
+    margin and is not penalised. A `sample_weight`, divided by the mean weight, multiplies its row's loss.
+    """
+
+    def __new__(cls, X: ArrayLike = None, *args: Any, **options: Any) -> LinearRisk:
+        if cls is LinearRisk and hasattr(X, "__dask_graph__"):
+            from ..integrations.dask import ChunkedRisk
+
+            return super().__new__(ChunkedRisk)
+        return super().__new__(cls)
+
+    def __init__(
+        self,
+        X: ArrayLike,
+        y: ArrayLike,
+        loss: str,
+        *,
+        l2: float = 0.0,
+        l1: float = 0.0,
+        intercept: bool = False,
+        sample_weight: ArrayLike = None,
+        classes: ArrayLike = None,
+        huber_delta: float = 1.0,
+    ) -> None:
+        spec = loss_spec(loss)
+        matrix, rows = as_rows(X, "X")
+        targets = spec.read_targets(y, classes)
+        if len(targets.encoded) != rows.n:
+            raise ValueError(f"y has {len(targets.encoded)} entries, but X has {rows.n} rows")
+        weights = None if sample_weight is None else _mean_one(sample_weight, rows.n)
+        self._assemble(matrix, rows, targets, weights, loss, l2, l1, intercept, huber_delta)
+
+    def _assemble(
+        self,
+        X: Any,
+        rows: Rows,
+        targets: Targets | None,
+        weights: Floats | None,
+        loss: str,
+        l2: float,
+        l1: float,
+        intercept: bool = False,
+        huber_delta: float = 1.0,
+    ) -> None:
+        """Generated rows have no X and no targets. The weights are used as they are."""
+        if not isinstance(intercept, (bool, np.bool_)):
+            raise TypeError(f"intercept must be True or False, not {intercept!r}")
+        self._X, self._targets, self._weights, self._loss, self._spec = X, targets, weights, loss, loss_spec(loss)
+        self._huber_delta = as_real(huber_delta, "huber_delta", True)
+        parameter = self._huber_delta if self._spec.kink is None else self._spec.kink
+        formula = Loss(self._spec.formula, parameter, targets.margins if targets else 1)
+        penalties = as_real(l2, "l2"), as_real(l1, "l1")
+        self._model = Model(rows, formula, targets.encoded if targets else None, weights, intercept, *penalties)
+        self._penalised = any(penalties)
+
+    @property
+    def n(self) -> int:
+        """The number of rows."""
+        return self._model.rows.n
+
+    @property
+    def w_shape(self) -> tuple[int, ...]:
+        """The shape of w. A flattened w is accepted too."""
+        return self._model.shape
+
+    @property
+    def X(self) -> Any:
+        """The array or CSR matrix that is read; None if the rows are generated."""
+        return self._X
+
+    @property
+    def y(self) -> Array | None:
+        """The targets or labels; None if the rows are generated."""
+        return self._targets.given if self._targets else None
+
+    @property
+    def loss(self) -> str:
+        """The name of the loss."""
+        return self._loss
+
+    @property
+    def l2(self) -> float:
+        """The factor of ‖w‖²."""
+        return self._model.l2
+
+    @property
+    def l1(self) -> float:
+        """The factor of ‖w‖₁."""
+        return self._model.l1
+
+    @property
+    def intercept(self) -> bool:
+        """Whether w ends in an intercept."""
+        return self._model.intercept
+
+    @property
+    def classes(self) -> Array | None:
+        """The negative and the positive label, or the label of each row of w; None for regression."""
+        return self._targets.classes if self._targets else None
+
+    @property
+    def sample_weight(self) -> Floats | None:
+        """The sample weights, scaled to a mean of 1."""
+        return self._weights
+
+    def __repr__(self) -> str:
+        options = [f", {name}={value}" for name in ("l2", "l1", "intercept") if (value := getattr(self, name))]
+        return f"<LinearRisk: {self.n} x {self._model.rows.width}, {self.loss}{''.join(options)}>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        options = {name: getattr(self, name) for name in ("loss", "l2", "l1", "intercept", "classes")}
+        data = {"X": by_reference(self.X), "y": by_reference(self.y), "weights": self._weights}
+        return {**data, **options, "huber_delta": self._huber_delta}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = dict(state)
+        matrix, rows = as_rows(state.pop("X"), "X")
+        targets = loss_spec(state["loss"]).read_targets(state.pop("y"), state.pop("classes"))
+        self._assemble(matrix, rows, targets, **state)
+
+    def __copy__(self) -> LinearRisk:
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> LinearRisk:
+        return self
+
+    def value(self, w: ArrayLike) -> float:
+        """The risk at `w`."""
+        point = self._model.checked(w)
+        value = passes.loss_sum(self._model, point) / self.n
+        if self._penalised:
+            weights = np.abs(point.reshape(self._model.classes, -1)[:, : self._model.rows.width])
+            with np.errstate(over="ignore"):
+                value += float(np.sum(weights * (self.l2 * weights + self.l1)))
+        if not math.isfinite(value):
+            self.gradients(point)._blame(None)
+        return value
+
+    def gradient(
+        self, w: ArrayLike, indices: ArrayLike = None, *, correction: ArrayLike = None, out: Floats | None = None
+    ) -> Floats:
+        """The mean gradient of all rows or of the rows `indices`, shaped like `w`; 0 for no rows.
+
+        With `correction`, from `sampler.correction(indices)`, it is the weighted sum instead.
+        """
+        result = passes.gradient(self._model, w, indices, correction, out)
+        if result is None:
+            self.gradients(w)._blame(indices)
+        return result
+
+    def derivatives(self, w: ArrayLike, indices: ArrayLike = None) -> Floats:
+        """Each row's weighted loss, differentiated in its margin: the factor of that row of X in its gradient.
+
+        Softmax gives one column for each class.
+        """
+        point = self._model.checked(w)
+        derivatives = passes.loss_terms(self._model, point, indices, SLOPE)
+        if not np.isfinite(derivatives).all():
+            self.gradients(point)._blame(indices)
+        return derivatives
+
+    def gradients(self, w: ArrayLike) -> Gradients:
+        """The per-sample gradients at a copy of `w`. They borrow X and take no memory of their own."""
+        point = self._model.checked(w, True)
+        return Gradients(self, point, self._model.penalty_gradient(point) if self._penalised else None)
+
+    def constants(self) -> Constants:
+        """The strong convexity and the Lipschitz constants that the bounds on the noise are made of."""
+        from .constants import linear_constants
+
+        return linear_constants(self)
+
+    def _difference(self, w: Floats, anchor: Floats) -> tuple[Model, Floats, Floats | None]:
+        if not self._spec.affine or self._targets is None:
+            return self._model, w, anchor
+        # The targets cancel, and subtracting first keeps every digit when the points are close.
+        model = self._model
+        return Model(model.rows, model.loss, None, self._weights, model.intercept), w.ravel() - anchor.ravel(), None

@@ -1,0 +1,99 @@
+"""What is known about each loss, apart from its formula, which is in the core."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from .._core.arguments import as_floats
+from .._core.types import Array, ArrayLike
+from ..gradients.labels import as_labels, distinct_labels, label_codes
+
+
+class Targets(NamedTuple):
+    given: Array  # as the user has them
+    encoded: Array  # as the core reads them
+    classes: Array | None = None
+    margins: int = 1  # for each row
+
+
+def _real_targets(y: ArrayLike, classes: ArrayLike) -> Targets:
+    if classes is not None:
+        raise ValueError("classes is for classification losses only")
+    values = as_floats(y, "y")
+    if values.ndim == 2 and values.shape[1] == 1:
+        values = values[:, 0]
+    if values.ndim != 1:
+        raise ValueError(f"y must be one-dimensional, not of shape {values.shape}")
+    return Targets(values, values)
+
+
+def _count_targets(y: ArrayLike, classes: ArrayLike) -> Targets:
+    targets = _real_targets(y, classes)
+    if targets.encoded.min(initial=0) < 0:
+        row = np.argmax(targets.encoded < 0)
+        raise ValueError(f"y[{row}] is {targets.encoded[row]}, but the Poisson loss needs targets of at least 0")
+    return targets
+
+
+def _labels_and_classes(y: ArrayLike, classes: ArrayLike) -> tuple[Array, Array]:
+    labels = as_labels(y, "y")
+    if classes is None:
+        known = distinct_labels(labels)
+        if len(known) == 1:
+            raise ValueError(f"y has only the label {known[0].item()!r}; name all the classes with classes=")
+        return labels, known
+    known = as_labels(classes, "classes").copy()
+    if len(known) < 2 or len(np.unique(known)) < len(known):
+        raise ValueError(f"classes must be two or more distinct labels, not {known.tolist()!r:.200}")
+    if (known.dtype.kind in "SUT") != (labels.dtype.kind in "SUT"):
+        raise TypeError(f"y has labels like {labels[0].item()!r}, but classes are {known.tolist()!r:.200}")
+    return labels, known
+
+
+def _binary_targets(y: ArrayLike, classes: ArrayLike) -> Targets:
+    labels, known = _labels_and_classes(y, classes)
+    if len(known) > 2:
+        raise ValueError(
+            f"{'y' if classes is None else 'classes'} has {len(known)} labels, starting {known[:3].tolist()}, but "
+            'this loss takes two; use "softmax" for more classes, or "quadratic" for numbers'
+        )
+    signs = label_codes(labels, known, "y")
+    signs *= 2
+    signs -= 1
+    return Targets(labels, signs, known)
+
+
+def _class_targets(y: ArrayLike, classes: ArrayLike) -> Targets:
+    labels, known = _labels_and_classes(y, classes)
+    if classes is None and known.dtype.kind == "f" and len(known) > 2 and (known % 1).any():
+        raise ValueError(f"y holds fractions such as {known[known % 1 != 0][0]}; if they are labels, pass classes=")
+    codes = label_codes(labels, known, "y")
+    return Targets(labels, codes if codes.dtype == np.int8 else codes.astype(np.float64), known, len(known))
+
+
+class LossSpec(NamedTuple):
+    formula: str  # its name in the core
+    read_targets: Callable[[ArrayLike, ArrayLike], Targets]
+    curvature: float  # the most that the second derivative in the margin can be
+    jump: float = 0.0  # of the first derivative, at a kink
+    kink: float | None = 0.0  # the formula's parameter; None if the user sets it
+    affine: bool = False  # whether the first derivative is affine in the margin
+
+
+LOSSES = {
+    "quadratic": LossSpec("quadratic", _real_targets, 2.0, affine=True),
+    "huber": LossSpec("huber", _real_targets, 2.0, kink=None),
+    "poisson": LossSpec("poisson", _count_targets, np.inf),
+    "logistic": LossSpec("logistic", _binary_targets, 0.25),
+    "hinge": LossSpec("hinge", _binary_targets, 0.0, jump=1.0, kink=1.0),
+    "perceptron": LossSpec("hinge", _binary_targets, 0.0, jump=1.0),
+    "squared_hinge": LossSpec("squared_hinge", _binary_targets, 2.0),
+    "softmax": LossSpec("softmax", _class_targets, 0.5),
+}
+
+
+def loss_spec(name: object) -> LossSpec:
+    if not isinstance(name, str) or name not in LOSSES:
+        raise ValueError(f"loss must be one of {', '.join(LOSSES)}, not {name!r}")
+    return LOSSES[name]

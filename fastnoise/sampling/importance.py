@@ -1,0 +1,85 @@
+"""Independent rows in proportion to weights."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, cast
+
+import numpy as np
+
+from .._core.arguments import as_integer
+from .._core.schemes import Scheme, Weighted
+from .._core.types import ArrayLike, Floats, Seed
+from .._core.weight_tree import WeightTree
+from ..gradients.cloud import Cloud, left_out, squared_frobenius, squared_norm
+from ..gradients.lazy import Gradients
+from ..gradients.statistics import Moments
+from .noise_law import Noise, with_bias
+from .sampler import Sampler, inverse_where_positive
+from .with_replacement import few_multisets, independent_noise, independent_outcomes
+
+
+class Importance(Sampler):
+    """Batches of `batch_size` independent rows, in proportion to `weights`.
+
+    The weights are copied, and need not sum to 1. A row of weight zero is never drawn.
+    """
+
+    _name = "importance"
+    _balanced = False
+
+    def __init__(self, weights: ArrayLike, batch_size: int, *, rng: Seed = None) -> None:
+        batch_size = as_integer(batch_size, "batch_size", 1)
+        super().__init__(Weighted(WeightTree(weights), batch_size), batch_size, rng)
+
+    @property
+    def _tree(self) -> WeightTree:
+        return cast(Weighted, self._scheme).tree
+
+    @property
+    def probabilities(self) -> Floats:
+        """Each row's chance in one draw, as a new array."""
+        tree = self._tree
+        return (tree.weights if tree.scale == 1 else tree.weights * tree.scale) / tree.total
+
+    def update(self, indices: ArrayLike, weights: ArrayLike) -> None:
+        """Set the weights of k rows in O(k log n). If a row appears twice, its last weight counts."""
+        self._assign_weights(indices, weights)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), "weights": self._tree.weights.copy()}
+
+    def _scheme_of(self, state: Mapping[str, Any]) -> Scheme:
+        tree = WeightTree(state["weights"], "state's weights")
+        if tree.n != self.n:
+            raise ValueError(f"state has {tree.n} weights for {self.n} rows")
+        return Weighted(tree, self.batch_size)
+
+    @classmethod
+    def _build(cls, arguments: dict[str, Any]) -> Any:
+        # The weights follow in the state.
+        return cls(np.ones(arguments["n"]), arguments["batch_size"], rng=0)
+
+    def _noise(self, g: Gradients, covariance: bool, fourth: bool) -> Noise:
+        p, size = self.probabilities, self.batch_size
+        scale = inverse_where_positive(p, self.n)
+        # One draw is scale * (data term + penalty). Taking the penalty off once keeps a large one from swamping it.
+        share = 0.0 if g._penalty is None else scale - 1
+        cloud, variance = Cloud(g, None, p, scale, share, g._penalty).centred()
+        matrix = cloud.scatter() if covariance else None
+        draw = Moments(self.n, np.zeros(g.shape[1]), variance, matrix)
+        if fourth:
+            frobenius = squared_frobenius([cloud]) if matrix is None else squared_norm(matrix)
+            draw = Moments(self.n, draw.mean, variance, matrix, cloud.fourth(), _frobenius=frobenius)
+        centred = independent_noise(draw, size, covariance, fourth)
+        if p.all():
+            return centred
+        return with_bias(centred, left_out(g, np.flatnonzero(p == 0)), cloud._replace(weight=p / size), p / size**2)
+
+    def _largest_corrections(self) -> Floats:
+        return inverse_where_positive(self.probabilities, self.n * self.batch_size)
+
+    def _outcomes(self, limit: int) -> Iterable[tuple[Sequence[int], float]] | None:
+        p = self.probabilities
+        rows = np.flatnonzero(p)
+        if not few_multisets(len(rows), self.batch_size, limit):
+            return None
+        return independent_outcomes(dict(zip(rows.tolist(), p[rows].tolist(), strict=True)), self.batch_size)

@@ -1,0 +1,65 @@
+"""The moments of a batch's noise, and the algebra that the schemes' formulas share."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from .._core.results import Result
+from .._core.types import Floats
+from ..gradients.cloud import Cloud, PerRow, squared_norm
+from ..gradients.statistics import Moments
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Noise(Result):
+    """Moments of the noise, which is a batch's gradient estimate less the full gradient.
+
+    `mean` is the bias. `second_moment` and `fourth_moment` are E‖noise‖² and E‖noise‖⁴, about zero, and
+    `covariance` is about the bias.
+    """
+
+    mean: Floats
+    second_moment: float
+    covariance: Floats | None = None
+    fourth_moment: float | None = None
+
+    def __post_init__(self) -> None:
+        if not math.isfinite(self.second_moment + (self.fourth_moment or 0)):
+            raise ValueError("the noise overflows float64; rescale the gradients")
+        super().__post_init__()
+
+
+def require_fields(known: Moments, covariance: bool, fourth: bool) -> None:
+    for name, wanted, value in (("covariance", covariance, known.covariance), ("fourth", fourth, known._frobenius)):
+        if wanted and value is None:
+            raise ValueError(f"these Moments lack what {name}=True needs: compute them with {name}=True too")
+
+
+def gaussian_fourth(variance: float, frobenius: float) -> float:
+    """E‖z‖⁴ of a normal vector whose covariance has this trace and squared norm."""
+    return variance * variance + 2 * frobenius
+
+
+def batch_mean_noise(
+    known: Moments, factor: float, fourth_factors: tuple[float, float], covariance: bool, fourth: bool
+) -> Noise:
+    """The unbiased noise with covariance `factor` * C and fourth moment a K + b (V² + 2F), for factors (a, b)."""
+    require_fields(known, covariance, fourth)
+    matrix = factor * known.covariance if covariance and known.covariance is not None else None
+    fourth_moment = None
+    if fourth and known.fourth is not None and known._frobenius is not None:
+        a, b = fourth_factors
+        fourth_moment = max(a * known.fourth + b * gaussian_fourth(known.variance, known._frobenius), 0.0)
+    return Noise(np.zeros(known.mean.size), factor * known.variance, matrix, fourth_moment)
+
+
+def with_bias(centred: Noise, bias: Floats, cloud: Cloud, third_weight: PerRow) -> Noise:
+    """`centred` noise plus a constant.
+
+    Its covariance must be the cloud's scatter, and E noise ‖noise‖² the sum of `third_weight` * u ‖u‖².
+    """
+    square, fourth = squared_norm(bias), centred.fourth_moment
+    if square and fourth is not None:
+        fourth += square * (square + 2 * centred.second_moment) + 4 * sum(cloud.along(bias, third_weight))
+    return replace(centred, mean=bias, second_moment=centred.second_moment + square, fourth_moment=fourth)

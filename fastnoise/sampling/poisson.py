@@ -1,0 +1,149 @@
+"""Batches that keep each row independently."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from .._core.arguments import as_floats, as_integer, as_real
+from .._core.resources import require_memory
+from .._core.schemes import Bernoulli
+from .._core.types import ArrayLike, Floats, Indices, Seed
+from ..gradients.cloud import Cloud, PerRow, left_out, squared_frobenius, squared_norm
+from ..gradients.lazy import Gradients
+from ..gradients.statistics import Moments
+from .noise_law import Noise, gaussian_fourth, require_fields, with_bias
+from .sampler import Sampler, digest, inverse_where_positive, read_only
+
+
+def _binomial_table(n: int, mean: float) -> tuple[int, Floats]:
+    """The lowest count worth listing for n trials, and the cumulative chances from there on.
+
+    The tails left out are below 1e-20. Only +, * and / are used, which round alike on every machine.
+    """
+    if mean >= n:
+        return n, np.ones(1)
+    mode, odds = int(mean), mean / (n - mean)
+    reach = int(10 * math.sqrt(mean * (n - mean) / n)) + 30
+    require_memory(10.0 * reach, "the table of this sampler's batch sizes")
+    up, down = np.arange(mode, min(mode + reach, n)), np.arange(mode, max(mode - reach, 0), -1)
+    above, below = np.cumprod((n - up) / (up + 1) * odds), np.cumprod(down / (n - down + 1.0) / odds)
+    cumulative = np.cumsum(np.concatenate([below[::-1], [1.0], above]))
+    return mode - len(down), cumulative / cumulative[-1]
+
+
+def _count_tables(sizes: Iterable[int], means: Iterable[float]) -> tuple[Indices, Indices, Floats]:
+    lowest, tables = zip(*map(_binomial_table, sizes, means), strict=True)
+    return np.array(lowest, np.int64), np.cumsum([0, *map(len, tables)]), np.concatenate(tables)
+
+
+def _thinned_scheme(pi: Floats) -> Bernoulli:
+    """Group the rows by the power of two above their probability, so that at least half of the draws survive."""
+    rows = np.flatnonzero(pi)
+    # Rows rarer than about 1 / n share one group, which offers at most two of them to a batch on average.
+    powers = np.clip(np.frexp(np.nextafter(pi[rows], 0))[1], 1 - len(pi).bit_length(), 0).astype(np.int8)
+    order = np.argsort(powers, kind="stable")
+    members, powers = rows[order], powers[order]
+    distinct, sizes = np.unique(powers, return_counts=True)
+    tables = _count_tables(sizes.tolist(), np.ldexp(sizes, distinct).tolist())
+    with np.errstate(divide="ignore", over="ignore"):
+        factors = 1 / (len(pi) * pi)
+    return Bernoulli(len(pi), members, np.cumsum([0, *sizes]), factors, np.ldexp(pi[members], -powers), *tables)
+
+
+class Poisson(Sampler):
+    """Keeps each of `n` rows with probability `batch_size / n`, in O(batch_size) time.
+
+    Batches come in random order and vary in size. Empty ones are kept, and their estimate is 0.
+    """
+
+    _name = "poisson"
+    _balanced = False
+    _pi: Floats | None = None
+    _digest = "uniform"
+
+    def __init__(self, n: int, batch_size: float, *, rng: Seed = None) -> None:
+        n, size = as_integer(n, "n", 1), as_real(batch_size, "batch_size", True)
+        size = int(size) if size.is_integer() else size
+        if size > n:
+            raise ValueError(f"batch_size is {batch_size}, but there are only {n} rows to draw from")
+        scheme = Bernoulli(n, None, np.array([0, n]), np.array([1 / size]), None, *_count_tables([n], [size]))
+        super().__init__(scheme, size, rng)
+
+    @classmethod
+    def from_probabilities(cls, pi: ArrayLike, *, rng: Seed = None) -> Self:
+        """Keeps row i with probability `pi[i]`. A batch costs its expected size plus O(log n)."""
+        pi = read_only(as_floats(pi, "pi", True))
+        if pi.ndim != 1 or not pi.size:
+            raise ValueError(f"pi must be one-dimensional and not empty, not of shape {pi.shape}")
+        for row in np.flatnonzero((pi < 0) | (pi > 1))[:1]:
+            raise ValueError(f"pi[{row}] is {pi[row]}, which is not between 0 and 1")
+        if not pi.any():
+            raise ValueError("pi is all zero")
+        sampler = cls.__new__(cls)
+        # The size is part of a stored state, so it must not depend on the order of summation.
+        Sampler.__init__(sampler, _thinned_scheme(pi), math.fsum(pi), rng)
+        sampler._pi, sampler._digest = pi, digest(pi)
+        return sampler
+
+    @property
+    def probabilities(self) -> Floats:
+        """Each row's chance of being in a batch, read-only."""
+        return np.broadcast_to(self._chances, self.n)
+
+    @property
+    def _chances(self) -> PerRow:
+        return self.batch_size / self.n if self._pi is None else self._pi
+
+    def _identity(self) -> dict[str, Any]:
+        return {**super()._identity(), "probabilities": self._digest}
+
+    def _arguments(self) -> dict[str, Any]:
+        return super()._arguments() if self._pi is None else {"pi": self._pi}
+
+    @classmethod
+    def _build(cls, arguments: dict[str, Any]) -> Self:
+        return cls.from_probabilities(arguments["pi"], rng=0) if "pi" in arguments else super()._build(arguments)
+
+    def _noise_from(self, known: Moments, covariance: bool, fourth: bool) -> Noise:
+        if fourth or self._pi is not None:
+            return super()._noise_from(known, covariance, fourth)
+        require_fields(known, covariance, False)
+        factor, mean, matrix = (self.n - self.batch_size) / (self.n * self.batch_size), known.mean, None
+        if covariance and known.covariance is not None:
+            matrix = factor * (known.covariance + np.outer(mean, mean))
+        return Noise(np.zeros(mean.size), factor * (known.variance + squared_norm(mean)), matrix)
+
+    @np.errstate(over="ignore", invalid="ignore")
+    def _noise(self, g: Gradients, covariance: bool, fourth: bool) -> Noise:
+        if self._pi is None and not fourth:
+            return super()._noise(g, covariance, fourth)
+        pi, correction = self._chances, self._largest_corrections()
+        # The second, third and fourth cumulants of a row's indicator, times powers of its correction.
+        weight = (1 - pi) * correction / self.n
+        cloud = Cloud(g, None, weight, share=1.0, offset=g._penalty)
+        _, second = cloud.sums()
+        matrix, fourth_moment = cloud.scatter() if covariance else None, None
+        if fourth:
+            frobenius = squared_frobenius([cloud]) if matrix is None else squared_norm(matrix)
+            excess = cloud._replace(weight=weight * (1 - 6 * pi * (1 - pi)) * correction * correction).fourth()
+            fourth_moment = max(gaussian_fourth(second, frobenius) + excess, 0.0)
+        centred = Noise(np.zeros(g.shape[1]), second, matrix, fourth_moment)
+        return with_bias(centred, left_out(g, np.flatnonzero(pi == 0)), cloud, weight * (1 - 2 * pi) * correction)
+
+    def _largest_corrections(self) -> PerRow:
+        return 1 / self.batch_size if self._pi is None else inverse_where_positive(self._pi, self.n)
+
+    def _outcomes(self, limit: int) -> Iterable[tuple[Sequence[int], float]] | None:
+        if self.n >= limit.bit_length():
+            return None
+        pi = self.probabilities
+        choices = [[(None, 1 - p)] * (p < 1) + [(row, p)] * (p > 0) for row, p in enumerate(pi.tolist())]
+        return (
+            ([row for row, _ in picks if row is not None], math.prod(chance for _, chance in picks))
+            for picks in itertools.product(*choices)
+        )

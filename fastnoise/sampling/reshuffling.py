@@ -1,0 +1,187 @@
+"""Epochs that each walk a new permutation, which is never stored."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from functools import reduce
+from operator import add
+from typing import Any, Self, cast, overload
+
+import numpy as np
+
+from .._core.arguments import as_integer, as_key, as_numbers
+from .._core.one_off import look_up
+from .._core.resources import require_memory
+from .._core.schemes import Epochs, Unused
+from .._core.types import ArrayLike, Indices, Seed
+from ..gradients.lazy import Gradients
+from ..gradients.statistics import Moments, centred_cloud, measure
+from .noise_law import Noise, with_bias
+from .sampler import RESAMPLE_STREAM, STATE_FORMAT, Sampler, as_batches
+from .without_replacement import as_subset_sizes, few_subsets, subset_factor, subset_noise, subset_third_factor
+
+BLOCK_ROWS = 1 << 22
+
+
+class Reshuffling(Sampler):
+    """Each epoch visits all `n` rows in a new random order, `batch_size` at a time, in memory independent of `n`.
+
+    An epoch's last batch holds what is left, unless `drop_last` skips those rows.
+    """
+
+    _name = "reshuffling"
+    _identities = ("epoch-start-unbiased", "epoch-sum-zero")
+
+    def __init__(self, n: int, batch_size: int, *, drop_last: bool = False, rng: Seed = None) -> None:
+        if not isinstance(drop_last, (bool, np.bool_)):
+            raise TypeError(f"drop_last must be True or False, not {drop_last!r}")
+        n, batch_size = as_integer(n, "n", 1), as_integer(batch_size, "batch_size", 1)
+        if drop_last:
+            as_subset_sizes(n, batch_size)
+        super().__init__(Epochs(n, min(batch_size, n), bool(drop_last)), batch_size, rng)
+
+    @property
+    def drop_last(self) -> bool:
+        """Whether an epoch skips the rows that do not fill a batch."""
+        return not self._scheme.ragged
+
+    @property
+    def batches_per_epoch(self) -> int:
+        """The number of batches in one epoch."""
+        return cast(Epochs, self._scheme).batches_per_epoch
+
+    def _identity(self) -> dict[str, Any]:
+        return {**super()._identity(), "drop_last": self.drop_last}
+
+    def _arguments(self) -> dict[str, Any]:
+        return {**super()._arguments(), "drop_last": self.drop_last}
+
+    def _progress(self) -> tuple[int, int, int]:
+        """The epoch, the rows that it has used, and the size of the next batch."""
+        epoch, batches = divmod(self.position, self.batches_per_epoch)
+        used = batches * self.batch_size
+        return epoch, used, min(self.batch_size, self.n - used)
+
+    def _rows(self, start: int, stop: int) -> Indices:
+        """A stretch of this epoch's order."""
+        require_memory(2.0 * (stop - start), f"listing {stop - start} rows of an epoch")
+        return look_up(self._key, self._progress()[0], self.n, np.arange(start, stop))
+
+    def _blocks(self, start: int, stop: int) -> Iterator[Indices]:
+        return (self._rows(first, min(first + BLOCK_ROWS, stop)) for first in range(start, stop, BLOCK_ROWS))
+
+    def _noise_from(self, known: Moments, covariance: bool, fourth: bool) -> Noise:
+        _, used, size = self._progress()
+        if used:
+            raise TypeError("Moments do not determine the noise in the middle of an epoch: pass the gradients")
+        return subset_noise(known, size, covariance, fourth)
+
+    def _noise(self, g: Gradients, covariance: bool, fourth: bool) -> Noise:
+        _, used, size = self._progress()
+        if not used:
+            return super()._noise(g, covariance, fourth)
+        left = self.n - used
+        # Fourth moments do not merge without a covariance, so they take the unused rows in one block.
+        rows = self._rows(used, self.n) if fourth else None
+        blocks = self._blocks(used, self.n) if rows is None else [rows]
+        unused = reduce(add, (measure(g, block, covariance, fourth) for block in blocks))
+        spent = reduce(add, (measure(g, block) for block in self._blocks(0, used)))
+        # Comparing the two parts, and not one with the whole, is accurate at both ends of the epoch.
+        bias = spent._gap_to(unused) * (used / self.n)
+        cloud = centred_cloud(g, rows, unused)._replace(weight=subset_factor(left, size) / left)
+        centred = subset_noise(unused, size, covariance, fourth)
+        return with_bias(centred, bias, cloud, subset_third_factor(left, size) / left)
+
+    def _check_names(self) -> tuple[str, str]:
+        return "reshuffling-mean", "reshuffling-second-moment"
+
+    def _at_epoch_start(self) -> Self:
+        return self._copy(self._key, self.position - self.position % self.batches_per_epoch)
+
+    def _whole_epoch(self) -> Iterator[Indices]:
+        """This epoch's rows as they are really drawn, then any that it drops."""
+        twin, per_block = self._at_epoch_start(), max(1, BLOCK_ROWS // self.batch_size)
+        for done in range(0, self.batches_per_epoch, per_block):
+            yield as_batches(twin.draw(min(per_block, self.batches_per_epoch - done))).indices
+        yield from self._blocks(self.batches_per_epoch * self.batch_size, self.n)
+
+    def _repeats(self) -> Sampler:
+        epoch, used, size = self._progress()
+        twin = self._copy(self._derived_keys(RESAMPLE_STREAM, self.position, 1)[0], 0)
+        twin._scheme = Unused(self.n, size, self._key, epoch, used)
+        return twin
+
+    def _outcomes(self, limit: int) -> Iterable[tuple[Sequence[int], float]] | None:
+        _, used, size = self._progress()
+        count = few_subsets(self.n - used, size, limit)
+        if count is None:
+            return None
+        return ((batch, 1 / count) for batch in itertools.combinations(self._rows(used, self.n).tolist(), size))
+
+
+class LazyPermutation:
+    """A random order of the integers below `n`, read by an integer, a slice or an array in O(1) memory.
+
+    It is the first epoch of `Reshuffling` with the same seed: a true shuffle up to n = 256, and above that a
+    keyed bijection.
+    """
+
+    __slots__ = ("_key", "_n")
+
+    def __init__(self, n: int, *, rng: Seed = None) -> None:
+        self._n = as_integer(n, "n")
+        self._key = as_key(rng)
+
+    @property
+    def n(self) -> int:
+        """The number of entries."""
+        return self._n
+
+    def __len__(self) -> int:
+        return self._n
+
+    def __repr__(self) -> str:
+        return f"<LazyPermutation of {self._n}>"
+
+    def __iter__(self) -> Iterator[int]:
+        for start in range(0, self._n, 4096):
+            yield from self[start : start + 4096].tolist()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Indices:
+        return self[:].astype(dtype or np.int64, copy=False)
+
+    def __getstate__(self) -> dict[str, int]:
+        return {"format": STATE_FORMAT, "n": self._n, "key": self._key}
+
+    def __setstate__(self, state: dict[str, int]) -> None:
+        if state["format"] != STATE_FORMAT:
+            raise ValueError(f"this order has format {state['format']}; this fastnoise reads format {STATE_FORMAT}")
+        self._n, self._key = state["n"], state["key"]
+
+    @overload
+    def __getitem__(self, where: int) -> int: ...
+    @overload
+    def __getitem__(self, where: slice | Indices | Sequence[int]) -> Indices: ...
+    def __getitem__(self, where: ArrayLike) -> int | Indices:
+        n = self._n
+        if isinstance(where, slice):
+            span = range(n)[where]
+            if len(span) > 1 and span.step == 1:
+                return Epochs(n, 1, False).span(self._key, span.start, len(span))
+            require_memory(2.0 * len(span), f"{len(span)} entries")
+            where = np.arange(len(span)) * (span.step if len(span) > 1 else 0) + (span.start if span else 0)
+        elif isinstance(where, (int, np.integer)) and not isinstance(where, bool):
+            if not -n <= where < n:
+                raise PositionError(f"position {where} is out of range for {n} entries")
+            return int(look_up(self._key, 0, n, int(where) % n))
+        positions = as_numbers(where, "positions")
+        if positions.dtype.kind in "iu" and positions.size:
+            for extreme in (int(positions.min()), int(positions.max())):
+                if not -n <= extreme < n:
+                    raise PositionError(f"position {extreme} is out of range for {n} entries")
+                if extreme < 0:
+                    positions = positions.astype(np.int64) % n
+        return look_up(self._key, 0, n, positions)
+
+
+class PositionError(IndexError, ValueError):
+    """A position outside a `LazyPermutation`: an index error to Python, and bad input like any other."""

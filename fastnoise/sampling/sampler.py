@@ -1,0 +1,197 @@
+"""What every sampler shares: its state, and the questions that the analysis may ask of it."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from .._core.arguments import as_integer, as_key
+from .._core.batches import Batches
+from .._core.cursor import Cursor
+from .._core.generator import random_words
+from .._core.resources import require_memory
+from .._core.schemes import Scheme
+from .._core.types import Array, Floats, Indices, Seed
+from ..gradients.lazy import Gradients
+from ..gradients.statistics import Moments, moments
+from .noise_law import Noise
+
+STATE_FORMAT = 1
+# Streams of a sampler's key that no batch reads.
+SPAWN_STREAM, RUN_STREAM, RESAMPLE_STREAM = (2**63 + number for number in (64, 65, 66))
+
+
+class Sampler(Cursor):
+    """Draws batches of row numbers below `n`, and knows their law.
+
+    A batch depends only on the seed, its number and the sampler's parameters. `position` is the number of the
+    next one.
+    """
+
+    # The scheme's name in stored states and in checks.
+    _name: ClassVar[str]
+    # Whether every batch's corrections add up to 1, so that the penalty cancels from the noise.
+    _balanced: ClassVar[bool] = True
+    # The scheme's further identities that `verify` checks.
+    _identities: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(self, scheme: Scheme, batch_size: float, rng: Seed) -> None:
+        self._key = as_key(rng)
+        self._scheme = scheme
+        self._batch_size = batch_size
+        self._spawned = 0
+
+    @property
+    def n(self) -> int:
+        """The number of rows."""
+        return self._scheme.n
+
+    @property
+    def batch_size(self) -> Any:
+        """The rows in a batch; for Poisson sampling, their expected number."""
+        return self._batch_size
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__}: {self.batch_size:.15g} of {self.n} rows, at batch {self.position}>"
+
+    def spawn(self, k: int) -> list[Self]:
+        """`k` samplers with these parameters, at position 0, independent of this one and of all others."""
+        k = as_integer(k, "k")
+        require_memory(64.0 * k, f"{k} samplers")
+        children = [self._copy(key, 0) for key in self._derived_keys(SPAWN_STREAM, self._spawned, k)]
+        self._spawned += k
+        for child in children:
+            child._spawned = 0
+        return children
+
+    def _derived_keys(self, stream: int, first: int, count: int) -> list[int]:
+        keys: list[int] = random_words(self._key, stream, first, count)[:, 0].tolist()
+        return keys
+
+    def _copy(self, key: int, position: int) -> Self:
+        twin = type(self).__new__(type(self))
+        twin.__dict__.update(self.__dict__)
+        twin._scheme, twin._key = self._scheme.shared(), key
+        twin.seek(position)
+        return twin
+
+    def __copy__(self) -> Self:
+        return self._copy(self._key, self.position)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self.__copy__()
+
+    def state_dict(self) -> dict[str, Any]:
+        """An independent copy of all that changes as the sampler is used, as plain values and arrays."""
+        progress = {"key": self._key, "position": self.position, "spawned": self._spawned}
+        return {"format": STATE_FORMAT, **self._identity(), **progress}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Continue from `state`, seed included. It must come from a sampler built with the same parameters."""
+        if not isinstance(state, Mapping):
+            raise TypeError(f"state must be a dict from state_dict(), not {type(state).__name__}")
+        try:
+            if state["format"] != STATE_FORMAT:
+                raise ValueError(f"state has format {state['format']}; this fastnoise reads format {STATE_FORMAT}")
+            for name, ours in self._identity().items():
+                if state[name] != ours:
+                    raise ValueError(f"state is another sampler's: its {name} is {state[name]!r}, not {ours!r}")
+            key = state["key"]
+            if isinstance(key, float) or not 0 <= int(key) < 2**64:
+                raise ValueError(f"state has the key {key!r}, which is not a 64-bit integer")
+            position = as_integer(state["position"], "state's position", 0, self._scheme.limit)
+            spawned = as_integer(state["spawned"], "state's spawned")
+            scheme = self._scheme_of(state)
+        except KeyError as error:
+            raise ValueError(f"state is not a sampler's: it lacks {error}") from None
+        self._scheme, self._key, self._spawned = scheme, int(key), spawned
+        self.seek(position)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return restore, (type(self), self._arguments(), self.state_dict())
+
+    def _identity(self) -> dict[str, Any]:
+        """The parameters that a state must share with this sampler."""
+        return {"scheme": self._name, "n": self.n, "batch_size": self.batch_size}
+
+    def _scheme_of(self, state: Mapping[str, Any]) -> Scheme:
+        return self._scheme
+
+    def _arguments(self) -> dict[str, Any]:
+        """What builds this sampler again."""
+        return {"n": self.n, "batch_size": self.batch_size}
+
+    @classmethod
+    def _build(cls, arguments: dict[str, Any]) -> Self:
+        return cls(**arguments, rng=0)
+
+    def _noise(self, g: Gradients, covariance: bool, fourth: bool) -> Noise:
+        """The exact noise of the next batch."""
+        return self._noise_from(moments(g, covariance=covariance, fourth=fourth), covariance, fourth)
+
+    def _noise_from(self, known: Moments, covariance: bool, fourth: bool) -> Noise:
+        raise TypeError(f"Moments do not determine the noise of this {type(self).__name__}: pass the gradients")
+
+    def _check_names(self) -> tuple[str, str]:
+        """What `verify` calls the checks of the noise's mean and of its second moment."""
+        return "unbiased", f"{self._name}-variance"
+
+    def _repeats(self) -> Sampler:
+        """A sampler whose next batches all have the law of this one's next batch."""
+        return self.__copy__()
+
+    def _largest_corrections(self) -> float | Floats:
+        """The correction of each row, 0 if it cannot be drawn; or one for all."""
+        return 1 / self._repeats()._scheme.capacity
+
+    def _outcomes(self, limit: int) -> Iterable[tuple[Sequence[int], float]] | None:
+        """Every possible next batch, up to its order, with its probability; None if there are over `limit`."""
+        raise NotImplementedError
+
+
+def restore(kind: type[Sampler], arguments: dict[str, Any], state: dict[str, Any]) -> Sampler:
+    """Unpickle a sampler. Stored pickles name this function, so it must stay where it is."""
+    sampler = kind._build(arguments)
+    sampler.load_state_dict(state)
+    return sampler
+
+
+def digest(*arrays: Array) -> str:
+    """Stands in a state for parameters that are long and never change."""
+    return hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()
+
+
+def read_only(array: Array) -> Array:
+    array.setflags(write=False)
+    return array
+
+
+def inverse_where_positive(chances: Floats, times: float) -> Floats:
+    """1 / (times * chances), and 0 for rows that are never drawn."""
+    with np.errstate(divide="ignore", over="ignore"):
+        inverse: Floats = (1 / times) / chances
+    if inverse.max() == np.inf:
+        inverse[chances == 0] = 0
+        for row in np.flatnonzero(inverse == np.inf)[:1]:
+            raise ValueError(f"row {row} has the probability {chances[row]}, whose inverse overflows float64")
+    return inverse
+
+
+def combinations_within(n: int, k: int, limit: int) -> int | None:
+    """n choose k, or None as soon as it is known to exceed `limit`."""
+    count = 1
+    for i in range(min(k, n - k)):
+        count = count * (n - i) // (i + 1)
+        if count > limit:
+            return None
+    return count
+
+
+def as_batches(drawn: Indices | Batches) -> Batches:
+    """What `draw(k)` returned, in the form that suits batches of any size."""
+    if isinstance(drawn, Batches):
+        return drawn
+    return Batches(drawn.ravel(), np.arange(len(drawn) + 1) * drawn.shape[1])

@@ -1,0 +1,133 @@
+"""A fixed number of rows from each stratum."""
+
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from .._core.arguments import as_integer
+from .._core.schemes import Strata
+from .._core.types import Array, ArrayLike, Floats, Indices, Seed
+from ..gradients.cloud import squared_frobenius, squared_norm
+from ..gradients.labels import encode_labels
+from ..gradients.lazy import Gradients
+from ..gradients.statistics import centred_cloud, measure
+from .noise_law import Noise, gaussian_fourth
+from .sampler import Sampler, digest, read_only
+from .without_replacement import as_subset_sizes, few_subsets, subset_factor, subset_noise
+
+
+def apportion(shares: Array, total: int) -> Indices:
+    """Split `total` in proportion to `shares` by largest remainders, giving each at least one."""
+    counts = np.ones(len(shares), np.int64)
+    rest = np.arange(len(shares))
+    while True:
+        quotas, remainders = np.divmod(shares[rest] * (total - len(shares) + len(rest)), shares[rest].sum())
+        if quotas.all():
+            break
+        rest = rest[quotas > 0]
+    counts[rest] = quotas
+    counts[rest[np.argsort(-remainders, kind="stable")[: total - counts.sum()]]] += 1
+    return counts
+
+
+def _given_counts(allocation: Any, strata: Array, sizes: Indices, batch_size: int) -> Indices:
+    names = strata.tolist()
+    if isinstance(allocation, Mapping):
+        if set(allocation) != set(names):
+            raise ValueError(f"allocation must have exactly the strata as keys: {names!r:.200}")
+        allocation = [allocation[name] for name in names]
+    if isinstance(allocation, str) or np.ndim(allocation) != 1 or len(allocation) != len(names):
+        raise ValueError(f'allocation must be "proportional" or a count for each of the {len(names)} strata')
+    counts = [
+        as_integer(count, f"allocation for stratum {name!r}", 1, size)
+        for count, name, size in zip(allocation, names, sizes, strict=True)
+    ]
+    if sum(counts) != batch_size:
+        raise ValueError(f"allocation adds up to {sum(counts)}, but batch_size is {batch_size}")
+    return np.array(counts, np.int64)
+
+
+class Stratified(Sampler):
+    """Draws without replacement inside each stratum, which is the rows that share a label.
+
+    `allocation` is "proportional" (at least one row of each stratum, the rest by largest remainders), or a
+    count for each stratum: a sequence in the labels' sorted order, or a mapping from them. A batch lists its
+    rows stratum by stratum.
+    """
+
+    _name = "stratified"
+
+    def __init__(
+        self, labels: ArrayLike, batch_size: int, *, allocation: Any = "proportional", rng: Seed = None
+    ) -> None:
+        strata, codes = encode_labels(labels, "labels")
+        n, batch_size = as_subset_sizes(len(codes), batch_size)
+        sizes = np.bincount(codes)
+        if batch_size < len(strata):
+            raise ValueError(f"batch_size is {batch_size}, too small for a row of each of the {len(strata)} strata")
+        if isinstance(allocation, str) and allocation == "proportional":
+            counts = apportion(sizes, batch_size)
+        else:
+            counts = _given_counts(allocation, strata, sizes, batch_size)
+        self._strata, self._codes, self._counts = read_only(strata), codes, read_only(counts)
+        self._members, self._bounds = np.argsort(codes, kind="stable"), np.concatenate([[0], np.cumsum(sizes)])
+        self._factors: Floats = (sizes / (float(n) * counts))[codes]
+        self._digest = digest(self._members, self._bounds, counts)
+        super().__init__(Strata(self._members, self._bounds, self._factors, counts), batch_size, rng)
+
+    @property
+    def strata(self) -> Array:
+        """The distinct labels, sorted."""
+        return self._strata
+
+    @property
+    def allocation(self) -> Indices:
+        """The rows that a batch takes from each of the `strata`."""
+        return self._counts
+
+    def _identity(self) -> dict[str, Any]:
+        return {**super()._identity(), "strata": self._digest}
+
+    def _arguments(self) -> dict[str, Any]:
+        return {"labels": self._strata[self._codes], "batch_size": self.batch_size, "allocation": self._counts}
+
+    def _groups(self) -> Iterable[tuple[Indices, int]]:
+        """Each stratum's rows, and how many of them a batch takes."""
+        stretches = itertools.pairwise(self._bounds.tolist())
+        return zip((self._members[start:stop] for start, stop in stretches), self._counts.tolist(), strict=True)
+
+    def _noise(self, g: Gradients, covariance: bool, fourth: bool) -> Noise:
+        second, excess, clouds = 0.0, 0.0, []
+        matrix: Floats | None = None
+        # The strata's noises are independent, so their covariances and fourth cumulants add.
+        for rows, count in self._groups():
+            known = measure(g, rows, covariance, fourth)
+            own = subset_noise(known, count, covariance, fourth)
+            square, factor = (len(rows) / self.n) ** 2, subset_factor(len(rows), count)
+            second += square * own.second_moment
+            if own.covariance is not None:
+                matrix = square * own.covariance + (0 if matrix is None else matrix)
+            if own.fourth_moment is not None and known._frobenius is not None:
+                excess += square**2 * (
+                    own.fourth_moment - factor**2 * gaussian_fourth(known.variance, known._frobenius)
+                )
+                clouds.append(centred_cloud(g, rows, known)._replace(weight=square * factor / len(rows)))
+        fourth_moment = None
+        if fourth:
+            frobenius = squared_frobenius(clouds) if matrix is None else squared_norm(matrix)
+            fourth_moment = max(gaussian_fourth(second, frobenius) + excess, 0.0)
+        return Noise(np.zeros(g.shape[1]), second, matrix, fourth_moment)
+
+    def _largest_corrections(self) -> Floats:
+        return self._factors
+
+    def _outcomes(self, limit: int) -> Iterable[tuple[Sequence[int], float]] | None:
+        total = 1
+        for rows, count in self._groups():
+            total *= few_subsets(len(rows), count, limit) or limit + 1
+            if total > limit or total * self.batch_size > 100 * limit:
+                return None
+        subsets = (itertools.combinations(rows.tolist(), count) for rows, count in self._groups())
+        return ((list(itertools.chain(*parts)), 1 / total) for parts in itertools.product(*subsets))

@@ -1,0 +1,82 @@
+"""A fresh uniform subset for each batch."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+
+from .._core.arguments import as_integer
+from .._core.schemes import Subsets
+from .._core.types import Seed
+from ..gradients.statistics import Moments
+from .noise_law import Noise, batch_mean_noise
+from .sampler import Sampler, combinations_within
+
+# These work on Python's integers, which do not overflow, and round once.
+
+
+def subset_factor(n: int, b: int) -> float:
+    """The covariance of the mean of b out of n centred rows, over that of one row."""
+    return (n - b) / (b * (n - 1)) if b < n else 0.0
+
+
+def subset_third_factor(n: int, b: int) -> float:
+    """E mean ‖mean‖², over the mean of z ‖z‖²."""
+    if b == n or n == 2:
+        return 0.0
+    return (n - b) * (n - 2 * b) / (b * b * (n - 1) * (n - 2))
+
+
+def subset_fourth_factors(n: int, b: int) -> tuple[float, float]:
+    """The factors of K and of V² + 2F in E‖mean‖⁴."""
+    if b == n:
+        return 0.0, 0.0
+    if b in (1, n - 1):
+        return 1 / b**4, 0.0
+    divisor = b**3 * (n - 1) * (n - 2) * (n - 3)
+    return (n - b) * (n * (n + 1) - 6 * b * (n - b)) / divisor, (n - b) * n * (b - 1) * (n - b - 1) / divisor
+
+
+def subset_noise(known: Moments, b: int, covariance: bool, fourth: bool) -> Noise:
+    n = known.n
+    return batch_mean_noise(known, subset_factor(n, b), subset_fourth_factors(n, b), covariance, fourth)
+
+
+def few_subsets(n: int, b: int, limit: int) -> int | None:
+    """The number of subsets, unless they are too many or too long to list."""
+    count = combinations_within(n, b, limit)
+    return count if count and count * b <= 100 * limit else None
+
+
+def as_subset_sizes(n: int, batch_size: int) -> tuple[int, int]:
+    n, batch_size = as_integer(n, "n", 1), as_integer(batch_size, "batch_size", 1)
+    if batch_size > n:
+        raise ValueError(f"batch_size is {batch_size}, but there are only {n} rows to draw from")
+    return n, batch_size
+
+
+class WithoutReplacement(Sampler):
+    """Each batch is a fresh uniform subset of `batch_size` rows out of `n`, in random order.
+
+    A batch takes O(batch_size) time and memory, whatever `n` is.
+    """
+
+    _name = "without-replacement"
+    _identities = ("without-replacement-lemma",)
+
+    def __init__(self, n: int, batch_size: int, *, rng: Seed = None) -> None:
+        n, batch_size = as_subset_sizes(n, batch_size)
+        super().__init__(Subsets(n, batch_size), batch_size, rng)
+
+    @property
+    def variance_factor(self) -> float:
+        """The noise's covariance over that of one gradient: (n - batch_size) / (batch_size (n - 1))."""
+        return subset_factor(self.n, self.batch_size)
+
+    def _noise_from(self, known: Moments, covariance: bool, fourth: bool) -> Noise:
+        fourth_factors = subset_fourth_factors(self.n, self.batch_size)
+        return batch_mean_noise(known, self.variance_factor, fourth_factors, covariance, fourth)
+
+    def _outcomes(self, limit: int) -> Iterable[tuple[Sequence[int], float]] | None:
+        count = few_subsets(self.n, self.batch_size, limit)
+        if count is None:
+            return None
+        return ((batch, 1 / count) for batch in itertools.combinations(range(self.n), self.batch_size))

@@ -1,0 +1,1 @@
+"""Bounds, steady states, recommendations, and the catalogue of checks."""
