@@ -1,0 +1,124 @@
+"""Named columns of equal length."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any, NoReturn
+
+import numpy as np
+
+from .._core.results import format_table
+from .._core.types import Array
+
+PRINTED_ROWS = 60
+
+
+def _column_type(cells: list[Any]) -> type:
+    """The NumPy type that changes none of the values, except that a None among numbers becomes NaN."""
+    kinds = set(map(type, cells))
+    if kinds and kinds <= {bool, np.bool_}:
+        return np.bool_
+    integer_kinds = {kind for kind in kinds if issubclass(kind, (int, np.integer)) and kind is not bool}
+    others = kinds - integer_kinds
+    largest = max((abs(int(cell)) for cell in cells if type(cell) in integer_kinds), default=0) if integer_kinds else 0
+    if not others:
+        return np.int64 if kinds and largest < 2**63 else object
+    if others <= {float, np.float16, np.float32, np.float64, type(None)} and kinds != {type(None)}:
+        return np.float64 if largest <= 2**53 else object
+    return object
+
+
+def _as_column(name: str, values: Any) -> Array:
+    if not isinstance(name, str):
+        raise TypeError(f"a column's name must be text, not {name!r}")
+    if isinstance(values, (str, bytes, Mapping)) or not isinstance(values, Iterable):
+        raise TypeError(f"column {name!r} must be a sequence of values, not {type(values).__name__}")
+    if isinstance(values, np.ndarray) and values.ndim == 1:
+        column = np.array(values)
+    else:
+        cells = list(values)
+        column = np.fromiter(cells, _column_type(cells), len(cells))
+    column.setflags(write=False)
+    return column
+
+
+class Table(dict[str, Array]):
+    """A read-only mapping from names to NumPy columns of equal length. `pandas.DataFrame(table)` takes it as it is.
+
+    Numbers give int64 or float64 columns, where a missing value (None) is NaN. Text, arrays and mixed values are
+    kept unchanged in columns of objects. As for any mapping, `len(table)` counts the columns; `height` counts rows.
+    """
+
+    # It is a dict because pandas and its peers take no other mapping for a set of columns.
+
+    def __init__(self, columns: Mapping[str, Any]) -> None:
+        super().__init__((name, _as_column(name, values)) for name, values in columns.items())
+        lengths = {name: len(column) for name, column in self.items()}
+        if len(set(lengths.values())) > 1:
+            raise ValueError(f"columns must be equally long, not {lengths}")
+
+    @classmethod
+    def from_rows(cls, rows: Iterable[Mapping[str, Any]]) -> Table:
+        """A table with a column for every key of any row, in order of first appearance."""
+        rows = list(rows)
+        names = dict.fromkeys(name for row in rows for name in row)
+        return cls({name: [row.get(name) for row in rows] for name in names})
+
+    @property
+    def height(self) -> int:
+        """The number of rows."""
+        return len(next(iter(self.values()), ()))
+
+    def rows(self) -> list[dict[str, Any]]:
+        """One dict of plain Python values for each row."""
+        lines = zip(*(column.tolist() for column in self.values()), strict=True)
+        return [dict(zip(self, line, strict=True)) for line in lines]
+
+    def where(self, **wanted: Any) -> Table:
+        """The rows with these values, as in `table.where(scheme="poisson", n=1000)`."""
+        keep = np.ones(self.height, bool)
+        for name, value in wanted.items():
+            keep &= np.fromiter((np.array_equal(cell, value) for cell in self[name]), bool, len(keep))
+        return Table({name: column[keep] for name, column in self.items()})
+
+    def __missing__(self, name: object) -> NoReturn:
+        raise KeyError(f"no column {name!r}; the columns are {', '.join(self)}")
+
+    def _format(self, places: Iterable[int]) -> str:
+        cells = ([column.item(place) for column in self.values()] for place in places)
+        shown = ([None if isinstance(c, float) and math.isnan(c) else c for c in line] for line in cells)
+        return format_table(list(self), shown)
+
+    def __str__(self) -> str:
+        """Every row."""
+        return self._format(range(self.height))
+
+    def __repr__(self) -> str:
+        """The first and the last rows, if there are many."""
+        if self.height <= PRINTED_ROWS:
+            return str(self)
+        half = PRINTED_ROWS // 4
+        lines = self._format([*range(half), *range(self.height - half, self.height)]).split("\n")
+        return "\n".join([*lines[:-half], f"... {self.height - 2 * half} more rows", *lines[-half:]])
+
+    def __eq__(self, other: object) -> bool:
+        """Whether the columns have the same names and values. NaN equals NaN."""
+        if not isinstance(other, Table):
+            return False
+        try:
+            np.testing.assert_equal(self.rows(), other.rows())
+        except AssertionError:
+            return False
+        return self.keys() == other.keys()
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Table, (dict(self),)
+
+    def _refuse(self, *args: Any, **options: Any) -> NoReturn:
+        raise TypeError("a Table is read-only; make a new one, as in Table({**table, name: values})")
+
+    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
