@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from .._core import passes
-from .._core.arguments import as_floats, as_real
+from .._core.arguments import as_floats, as_integer, as_real
 from .._core.losses import Loss
 from .._core.model import Model
 from .._core.rows import Rows
@@ -209,6 +209,23 @@ class LinearRisk:
         """The per-sample gradients at a copy of `w`. They borrow X and take no memory of their own."""
         point = self._model.checked(w, True)
         return Gradients(self, point, self._model.penalty_gradient(point) if self._penalised else None)
+
+    def minimize(self, *, tol: float = 1e-10, max_iter: int = 1000) -> Floats:
+        """A minimiser, found by at most `max_iter` Newton steps. Entries that `l1` switches off are exactly 0.
+
+        `tol` is the relative size of the last step, measured by its effect on the margins, so the units of the
+        columns do not matter. Raises `ConvergenceError`, a ValueError, if the steps run out or if there is no
+        minimiser, as for separable classes without a penalty.
+        """
+        from .minimization import minimize
+
+        return minimize(self, as_real(tol, "tol", True), as_integer(max_iter, "max_iter", 1))
+
+    def _hessian(self, w: ArrayLike) -> Floats:
+        """The dense Hessian of the smooth part of the risk, for flattened w."""
+        from .curvature import hessian
+
+        return hessian(self, self._model.checked(w))
 
     def constants(self) -> Constants:
         """The strong convexity and the Lipschitz constants that the bounds on the noise are made of."""

@@ -72,6 +72,23 @@ def _class_targets(y: ArrayLike, classes: ArrayLike) -> Targets:
     return Targets(labels, codes if codes.dtype == np.int8 else codes.astype(np.float64), known, len(known))
 
 
+def _logistic_escape(signs: Array, classes: int) -> tuple[Array, Array]:
+    return np.arange(len(signs)), signs[:, None]
+
+
+def _poisson_escape(counts: Array, classes: int) -> tuple[Array, Array]:
+    """No margin may rise, and only that of a zero count may fall."""
+    rows = np.concatenate([np.arange(len(counts)), np.flatnonzero(counts)])
+    return rows, np.where(np.arange(len(rows)) < len(counts), -1, 1)[:, None]
+
+
+def _softmax_escape(codes: Array, classes: int) -> tuple[Array, Array]:
+    """No rival may gain on a row's own class."""
+    rows, rivals = np.nonzero(codes[:, None] != np.arange(classes))
+    units = np.eye(classes, dtype=np.int8)
+    return rows, units[codes[rows].astype(np.intp)] - units[rivals]
+
+
 class LossSpec(NamedTuple):
     formula: str  # its name in the core
     read_targets: Callable[[ArrayLike, ArrayLike], Targets]
@@ -79,17 +96,20 @@ class LossSpec(NamedTuple):
     jump: float = 0.0  # of the first derivative, at a kink
     kink: float | None = 0.0  # the formula's parameter; None if the user sets it
     affine: bool = False  # whether the first derivative is affine in the margin
+    # For a loss that never reaches its infimum. From encoded targets and the number of margins it gives `rows` and
+    # `signs`: no loss rises without end just if signs[k] · (the change in the margins of rows[k]) >= 0 for all k.
+    escape: Callable[[Array, int], tuple[Array, Array]] | None = None
 
 
 LOSSES = {
     "quadratic": LossSpec("quadratic", _real_targets, 2.0, affine=True),
     "huber": LossSpec("huber", _real_targets, 2.0, kink=None),
-    "poisson": LossSpec("poisson", _count_targets, np.inf),
-    "logistic": LossSpec("logistic", _binary_targets, 0.25),
+    "poisson": LossSpec("poisson", _count_targets, np.inf, escape=_poisson_escape),
+    "logistic": LossSpec("logistic", _binary_targets, 0.25, escape=_logistic_escape),
     "hinge": LossSpec("hinge", _binary_targets, 0.0, jump=1.0, kink=1.0),
     "perceptron": LossSpec("hinge", _binary_targets, 0.0, jump=1.0),
     "squared_hinge": LossSpec("squared_hinge", _binary_targets, 2.0),
-    "softmax": LossSpec("softmax", _class_targets, 0.5),
+    "softmax": LossSpec("softmax", _class_targets, 0.5, escape=_softmax_escape),
 }
 
 

@@ -1,0 +1,181 @@
+"""Products with X and Hessians of a linear risk, for any layout and a bounded number of rows at a time."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from .._core import passes
+from .._core.losses import Loss
+from .._core.model import Model
+from .._core.types import Floats
+from ..gradients.cloud import Cloud, require_covariance
+from ..gradients.lazy import BLOCK_NUMBERS, SLOPE, Gradients, blocks
+
+if TYPE_CHECKING:
+    from .linear import LinearRisk
+
+CURVATURE = 2
+# Beyond this size a Newton step is found by conjugate gradients, and no Hessian is formed.
+DIRECT_SIZE = 1500
+# Eigenvalues of a Hessian with a unit diagonal: those that rounding blurs, and those that count as zero.
+BLURRED, NULL = 1e-11, 1e-25
+
+
+class Design:
+    """The matrix X of a risk, with a column of ones for the intercept."""
+
+    def __init__(self, risk: LinearRisk) -> None:
+        self.risk, self.X, model = risk, risk.X, risk._model
+        self.n, self.classes, self.span = risk.n, model.classes, model.span
+        self._model = Model(model.rows, intercept=model.intercept)
+        self._doubling = Model(model.rows, Loss("quadratic"), intercept=model.intercept)
+        self.penalised = np.tile(np.arange(model.span) < model.rows.width, model.classes)
+
+    def _difference(self, w: Floats, anchor: Floats) -> Any:
+        raise NotImplementedError
+
+    def blocks(self, numbers_per_row: float = 1) -> Iterator[range]:
+        height = max(1, int(2 * BLOCK_NUMBERS / numbers_per_row))
+        return (range(start, min(start + height, self.n)) for start in range(0, self.n, height))
+
+    def weights(self, rows: range) -> Floats:
+        weights = self.risk.sample_weight
+        return np.ones(len(rows)) if weights is None else weights[rows.start : rows.stop]
+
+    def margins(self, w: Floats, rows: range) -> Floats:
+        """X w, shape (rows, classes)."""
+        # The quadratic loss has the slope 2 (margin - y). A huge w drowns the y that generated rows bring along.
+        power = 0 if self.X is not None else 200 - math.frexp(np.abs(w).max())[1]
+        slopes = [
+            passes.loss_terms(self._doubling, v, rows, SLOPE) for v in np.ldexp(w, power).reshape(self.classes, -1)
+        ]
+        margins: Floats = np.ldexp(np.stack(slopes).T, -power - 1)
+        return margins
+
+    def combination(self, factors: Floats, rows: range) -> Floats:
+        """The rows' share of X' factors / n, flattened like w."""
+        zero = np.zeros(self.span)
+        sums = [passes.gradient(self._model, zero, rows, column / self.n, None) for column in factors.T]
+        return np.concatenate([np.full(self.span, np.nan) if total is None else total for total in sums])
+
+    def gram(self, weights: Floats, rows: range) -> Floats:
+        """The rows' share of X' diag(weights) X / n."""
+        return Cloud(Gradients(self, None, None), rows, np.ascontiguousarray(weights / self.n)).scatter()
+
+    def explicit(self, rows: range) -> Any:
+        """A float64 copy of the rows, sparse if X is."""
+        if self._model.rows.sparse:
+            return Gradients(self, None, None)._sparse_terms(rows, np.ones(len(rows)))
+        return Cloud(Gradients(self, None, None), rows).matrix()
+
+    def squares(self, weights: Floats, rows: range) -> Floats:
+        """The rows' share of the diagonals of `gram`, for each column of weights, flattened like w."""
+        total = np.zeros((self.span, weights.shape[1]))
+        height = max(1, int(BLOCK_NUMBERS / (self._model.rows.entries_per_row + 1)))
+        for place, block in blocks(rows, self.n, height):
+            total += (self.explicit(range(block[0], block[-1] + 1)) ** 2).T @ weights[place]
+        return total.T.ravel() / self.n
+
+
+def loss_curvatures(design: Design, w: Floats, rows: range) -> Floats:
+    """Each row's weighted second derivative, shape (rows, 1); with several classes, their probabilities."""
+    if design.classes == 1:
+        return passes.loss_terms(design.risk._model, w, rows, CURVATURE)[:, None]
+    from scipy.special import softmax
+
+    probabilities: Floats = softmax(design.margins(w, rows), axis=1)
+    return probabilities
+
+
+class Hessian:
+    """X' diag(curvatures) X / n + diag(ridge), for flattened w. `curvatures(rows)` is like `loss_curvatures`."""
+
+    def __init__(self, design: Design, curvatures: Callable[[range], Floats], ridge: Floats) -> None:
+        self.design, self.curvatures, self.ridge = design, functools.lru_cache(1)(curvatures), ridge
+
+    def _blocks(self) -> Iterator[tuple[range, Floats]]:
+        return ((rows, self.curvatures(rows)) for rows in self.design.blocks(self.design.classes))
+
+    def matrix(self) -> Floats:
+        design, size = self.design, len(self.ridge)
+        require_covariance(size)
+        total = np.diag(self.ridge)
+        parts = total.reshape(design.classes, design.span, design.classes, design.span)
+        for rows, curvatures in self._blocks():
+            if design.classes == 1:
+                total += design.gram(curvatures[:, 0], rows)
+            # diag(p) - p p' is a sum over pairs of classes, in which nothing cancels.
+            for j, k in itertools.combinations(range(design.classes), 2):
+                gram = design.gram(design.weights(rows) * curvatures[:, j] * curvatures[:, k], rows)
+                parts[j, :, j] += gram
+                parts[k, :, k] += gram
+                parts[j, :, k] -= gram
+                parts[k, :, j] -= gram
+        return total
+
+    def diagonal(self) -> Floats:
+        design, total = self.design, self.ridge.copy()
+        for rows, c in self._blocks():
+            total += design.squares(c if design.classes == 1 else design.weights(rows)[:, None] * c * (1 - c), rows)
+        return total
+
+    def times(self, v: Floats) -> Floats:
+        design, total = self.design, self.ridge * v
+        for rows, curvatures in self._blocks():
+            moves = design.margins(v, rows)
+            if design.classes > 1:
+                moves -= np.take_along_axis(moves, curvatures.argmax(axis=1)[:, None], axis=1)
+                moves -= np.einsum("ij,ij->i", curvatures, moves)[:, None]
+                moves *= design.weights(rows)[:, None]
+            total += design.combination(curvatures * moves, rows)
+        return total
+
+    def solve(self, b: Floats, accuracy: float) -> Floats:
+        """A solution of H x = b that leaves out the null space. Only wide problems stop at `accuracy`."""
+        matrix = self.matrix() if len(b) <= DIRECT_SIZE else None
+        diagonal = self.diagonal() if matrix is None else matrix.diagonal()
+        used = np.flatnonzero(diagonal > 1e-300)
+        units, solution = diagonal[used] ** -0.5, np.zeros_like(b)
+
+        def scaled_product(v: Floats) -> Floats:
+            solution[used] = units * v
+            return units * self.times(solution)[used]
+
+        if matrix is None:
+            from scipy.sparse.linalg import LinearOperator, cg
+
+            operator = LinearOperator((len(used),) * 2, scaled_product, dtype=float)
+            scaled = cg(operator, units * b[used], rtol=accuracy, maxiter=1000)[0]
+        else:
+            scaled = _solve_directly(
+                matrix[np.ix_(used, used)] * units * units[:, None], scaled_product, units * b[used]
+            )
+        solution[used] = units * scaled
+        return solution
+
+
+def _solve_directly(matrix: Floats, product: Callable[[Floats], Floats], b: Floats) -> Floats:
+    values, vectors = np.linalg.eigh(matrix)
+    blurred = values < BLURRED
+    if blurred.any():
+        # Forming X'X squared the condition number. Products with X itself tell a column with a large offset,
+        # whose eigenvalue is merely small, from dependent columns.
+        basis, sharp = vectors[:, blurred], vectors[:, ~blurred]
+        products = np.array([product(v) for v in basis.T])
+        basis -= sharp @ (products @ sharp / values[~blurred]).T
+        values[blurred], turn = np.linalg.eigh(products @ basis)
+        vectors[:, blurred] = basis @ turn
+    kept = values > NULL
+    solution: Floats = vectors[:, kept] @ (b @ vectors[:, kept] / values[kept])
+    return solution
+
+
+def hessian(risk: LinearRisk, w: Floats) -> Floats:
+    design = Design(risk)
+    return Hessian(design, functools.partial(loss_curvatures, design, w), 2 * risk.l2 * design.penalised).matrix()
