@@ -123,7 +123,9 @@ class Solver:
         """Where the risk is flat, damping supplies some curvature."""
         w, ridge = self.w, self.ridge
         if self.lasso:
-            ridge = ridge + self.lasso.curvatures(w) + self.damping * self.lasso.stiffness * self.design.penalised
+            # The parabola that touches l1 |w| at ±w, where that is not too steep.
+            touching = self.lasso.high / (np.abs(w) + self.risk.l1 / self.lasso.stiffness)
+            ridge = ridge + self.lasso.curvatures(w) + self.damping * touching
 
         def curvatures(rows: range) -> Floats:
             found = self.loss.curvatures(w, rows)
