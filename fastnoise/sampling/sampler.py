@@ -43,6 +43,8 @@ class Sampler(Cursor):
         self._scheme = scheme
         self._batch_size = batch_size
         self._spawned = 0
+        # Whether another process can have the same key: it came from the caller, or from a state.
+        self._seeded = rng is not None
 
     @property
     def n(self) -> int:
@@ -86,8 +88,11 @@ class Sampler(Cursor):
 
     def state_dict(self) -> dict[str, Any]:
         """An independent copy of all that changes as the sampler is used, as plain values and arrays."""
-        progress = {"key": self._key, "position": self.position, "spawned": self._spawned}
-        return {"format": STATE_FORMAT, **self._identity(), **progress}
+        return {"format": STATE_FORMAT, **self._identity(), **self._counters()}
+
+    def _counters(self) -> dict[str, int]:
+        """The part of the state that is not the scheme's."""
+        return {"key": self._key, "position": self.position, "spawned": self._spawned}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue from `state`, seed included. It must come from a sampler built with the same parameters."""
@@ -100,7 +105,7 @@ class Sampler(Cursor):
                 if state[name] != ours:
                     raise ValueError(f"state is another sampler's: its {name} is {state[name]!r}, not {ours!r}")
             key = state["key"]
-            if isinstance(key, float) or not 0 <= int(key) < 2**64:
+            if not isinstance(key, (int, np.integer)) or not 0 <= int(key) < 2**64:
                 raise ValueError(f"state has the key {key!r}, which is not a 64-bit integer")
             position = as_integer(state["position"], "state's position", 0, self._scheme.limit)
             spawned = as_integer(state["spawned"], "state's spawned")
@@ -108,6 +113,7 @@ class Sampler(Cursor):
         except KeyError as error:
             raise ValueError(f"state is not a sampler's: it lacks {error}") from None
         self._scheme, self._key, self._spawned = scheme, int(key), spawned
+        self._seeded = True
         self.seek(position)
 
     def __reduce__(self) -> tuple[Any, ...]:
