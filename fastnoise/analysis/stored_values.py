@@ -1,0 +1,62 @@
+"""Values as strict JSON that reads back exactly. What JSON lacks is an object with one key that starts with "$"."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+_PLAIN = (type(None), bool, int, str)
+_ARRAY_KINDS = "biufcSU"
+
+
+def _is_storable(dtype: "np.dtype[Any]") -> bool:
+    return dtype.kind in _ARRAY_KINDS and dtype.char not in "gG"
+
+
+def encode(value: Any) -> Any:
+    """What `json` should write for `value`. NumPy scalars become the equal Python values."""
+    if isinstance(value, np.generic) and _is_storable(value.dtype):
+        value = value.item()
+    kind = type(value)
+    if kind in _PLAIN:
+        return value
+    if kind is float:
+        return value if math.isfinite(value) else {"$float": repr(value)}
+    if kind is list:
+        return [encode(item) for item in value]
+    if kind is tuple:
+        return {"$tuple": encode(list(value))}
+    if kind is dict:
+        if all(type(key) is str and not key.startswith("$") for key in value):
+            return {key: encode(item) for key, item in value.items()}
+        return {"$dict": [[encode(key), encode(item)] for key, item in value.items()]}
+    if kind is complex:
+        return {"$complex": encode([value.real, value.imag])}
+    if kind is bytes:
+        return {"$bytes": value.hex()}
+    if kind in (np.ndarray, np.memmap) and _is_storable(value.dtype):
+        return {"$array": [value.dtype.str, list(value.shape), encode(value.ravel().tolist())]}
+    what = f"an array of {value.dtype}" if kind is np.ndarray else f"a {kind.__name__}"
+    raise TypeError(f"a sweep file cannot hold {what}, only numbers, text, None, arrays, lists, tuples and dicts")
+
+
+def decode(stored: Any) -> Any:
+    """The value that `encode` was given."""
+    if isinstance(stored, list):
+        return [decode(item) for item in stored]
+    if not isinstance(stored, dict):
+        return stored
+    match list(stored.items()):
+        case [("$float", text)]:
+            return float(text)
+        case [("$tuple", items)]:
+            return tuple(decode(items))
+        case [("$dict", pairs)]:
+            return dict(decode(pairs))
+        case [("$complex", parts)]:
+            return complex(*decode(parts))
+        case [("$bytes", digits)]:
+            return bytes.fromhex(digits)
+        case [("$array", [dtype, shape, entries])]:
+            return np.array(decode(entries), dtype).reshape(shape)
+    return {key: decode(item) for key, item in stored.items()}

@@ -1,0 +1,122 @@
+"""A function over a grid of parameters, resumable and on any executor."""
+
+import contextlib
+import functools
+import itertools
+import math
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Executor
+from typing import Any
+
+from .._core.arguments import as_key
+from .._core.resources import require_memory
+from .._core.types import Seed
+from .fingerprints import described, function_parts
+from .sweep_file import SweepFile, point_key
+from .table import Table
+from .tasks import Failure, SweepWarning, Task, point_rng, require_executor, run_tasks, warn_of_failures
+
+__all__ = ["SweepWarning", "sweep"]
+
+Grid = Mapping[str, Iterable[Any]] | Iterable[Mapping[str, Any]]
+# About how many 8-byte words a point occupies while the sweep runs.
+WORDS_PER_POINT = 200.0
+
+
+def _product(grid: Mapping[str, Any]) -> list[dict[str, Any]]:
+    axes = []
+    for name, values in grid.items():
+        if isinstance(values, (str, bytes, Mapping)) or not isinstance(values, Iterable):
+            raise TypeError(f"grid[{name!r}] must be a list of values, not {values!r:.60}; put a single one in a list")
+        axes.append(values if isinstance(values, range) else list(values))
+        if not axes[-1]:
+            raise ValueError(f"grid[{name!r}] is empty")
+    count = math.prod(map(len, axes))
+    require_memory(WORDS_PER_POINT * count, f"a grid of {count} points")
+    return [dict(zip(grid, values, strict=True)) for values in itertools.product(*axes)] if axes else []
+
+
+def _points(grid: Any, reserved: set[str]) -> list[dict[str, Any]]:
+    points = _product(grid) if isinstance(grid, Mapping) else list(grid) if isinstance(grid, Iterable) else [grid]
+    if not points:
+        raise ValueError("grid is empty")
+    for point in points:
+        if not isinstance(point, Mapping) or not all(isinstance(name, str) for name in point):
+            raise TypeError(f"grid must be a dict of lists or a list of dicts, with names as keys; got {point!r:.60}")
+        for name in reserved.intersection(point):
+            raise ValueError(f"grid has the name {name!r}, which the sweep itself uses")
+    return [dict(point) for point in points]
+
+
+def _labels(points: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """What identifies each point. One that the grid repeats counts as a new point each time."""
+    # A grid shares its values between points, and a large one should be read once.
+    values = {id(value): value for point in points for value in point.values()}
+    descriptions = {place: described(value) for place, value in values.items()}
+    labels: list[dict[str, Any]] = [{"point": {k: descriptions[id(v)] for k, v in p.items()}} for p in points]
+    seen: Counter[str] = Counter()
+    for label in labels:
+        key = point_key(label)
+        if seen[key]:
+            label["repeat"] = seen[key]
+        seen[key] += 1
+    return labels
+
+
+def _evaluate(function: Callable[..., Any], point: dict[str, Any], seed: tuple[int, Any] | None) -> dict[str, Any]:
+    result = function(**point, rng=point_rng(*seed)) if seed else function(**point)
+    if not isinstance(result, Mapping) or not all(isinstance(name, str) for name in result):
+        raise TypeError(f"function must return a dict with names as keys, not {result!r:.60}")
+    for name in result:
+        if name == "failure" or (name in point and described(result[name]) != described(point[name])):
+            raise ValueError(f"function returned {name!r}, which would replace the column of that name")
+    return {name: value for name, value in result.items() if name not in point}
+
+
+def sweep(
+    function: Callable[..., Mapping[str, Any]],
+    grid: Grid,
+    *,
+    executor: Executor | None = None,
+    path: str | os.PathLike[str] | None = None,
+    rng: Seed = None,
+    function_changed: bool = False,
+) -> Table:
+    """Call `function(**point)` at each point of `grid`, and tabulate the points with the dicts that it returns.
+
+    `grid` is a dict of lists, for all their combinations, or a list of dicts. If `rng` is given, the function also
+    gets `rng=`, a NumPy Generator that depends only on that seed and the point's values. On an `executor`, each
+    call gives fastnoise one thread.
+
+    Each point is appended to the JSON Lines file `path` as it ends, and a rerun computes only those that are new
+    or failed. A file from another seed or function is refused; after an edit that leaves the finished points
+    valid, say so with `function_changed=True`.
+
+    A point that raises does not stop the rest. The table then has a column `failure`, and a `SweepWarning` is given.
+    """
+    if not callable(function):
+        raise TypeError(f"function must be callable, not {function!r:.60}")
+    require_executor(executor)
+    points = _points(grid, {"failure"} if rng is None else {"failure", "rng"})
+    key = None if rng is None else as_key(rng)
+    labels: list[dict[str, Any]] = [{}] * len(points) if key is None and path is None else _labels(points)
+    tasks = [
+        Task(label, functools.partial(_evaluate, function, point, None if key is None else (key, label)))
+        for point, label in zip(points, labels, strict=True)
+    ]
+    with contextlib.ExitStack() as stack:
+        file = None
+        if path is not None:
+            parts = function_parts(function)
+            advice = ", or pass function_changed=True if its finished points still hold"
+            file = SweepFile(path, {"seed": key, **parts}, set(parts if function_changed else ()), advice)
+            stack.callback(file.close)
+        ends = list(zip(points, run_tasks(tasks, executor, file), strict=True))
+    failures = [(point, outcome) for point, outcome in ends if isinstance(outcome, Failure)]
+    table = Table.from_rows(point if isinstance(outcome, Failure) else point | outcome for point, outcome in ends)
+    if not failures:
+        return table
+    warn_of_failures(len(failures), len(points), *failures[0])
+    return Table({**table, "failure": [end.summary if isinstance(end, Failure) else None for _, end in ends]})

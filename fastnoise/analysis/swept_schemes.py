@@ -1,0 +1,109 @@
+"""For each scheme that a noise sweep knows by name: its sampler, and its noise at every batch size at once."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._core.types import Array, Seed
+from ..gradients.cloud import squared_norm
+from ..gradients.lazy import Gradients
+from ..gradients.statistics import Moments, measure
+from ..sampling.importance import Importance
+from ..sampling.poisson import Poisson
+from ..sampling.reshuffling import Reshuffling
+from ..sampling.sampler import Sampler
+from ..sampling.stratified import Stratified, apportion
+from ..sampling.with_replacement import WithReplacement
+from ..sampling.without_replacement import WithoutReplacement, subset_factor
+from .exact import noise
+from .variance_reduction import optimal_weights
+
+# The few numbers about one point's gradients that give a scheme's noise at any batch size.
+Summary = dict[str, Any]
+# Batch sizes, and the second moment of the noise at each.
+Curve = tuple[list[int], list[float]]
+
+
+def independent_factor(n: int, b: int) -> float:
+    return 1 / b
+
+
+def poisson_factor(n: int, b: int) -> float:
+    return (n - b) / (n * b)
+
+
+class Design(NamedTuple):
+    """What the schemes that are not uniform are built from."""
+
+    mix: float
+    strata: Array | None
+
+
+class SweptScheme(NamedTuple):
+    sampler: Callable[[Gradients, int, Design, Seed], Sampler]
+    # It leaves out the batch sizes that the scheme cannot draw from n rows.
+    curve: Callable[[Summary, int, list[int]], Curve]
+    # None if the summary of the moments serves, which all such schemes share.
+    summary: Callable[[Gradients, Design], Summary] | None = None
+    needs_strata: bool = False
+
+
+def moments_summary(known: Moments) -> Summary:
+    return {"variance": known.variance, "squared_mean": squared_norm(known.mean)}
+
+
+def _uniform(kind: Callable[..., Sampler]) -> Callable[[Gradients, int, Design, Seed], Sampler]:
+    return lambda g, batch_size, design, rng: kind(g.shape[0], batch_size, rng=rng)
+
+
+def _scaled(factor: Callable[[int, int], float], spread: float, n: int, batch_sizes: list[int]) -> Curve:
+    return batch_sizes, [factor(n, b) * spread for b in batch_sizes]
+
+
+def _independent_curve(summary: Summary, n: int, batch_sizes: list[int]) -> Curve:
+    return _scaled(independent_factor, summary["variance"], n, batch_sizes)
+
+
+def _subset_curve(summary: Summary, n: int, batch_sizes: list[int]) -> Curve:
+    return _scaled(subset_factor, summary["variance"], n, [b for b in batch_sizes if b <= n])
+
+
+def _poisson_curve(summary: Summary, n: int, batch_sizes: list[int]) -> Curve:
+    return _scaled(poisson_factor, summary["variance"] + summary["squared_mean"], n, [b for b in batch_sizes if b <= n])
+
+
+def _importance(g: Gradients, batch_size: int, design: Design, rng: Seed) -> Sampler:
+    return Importance(optimal_weights(g, mix=design.mix), batch_size, rng=rng)
+
+
+def _importance_summary(g: Gradients, design: Design) -> Summary:
+    # Only rows without a gradient can have weight zero, so a draw has no bias.
+    return {"variance": noise(g, _importance(g, 1, design, 0)).second_moment}
+
+
+def _stratified(g: Gradients, batch_size: int, design: Design, rng: Seed) -> Sampler:
+    return Stratified(design.strata, batch_size, rng=rng)
+
+
+def _strata_summary(g: Gradients, design: Design) -> Summary:
+    groups = [measure(g, rows) for rows, _ in Stratified(design.strata, g.shape[0], rng=0)._groups()]
+    return {"sizes": [known.n for known in groups], "variances": [known.variance for known in groups]}
+
+
+def _stratified_curve(summary: Summary, n: int, batch_sizes: list[int]) -> Curve:
+    sizes = np.array(summary["sizes"])
+    spreads = (sizes / n) ** 2 * summary["variances"]
+    possible = [b for b in batch_sizes if len(sizes) <= b <= n]
+    factors = (list(map(subset_factor, summary["sizes"], apportion(sizes, b).tolist())) for b in possible)
+    return possible, [float(np.sum(spreads * row)) for row in factors]
+
+
+SWEPT = {
+    "with-replacement": SweptScheme(_uniform(WithReplacement), _independent_curve),
+    "without-replacement": SweptScheme(_uniform(WithoutReplacement), _subset_curve),
+    "reshuffling": SweptScheme(_uniform(Reshuffling), _subset_curve),
+    "poisson": SweptScheme(_uniform(Poisson), _poisson_curve),
+    "importance": SweptScheme(_importance, _independent_curve, _importance_summary),
+    "stratified": SweptScheme(_stratified, _stratified_curve, _strata_summary, needs_strata=True),
+}

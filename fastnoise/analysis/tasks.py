@@ -1,0 +1,140 @@
+"""Runs a sweep's points, here or on an executor, and records each as it ends."""
+
+import contextlib
+import functools
+import importlib.util
+import sys
+import traceback
+import uuid
+import warnings
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent import futures
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._core.config import threads
+from .fingerprints import digest
+from .stored_values import decode, encode
+from .sweep_file import SweepFile, point_key
+
+# Seconds of work before a progress bar appears.
+QUIET_START = 1.0
+
+
+class SweepWarning(UserWarning):
+    """Some points of a sweep failed. The table's `failure` column says which, and why."""
+
+
+class Task(NamedTuple):
+    label: dict[str, Any]  # the fields that identify the point in a file
+    call: Callable[[], dict[str, Any]]
+
+
+class Failure(NamedTuple):
+    """An exception as text, since not every exception survives the way back from a worker."""
+
+    summary: str
+    traceback: str
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Failure":
+        return cls(f"{type(error).__name__}: {error}", "".join(traceback.format_exception(error)))
+
+
+Outcome = dict[str, Any] | Failure
+
+
+def point_rng(key: int, label: dict[str, Any]) -> Any:
+    """A generator that depends only on the sweep's key and the point."""
+    return np.random.default_rng([key, int(digest(point_key(label)), 16)])
+
+
+def _attempt(call: Callable[[], dict[str, Any]]) -> Outcome:
+    try:
+        return call()
+    except Exception as error:
+        return Failure.of(error)
+
+
+def _on_worker(call: Callable[[], dict[str, Any]], nonce: str) -> Outcome:
+    # The executor already runs a task on each core. The nonce keeps Dask from reusing an equal task's result.
+    with threads(1):
+        return _attempt(call)
+
+
+def _outcome_of(future: "futures.Future[Outcome]") -> Outcome:
+    try:
+        return future.result()
+    except Exception as error:
+        return Failure.of(error)
+
+
+def _as_they_end(tasks: dict[int, Task], executor: futures.Executor | None) -> Generator[tuple[int, Outcome]]:
+    if executor is None:
+        yield from ((place, _attempt(task.call)) for place, task in tasks.items())
+        return
+    pending: dict[futures.Future[Outcome], int] = {}
+    try:
+        for place, task in tasks.items():
+            try:
+                pending[executor.submit(functools.partial(_on_worker, task.call), uuid.uuid4().hex)] = place
+            except futures.BrokenExecutor as error:
+                yield place, Failure.of(error)
+        for future in futures.as_completed(pending):
+            yield pending.pop(future), _outcome_of(future)
+    finally:
+        for future in pending:
+            future.cancel()
+
+
+@contextlib.contextmanager
+def _progress(done: int, total: int) -> Iterator[Callable[[], object]]:
+    """A function to call after each point. It draws a bar if there is a terminal and tqdm is installed."""
+    if not (sys.stderr and sys.stderr.isatty() and importlib.util.find_spec("tqdm")):
+        yield lambda: None
+        return
+    from tqdm import tqdm
+
+    with tqdm(initial=done, total=total, unit="point", delay=QUIET_START) as bar:
+        yield bar.update
+
+
+def _recorded(file: SweepFile, task: Task, outcome: Outcome) -> Outcome:
+    """Write the outcome, and return it as a resumed sweep would read it."""
+    if not isinstance(outcome, Failure):
+        try:
+            stored = encode(outcome)
+            file.append({**task.label, "result": stored})
+            return dict(decode(stored))
+        except (TypeError, ValueError, RecursionError) as error:
+            outcome = Failure.of(error)
+    file.append({**task.label, "failure": outcome.summary, "traceback": outcome.traceback})
+    return outcome
+
+
+def require_executor(executor: Any) -> None:
+    if executor is not None and not isinstance(executor, futures.Executor):
+        hint = "; pass client.get_executor()" if hasattr(executor, "get_executor") else ""
+        raise TypeError(f"executor must be a concurrent.futures.Executor, not {type(executor).__name__}{hint}")
+
+
+def run_tasks(tasks: Sequence[Task], executor: futures.Executor | None, file: SweepFile | None) -> list[Outcome]:
+    """Each task's outcome, in order. Those that the file has finished are not run again."""
+    finished = file.finished if file else {}
+    outcomes: list[Any] = [finished.get(point_key(task.label)) if finished else None for task in tasks]
+    waiting = {place: task for place, task in enumerate(tasks) if outcomes[place] is None}
+    with (
+        _progress(len(tasks) - len(waiting), len(tasks)) as advance,
+        contextlib.closing(_as_they_end(waiting, executor)) as ended,
+    ):
+        for place, outcome in ended:
+            outcomes[place] = _recorded(file, tasks[place], outcome) if file else outcome
+            advance()
+    return outcomes
+
+
+def warn_of_failures(count: int, total: int, point: dict[str, Any], first: Failure) -> None:
+    """Tell the caller of a sweep how many points failed, and why the first did."""
+    message = f"{count} of {total} points failed; see the column 'failure'. The first, {point!r:.200}"
+    warnings.warn(f"{message}, raised {first.summary}\n{first.traceback}", SweepWarning, stacklevel=3)
