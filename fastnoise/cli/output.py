@@ -1,0 +1,60 @@
+"""Results as text or as JSON."""
+
+import dataclasses
+import json
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from .._core import ISA
+from .._core.parallel import thread_count
+from .._core.results import format_table
+from .._core.version import __version__
+
+Row = dict[str, Any]
+
+
+def plural(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+@dataclasses.dataclass
+class Output:
+    """What a command has to say, in both forms: labelled lines and then blocks of text, or the fields of JSON."""
+
+    lines: list[tuple[str, str]] = dataclasses.field(default_factory=list)
+    blocks: list[str] = dataclasses.field(default_factory=list)
+    fields: Row = dataclasses.field(default_factory=dict)
+
+    def line(self, label: str, text: str, /, **fields: Any) -> None:
+        self.lines.append((label, text))
+        self.fields |= fields
+
+    def note(self, text: str) -> None:
+        self.line("note", text, notes=[*self.fields.get("notes", []), text])
+
+    def table(self, title: str, rows: Sequence[Mapping[str, Any]]) -> None:
+        header = [name.replace("_", " ") for name in rows[0]]
+        self.blocks.append(f"{title}\n{format_table(header, (list(row.values()) for row in rows))}")
+
+    def show(self, as_json: bool) -> None:
+        engine = {"version": __version__, "instruction_set": ISA, "threads": thread_count()}
+        if as_json:
+            print(json.dumps(_plain(self.fields | engine), indent=1, allow_nan=False))
+            return
+        lines = [*self.lines, ("engine", f"fastnoise {__version__}, {ISA}, {plural(thread_count(), 'thread')}")]
+        width = max(len(label) for label, _ in lines) + 2
+        print("\n".join(f"{label + ':':{width}}{text}" for label, text in lines), *self.blocks, sep="\n\n")
+
+
+def _plain(value: Any) -> Any:
+    """JSON has no arrays, NaN or infinity."""
+    if isinstance(value, (np.ndarray, np.generic)):
+        value = value.tolist()
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [_plain(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

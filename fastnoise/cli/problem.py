@@ -1,0 +1,170 @@
+"""The risk and the point that a command works on, from its options."""
+
+import argparse
+import codecs
+from pathlib import Path
+
+import numpy as np
+
+from .._core.resources import require_memory
+from .._core.types import Array, Floats
+from ..gradients.labels import distinct_labels
+from ..risks.linear import LinearRisk
+from ..risks.losses import LOSSES
+from .arguments import amount, count, whole
+from .output import Output, plural
+from .reading import FORMATS_OF_OPTION, READERS, flag, read_dataset, read_numbers
+from .reading.dataset import Dataset
+
+GENERATED_ROWS, GENERATED_FEATURES = 4096, 16
+MOST_CLASSES = 100
+
+
+def _delimiter(text: str) -> str:
+    text = {"tab": "\t", "\\t": "\t", "space": " "}.get(text, text)
+    if len(text) != 1 or text in '"\r\n':
+        raise argparse.ArgumentTypeError(f"{text!r} is not one character, 'tab' or 'space'")
+    return text
+
+
+def _encoding(text: str) -> str:
+    try:
+        "".encode(codecs.lookup(text).name)
+    except LookupError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a known text encoding") from None
+    return text
+
+
+def add_problem(parser: argparse.ArgumentParser, *, point: bool = True) -> None:
+    parser.add_argument(
+        "file", nargs="?", type=Path, metavar="FILE", help="LIBSVM, CSV, Parquet or .npy (default: generated rows)"
+    )
+    add = parser.add_argument_group("reading FILE").add_argument
+    add("--format", choices=READERS, help="default: told from the contents")
+    add("--target", metavar="COLUMN", help="a name, or a number from 1 (default: the last column)")
+    add("--target-file", type=Path, metavar="FILE", help="the targets, if a .npy FILE holds only features")
+    add("--drop", action="append", metavar="A,B", help="leave out these columns")
+    add("--drop-missing", action="store_true", default=None, help="leave out the rows that have a missing value")
+    add("--header", action=argparse.BooleanOptionalAction, help="whether the first row names the columns")
+    add("--skip-lines", type=whole, metavar="N", help="pass over the first N lines, such as a title")
+    add("--delimiter", type=_delimiter, metavar="CHAR", help="default: a tab, ';', '|', ',' or spaces")
+    add("--decimal-comma", action="store_true", default=None, help="read 1,5 as one and a half")
+    add("--encoding", type=_encoding, metavar="NAME", help="default: utf-8")
+    add("--features", type=count, metavar="M", help="the number of features of LIBSVM or of generated rows")
+    model = parser.add_argument_group("the model")
+    model.add_argument("--loss", choices=LOSSES, metavar="LOSS", help=f"{', '.join(LOSSES)} (default: by the target)")
+    model.add_argument("--l2", type=amount, default=0.0, help="the factor of the squared norm of w (default: 0)")
+    model.add_argument("--l1", type=amount, default=0.0, help="the factor of the 1-norm of w (default: 0)")
+    model.add_argument("--intercept", action="store_true", help="end w with an intercept, which is not penalised")
+    where = model.add_mutually_exclusive_group()
+    where.add_argument("--weights", type=Path, metavar="FILE", help="w, from a .npy or text file (default: zero)")
+    if point:
+        where.add_argument("--minimize", "--minimise", action="store_true", help="take the minimiser as w")
+    else:
+        parser.set_defaults(minimize=False)
+    parser.add_argument("--seed", type=whole, default=0, help="of the batches and of generated rows (default: 0)")
+
+
+def refuse_file_options(options: argparse.Namespace) -> None:
+    for option in ("format", *FORMATS_OF_OPTION):
+        if option != "features" and getattr(options, option) is not None:
+            raise ValueError(f"{flag(option)} needs a FILE")
+
+
+def _generated(options: argparse.Namespace) -> Dataset:
+    """Two classes of unequal size, in rows of unequal length, so that the schemes differ."""
+    refuse_file_options(options)
+    n, width, rng = GENERATED_ROWS, options.features or GENERATED_FEATURES, np.random.default_rng(options.seed)
+    require_memory(3.0 * n * width, f"{n} x {width} generated numbers")
+    y = (rng.random(n) < 0.25).astype(np.int8)
+    centres = 1 + 0.3 * rng.normal(size=(2, width))
+    X = (centres[y] + 0.7 * rng.normal(size=(n, width))) * rng.lognormal(sigma=0.5, size=(n, 1))
+    return Dataset(X / np.sqrt(width), y, "generated labels")
+
+
+def _suited_loss(y: Array) -> tuple[str, str]:
+    """The loss that a target suggests, and why."""
+    is_text = y.dtype.kind not in "biuf"
+    # Sorting a long column of measurements would be slow, and its start already shows what it is.
+    if is_text or len(np.unique(y[: 100 * MOST_CLASSES])) <= MOST_CLASSES:
+        labels = distinct_labels(y)
+        if len(labels) == 1:
+            raise ValueError(f"the target is {labels[0].item()!r} in every row; choose another --target, or a --loss")
+        if len(labels) == 2:
+            return "logistic", "the target has two values"
+        if is_text and len(labels) > min(MOST_CLASSES, len(y) / 2):
+            raise ValueError(
+                f"the target is text with {len(labels)} different values, such as {labels[0].item()!r}; choose another "
+                "--target, or pass --loss softmax if they are classes"
+            )
+        if is_text:
+            return "softmax", "the target is text"
+        if labels[0] in (0, 1) and (np.diff(labels) == 1).all() and len(labels) <= min(MOST_CLASSES, len(y) / 2):
+            return "softmax", f"the target counts from {labels[0]:g} to {labels[-1]:g}, as classes do"
+    return "quadratic", "the target is numeric"
+
+
+def describe_model(output: Output, loss: str, reason: str, options: argparse.Namespace) -> None:
+    terms = [f"{name} = {value:g}" for name in ("l2", "l1") if (value := getattr(options, name))] or ["no penalty"]
+    terms.append("with an intercept" if options.intercept else "no intercept")
+    output.line("loss", f"{loss}, as {reason}; --loss chooses another" if reason else loss, loss=loss)
+    output.line("model", ", ".join(terms), l2=options.l2, l1=options.l1, intercept=options.intercept)
+
+
+def load_risk(options: argparse.Namespace, output: Output) -> LinearRisk:
+    """The risk that the options ask for. What was read and chosen goes into `output`."""
+    kind, data = ("generated", _generated(options)) if options.file is None else read_dataset(options.file, options)
+    n, width = data.X.shape
+    source = f"generated with seed {options.seed}" if options.file is None else f"{options.file} ({kind})"
+    output.line(
+        "data",
+        f"{source}, {plural(n, 'row')}, {plural(width, 'feature')}",
+        file=options.file and str(options.file),
+        format=kind,
+        rows=n,
+        features=width,
+        feature_names=data.feature_names,
+        notes=[],
+    )
+    for note in data.notes:
+        output.note(note)
+    loss, reason = (options.loss, "") if options.loss else _suited_loss(data.y)
+    try:
+        risk = LinearRisk(data.X, data.y, loss, l2=options.l2, l1=options.l1, intercept=options.intercept)
+    except (ValueError, TypeError) as error:
+        cause = str(error).partition(";")[0]
+        raise ValueError(f"the {loss} loss cannot take this target: {cause}; see --target and --loss") from None
+    classes, meaning = risk.classes, ""
+    if classes is not None:
+        first, last = (f"{label:g}" if isinstance(label, float) else repr(label) for label in classes[[0, -1]].tolist())
+        meaning = f" ({len(classes)} classes)" if len(risk.w_shape) > 1 else f" ({last} is positive, {first} negative)"
+    output.line("target", data.target + meaning, target=data.target.partition(", the last")[0], classes=classes)
+    describe_model(output, loss, reason, options)
+    return risk
+
+
+def minimizer(risk: LinearRisk) -> Floats:
+    try:
+        return risk.minimize()
+    except (ValueError, RuntimeError) as error:
+        raise ValueError(f"no minimiser was found; a penalty such as --l2 1e-3 may help: {error}") from None
+
+
+def load_point(risk: LinearRisk, options: argparse.Namespace, output: Output, label: str = "w") -> Floats:
+    """The weights that the options ask for."""
+    shape, size = risk.w_shape, int(np.prod(risk.w_shape))
+    require_memory(16.0 * size, f"working with {plural(size, 'weight')}")
+    if options.minimize:
+        w, source = minimizer(risk), "the minimiser"
+    elif options.weights is None:
+        w, source = np.zeros(shape), "zero"
+    else:
+        given, source = read_numbers(options.weights), str(options.weights)
+        if given.dtype.kind not in "biuf" or not np.isfinite(given).all():
+            raise ValueError(f"{source}: every weight must be a finite real number")
+        if given.squeeze().shape not in (tuple(length for length in shape if length > 1), (size,)):
+            hint = "; with --intercept, the intercept comes last" if not risk.intercept else ", with the intercept last"
+            raise ValueError(f"{source} has shape {given.shape}, but w must have shape {shape}{hint}")
+        w = np.array(given, np.float64).reshape(shape)
+    output.line(label, source + (f", of norm {np.linalg.norm(w):.6g}" if w.any() else ""), w_source=source)
+    return w

@@ -1,0 +1,74 @@
+"""Chooses the subcommand, and turns every way of ending into an exit status."""
+
+import argparse
+import contextlib
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from .._core.config import threads
+from .._core.version import __version__
+from . import report
+from .arguments import count
+
+COMMANDS = {"report": report}
+EXTRAS = {"sklearn": "files", "duckdb": "files", "matplotlib": "plot"}
+# The last two are what a shell reports for SIGINT and SIGPIPE.
+MISTAKE, INTERRUPTED, PIPE_CLOSED = 2, 130, 141
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ValueError(f"{message} (see {self.prog} --help)")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="fastnoise", description="The noise of mini-batch gradients, exact and measured.")
+    parser.add_argument("--version", action="version", version=f"fastnoise {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+    for name, module in COMMANDS.items():
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
+        module.add_arguments(command)
+        command.add_argument("--threads", type=count, metavar="N", help="default: every core that may be used")
+        command.add_argument("--json", action="store_true", help="print one JSON object instead of text")
+        command.set_defaults(run=module.run)
+    return parser
+
+
+def _run(arguments: Sequence[str] | None) -> int:
+    parser = _parser()
+    options = parser.parse_args(arguments)
+    if "run" not in options:
+        parser.print_help()
+        return MISTAKE
+    with threads(options.threads) if options.threads else contextlib.nullcontext():
+        return int(options.run(options))
+
+
+def _explanation(error: Exception) -> str:
+    if isinstance(error, ModuleNotFoundError) and (library := str(error.name).partition(".")[0]) in EXTRAS:
+        return f'this needs {library}: run pip install ".[{EXTRAS[library]}]" in the fastnoise checkout'
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}"
+    return " ".join(str(error).splitlines()) or type(error).__name__
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command line. Returns 0, or 1 if a check or a point of a sweep failed, or 2 after a mistake."""
+    try:
+        status = _run(arguments)
+        sys.stdout.flush()
+        return status
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except BrokenPipeError:
+        # Python flushes again as it exits, and would complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return PIPE_CLOSED
+    except (ValueError, TypeError, OSError, MemoryError, ArithmeticError, RuntimeError, ImportError) as error:
+        # DuckDB wraps Ctrl-C in an error of its own.
+        if isinstance(error.__context__, KeyboardInterrupt):
+            return INTERRUPTED
+        print(f"fastnoise: {_explanation(error)}", file=sys.stderr)
+        return MISTAKE

@@ -1,0 +1,87 @@
+"""Data files. A reader returns every row and column, or says what it left out, or stops and names the place."""
+
+import argparse
+import contextlib
+import lzma
+import stat
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from ..._core.types import Array
+from .dataset import Dataset
+from .delimited import read_delimited
+from .libsvm import looks_like_libsvm, read_libsvm
+from .mapped import NPY_MAGIC, open_npy, read_npy
+from .tables import read_parquet
+from .text import TextFile
+
+READERS = {"libsvm": read_libsvm, "csv": read_delimited, "parquet": read_parquet, "npy": read_npy}
+FORMATS_OF_OPTION = {
+    "target": ("csv", "parquet", "npy"),
+    "target_file": ("npy",),
+    "drop": ("csv", "parquet", "npy"),
+    "drop_missing": ("csv", "parquet"),
+    "header": ("csv",),
+    "delimiter": ("csv",),
+    "decimal_comma": ("csv",),
+    "skip_lines": ("csv", "libsvm"),
+    "encoding": ("csv", "libsvm"),
+    "features": ("libsvm",),
+}
+
+
+def flag(option: str) -> str:
+    return "--" + option.replace("_", "-")
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[bytes]:
+    """Gives the first bytes of a file, and puts its name in front of every complaint."""
+    try:
+        if not stat.S_ISREG(path.stat().st_mode):
+            # Looking at the start of a pipe would use up those rows.
+            raise ValueError("this is a folder, a pipe or a device; give a regular file")
+        with path.open("rb") as file:
+            start = file.read(len(NPY_MAGIC))
+        if not start:
+            raise ValueError("the file is empty")
+        yield start
+    except (ValueError, EOFError, OSError, lzma.LZMAError, zlib.error) as error:
+        raise ValueError(
+            f"{getattr(error, 'filename', None) or path}: {getattr(error, 'strerror', 0) or error}"
+        ) from None
+
+
+def _format_of(path: Path, start: bytes, options: argparse.Namespace) -> str:
+    if start == NPY_MAGIC:
+        return "npy"
+    if start.startswith(b"PAR1"):
+        return "parquet"
+    if start.startswith(b"PK\x03\x04"):
+        raise ValueError("this is a zip archive, such as .xlsx or .npz; save the data as CSV, Parquet or .npy")
+    return "libsvm" if looks_like_libsvm(TextFile(path, options.encoding, options.skip_lines)) else "csv"
+
+
+def read_dataset(path: Path, options: argparse.Namespace) -> tuple[str, Dataset]:
+    """The format of the file, and its contents."""
+    target = None if options.target_file is None else read_numbers(options.target_file)
+    with _reading(path) as start:
+        name = options.format or _format_of(path, start, options)
+        for option, formats in FORMATS_OF_OPTION.items():
+            if getattr(options, option) is not None and name not in formats:
+                raise ValueError(f"{flag(option)} is for {' and '.join(formats)} files, but this one is {name}")
+        return name, READERS[name](path, options) if target is None else read_npy(path, options, target)
+
+
+def read_numbers(path: Path) -> Array:
+    """An array from a .npy file, or from text with spaces or commas between the numbers of a row."""
+    with _reading(path) as start:
+        if start == NPY_MAGIC:
+            return open_npy(path)
+        rows = [text.replace(",", " ") for _, text in TextFile(path).lines() if not text.startswith("#")]
+        if not rows:
+            raise ValueError("there are no numbers")
+        return np.loadtxt(rows, ndmin=1)

@@ -1,0 +1,68 @@
+"""What every reader returns, and how columns are chosen."""
+
+import argparse
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from ..._core.types import Array
+
+
+class Dataset(NamedTuple):
+    X: Any
+    y: Array
+    target: str  # where y came from
+    feature_names: Sequence[str] | None = None
+    notes: Sequence[str] = ()
+
+
+class Header:
+    """The names of a table's columns, which are empty where it has none. Users count columns from 1."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self.names = [name.strip() for name in names]
+
+    def label(self, column: int) -> str:
+        return f"column {column + 1}" + (f" ({self.names[column]!r})" if self.names[column] else "")
+
+    def key(self, column: int) -> str:
+        """What a user can type to choose this column."""
+        name = self.names[column]
+        return name if name.isidentifier() and self.names.count(name) == 1 else str(column + 1)
+
+    def find(self, key: str, option: str) -> int:
+        found = [j for j, name in enumerate(self.names) if name == key]
+        found = found or [j for j, name in enumerate(self.names) if name and name.lower() == key.strip().lower()]
+        if len(found) > 1:
+            raise ValueError(f"columns {found[0] + 1} and {found[1] + 1} are both {key!r}; give {option} a number")
+        if found:
+            return found[0]
+        width = len(self.names)
+        if key.removeprefix("-").isdecimal() and 1 <= abs(int(key)) <= width:
+            return int(key) - 1 if int(key) > 0 else width + int(key)
+        named = ", ".join(filter(None, self.names))
+        choices = f" or one of: {named[:300]}{'...' * (len(named) > 300)}" if named else ""
+        raise ValueError(f"there is no column {key!r}; {option} takes a number from 1 to {width}{choices}")
+
+    def dropped(self, options: argparse.Namespace) -> list[int]:
+        keys = [key for given in options.drop or [] for key in ([given] if given in self.names else given.split(","))]
+        return sorted({self.find(key, "--drop") for key in keys})
+
+    def split(self, options: argparse.Namespace, unused: Sequence[int] = ()) -> tuple[list[int], int, list[str]]:
+        """The columns of the features, that of the target, and notes on the others."""
+        dropped = self.dropped(options)
+        kept = [j for j in range(len(self.names)) if j not in dropped and j not in unused]
+        target = None if options.target is None else self.find(options.target, "--target")
+        if target is not None and target not in kept:
+            raise ValueError(
+                f"{self.label(target)} is the target, but it is {'dropped' if target in dropped else 'empty'}"
+            )
+        if len(kept) < 2:
+            raise ValueError(f"a target and a feature take two columns, but there is only {len(kept)}")
+        target = kept[-1] if target is None else target
+        return [j for j in kept if j != target], target, self.notes_on(dropped)
+
+    def notes_on(self, dropped: Sequence[int]) -> list[str]:
+        return [f"left out {', '.join(map(self.label, dropped))}, as --drop asks"] if dropped else []
+
+    def target_label(self, column: int, options: argparse.Namespace) -> str:
+        return self.label(column) + (", the last; --target chooses another" if options.target is None else "")

@@ -1,0 +1,68 @@
+"""LIBSVM text, through scikit-learn's loader."""
+
+import argparse
+import io
+import itertools
+import re
+import tempfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from .dataset import Dataset
+from .text import Line, TextFile, quoted
+
+ROW = re.compile(r"\s*[-+.\d][^\s;]*\s+(qid:\S+\s+)?\d+:[^\s:;]+(\s+\d+:|\s*(#|$))")
+BLOCK_LINES = 1000
+
+
+def looks_like_libsvm(file: TextFile) -> bool:
+    # Many rows may have no features at all. A time of day in a table matches too, but then so does a separator.
+    texts = (text for _, text in itertools.islice(_rows(file), BLOCK_LINES))
+    return any(ROW.match(text) and not re.match(r"\s*\d+[-/]\d+[-/]", text) for text in texts)
+
+
+def _rows(file: TextFile) -> Iterator[Line]:
+    return (line for line in file.lines() if not line[1].lstrip().startswith("#"))
+
+
+def _load(lines: Iterable[Line], scratch: IO[bytes]) -> tuple[Any, Any, Any] | str:
+    """The rows, labels and query numbers, or what is wrong with them."""
+    from sklearn.datasets import load_svmlight_file
+
+    scratch.writelines(text.encode() for _, text in lines)
+    scratch.seek(0)
+    try:
+        X, y, queries = load_svmlight_file(scratch, query_id=True)
+    except (ValueError, OverflowError) as error:
+        return str(error).replace(": b'", ": '").rstrip(".")[:120]
+    return (X, y, queries) if np.isfinite(X.data).all() and np.isfinite(y).all() else "a value is NaN or infinite"
+
+
+def _first_fault(file: TextFile) -> str:
+    """The loader names no place, so it is given blocks and then single lines."""
+    rows = _rows(file)
+    while block := list(itertools.islice(rows, BLOCK_LINES)):
+        for number, text in block if isinstance(_load(block, io.BytesIO()), str) else ():
+            if isinstance(fault := _load([(number, text)], io.BytesIO()), str):
+                hint = f"; if it is a title, pass --skip-lines {number}" if number == next(_rows(file))[0] else ""
+                return f"line {number} ({quoted(text)}) is not 'label index:value ...': {fault}{hint}"
+    return "this is not LIBSVM text"
+
+
+def read_libsvm(path: Path, options: argparse.Namespace) -> Dataset:
+    file = TextFile(path, options.encoding, options.skip_lines)
+    with tempfile.TemporaryFile() as scratch:
+        loaded = _load(_rows(file), scratch)
+    if isinstance(loaded, str):
+        raise ValueError(_first_fault(file))
+    X, y, queries = loaded
+    if not len(y):
+        raise ValueError("there are no rows")
+    if options.features is not None:
+        if options.features < X.shape[1]:
+            raise ValueError(f"there are {X.shape[1]} features, more than --features {options.features}")
+        X.resize(len(y), options.features)
+    return Dataset(X, y, "the label that starts each line", notes=["qid is not used"] if len(queries) else [])

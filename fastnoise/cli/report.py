@@ -1,0 +1,82 @@
+"""Exact noise beside measured noise, for each scheme and several batch sizes, and the checks."""
+
+import argparse
+import dataclasses
+
+from ..analysis.exact import noise
+from ..analysis.report import Report
+from ..analysis.simulation import simulate
+from ..analysis.table import Table
+from ..analysis.verification import verify
+from ..gradients.cloud import squared_norm
+from ..gradients.statistics import moments
+from .arguments import add_plot, add_schemes, counts, whole
+from .output import Output, Row
+from .plots import plot_noise, save
+from .problem import add_problem, load_point, load_risk
+from .schemes import SCHEMES, Samplers
+
+BATCH_SIZES = (4, 16, 64, 256)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_problem(parser)
+    add_schemes(parser, SCHEMES)
+    parser.add_argument("--batch-sizes", type=counts, metavar="A,B", help="default: 4,16,64,256, as far as they fit")
+    parser.add_argument(
+        "--batches", type=lambda text: whole(text, 2), default=2000, metavar="N", help="to measure on (default: 2000)"
+    )
+    add_plot(parser, "noise against batch size")
+
+
+def _add_checks(output: Output, checks: list[Row], sizes: list[int]) -> None:
+    """One line for each named check, and the figures of those that did not pass."""
+    grid: dict[tuple[str, str], Row] = {}
+    for check in checks:
+        blank = {"scheme": check["scheme"], "check": check["name"]} | {f"B = {size}": "-" for size in sizes}
+        grid.setdefault((check["scheme"], check["name"]), blank)[f"B = {check['batch_size']}"] = check["status"]
+    output.table("Checks of the theory against real batches", list(grid.values()))
+    if doubtful := [check for check in checks if check["status"] != "passed"]:
+        output.table("Checks that did not pass", doubtful)
+
+
+def run(options: argparse.Namespace) -> int:
+    output = Output()
+    risk = load_risk(options, output)
+    w = load_point(risk, options, output)
+    g, samplers = risk.gradients(w), Samplers(risk, w, options.seed)
+    known = moments(g)
+    signal = squared_norm(known.mean)
+    output.line(
+        "gradient",
+        f"squared norm {signal:.6g}, variance {known.variance:.6g}, noise scale {known.noise_scale:.6g}",
+        squared_gradient=signal,
+        variance=known.variance,
+        noise_scale=known.noise_scale,
+    )
+    sizes = options.batch_sizes or [size for size in BATCH_SIZES if size <= risk.n] or [risk.n]
+    rows, checks, verdicts = [], [], []
+    for scheme in options.schemes:
+        if unfit := [size for size in sizes if not samplers.fits(scheme, size)]:
+            output.note(f"{scheme} has no batch of {' or '.join(map(str, unfit))}")
+        for size in (size for size in sizes if size not in unfit):
+            sampler, case = samplers.of(scheme, size), {"scheme": scheme, "batch_size": size}
+            exact, found = noise(g, sampler).second_moment, simulate(g, sampler, batches=options.batches)
+            rows.append(case | {"exact": exact, "measured": found.second_moment, "error": found.second_moment_error})
+            for check in verify(g, sampler).checks:
+                verdicts.append(check)
+                checks.append(case | dataclasses.asdict(check))
+    if not rows:
+        raise ValueError(f"none of these schemes can draw such batches from {risk.n} rows; see --batch-sizes")
+    report = Report(tuple(verdicts))
+    output.table(
+        f"Mean squared norm of the noise, measured on {options.batches:,} batches with its standard error", rows
+    )
+    _add_checks(output, checks, sizes)
+    output.blocks.append(report.summary())
+    output.fields |= {"seed": options.seed, "batches": options.batches, "noise": rows, "checks": checks}
+    output.fields["passed"] = report.passed
+    output.show(options.json)
+    if options.plot:
+        save(options.plot, plot_noise, Table.from_rows(rows))
+    return 0 if report.passed else 1
