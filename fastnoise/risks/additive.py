@@ -1,0 +1,129 @@
+"""An exact gradient with normal noise added."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from .._core.arguments import as_floats, as_real
+from .._core.gaussian import GaussianRows
+from .._core.model import Model
+from .._core.types import ArrayLike, Floats
+from ..gradients.lazy import Gradients
+from ..sampling.streaming import STREAM_ROWS
+from .constants import Constants
+from .gaussian import GaussianRisk
+from .linear import LinearRisk
+from .stream import STREAM_KEY, Population, StreamGradients, StreamingRisk, finite, unstable
+
+
+def _noise_model(size: int, noise_std: float) -> Model:
+    """A model without a loss, whose rows are the noise itself."""
+    return Model(GaussianRows(STREAM_KEY, 0, STREAM_ROWS, np.full(size, noise_std), np.zeros(size), 0.0))
+
+
+class AdditiveNoise(StreamingRisk):
+    """`risk`, seen through draws that each give its full gradient plus independent normal noise in every entry.
+
+    The noise has the standard deviation `noise_std`, whatever w is. `risk` is a `LinearRisk` or a Gaussian stream.
+    """
+
+    def __init__(self, risk: LinearRisk | GaussianRisk, noise_std: float) -> None:
+        if not isinstance(risk, (LinearRisk, GaussianRisk)):
+            raise TypeError(f"risk must be a LinearRisk or a Gaussian stream, not {type(risk).__name__}")
+        self._risk, self._noise_std = risk, as_real(noise_std, "noise_std")
+        self._model = _noise_model(math.prod(risk.w_shape), self._noise_std)
+
+    @property
+    def risk(self) -> LinearRisk | GaussianRisk:
+        """The risk whose gradient is disturbed."""
+        return self._risk
+
+    @property
+    def noise_std(self) -> float:
+        """The standard deviation of each entry of one draw's noise."""
+        return self._noise_std
+
+    @property
+    def w_shape(self) -> tuple[int, ...]:
+        return self._risk.w_shape
+
+    @property
+    def l2(self) -> float:
+        return self._risk.l2
+
+    @property
+    def l1(self) -> float:
+        return self._risk.l1
+
+    def __repr__(self) -> str:
+        return f"<AdditiveNoise: {self._noise_std} on {self._risk!r}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return AdditiveNoise, (self._risk, self._noise_std)
+
+    def value(self, w: ArrayLike) -> float:
+        return self._risk.value(w)
+
+    def gradients(self, w: ArrayLike) -> StreamGradients:
+        # All draws share the exact gradient, as a linear risk's rows share the penalty's. No row reads the point.
+        return StreamGradients(self, as_floats(w, "w", True), self._risk.gradient(w).ravel())
+
+    def minimize(self, *, tol: float = 1e-10, max_iter: int = 1000) -> Floats:
+        return self._risk.minimize(tol=tol, max_iter=max_iter)
+
+    def constants(self) -> Constants:
+        inner = self._risk.constants()
+        return replace(inner, delta=inner.delta_risk, delta2=inner.delta2_ms, delta_ms=inner.delta_risk)
+
+    def _exact_gradient(self, w: ArrayLike) -> Floats:
+        return self._risk.gradient(w)
+
+    def _batch_gradient(self, w: ArrayLike, indices: ArrayLike, correction: ArrayLike, out: Floats | None) -> Floats:
+        draws = Gradients(self, None, None).toarray(indices)
+        factors = as_floats(np.ones(len(draws)) / max(len(draws), 1) if correction is None else correction, "correction")
+        if factors.shape != (len(draws),):
+            raise ValueError(f"correction must have shape ({len(draws)},), not {factors.shape}")
+        with np.errstate(over="ignore", invalid="ignore"):
+            exact = self._risk.gradient(w).ravel() if len(draws) else 0.0
+            total = finite(np.einsum("i,ij", factors, draws) + factors.sum() * exact, "the gradient")
+        # The inner gradient of no rows checks `w` and `out`, and gives the result its shape.
+        result = self._risk.gradient(w, (), out=out)
+        result += total.reshape(result.shape)
+        return result
+
+    def _difference(self, w: Floats, anchor: Floats) -> tuple[Model, Floats, Floats | None]:
+        # One draw has the same noise at both points.
+        return _noise_model(self._model.size, 0.0), w, anchor
+
+    def _population(self, g: StreamGradients, covariance: bool) -> Population:
+        size, each = self._model.size, 0.0 if g._subtracted else self._noise_std * self._noise_std
+        matrix = each * np.eye(size) if covariance else None
+        return Population(np.zeros(size), size * each, size * each * each, size * (size + 2) * each * each, matrix)
+
+    def _hessian(self, w: Floats) -> Floats:
+        return self._risk._hessian(w)
+
+    def _exact_bound(self) -> tuple[float, float]:
+        return 0.0, self._model.size * self._noise_std**2
+
+    @cached_property
+    def _curvatures(self) -> Floats:
+        """The eigenvalues of a quadratic risk's Hessian."""
+        return np.linalg.eigvalsh(self._hessian(np.zeros(self.w_shape)))
+
+    def _exact_steady_state(self, batch_size: int, step: float) -> tuple[float, float, float] | None:
+        if self.l1 or not self._risk._spec.affine:
+            return None
+        curvatures = self._curvatures
+        if curvatures[0] <= len(curvatures) * np.finfo(float).eps * curvatures[-1]:
+            raise ValueError("the risk is flat in some direction, along which the noise drifts for ever; add to l2")
+        max_step = 2 / float(curvatures[-1])
+        if step >= max_step:
+            return unstable(max_step)
+        variances = step * self._noise_std**2 / batch_size / (curvatures * (2 - step * curvatures))
+        return float(variances.sum()), float(np.sum(curvatures * variances) / 2), max_step

@@ -1,0 +1,324 @@
+"""Regression and classification on endless streams of Gaussian rows."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from .._core import passes
+from .._core.arguments import as_floats, as_integer, as_key, as_real
+from .._core.gaussian import GaussianRows
+from .._core.model import Model
+from .._core.rows import DenseRows
+from .._core.types import ArrayLike, Floats, Seed
+from ..gradients.cloud import squared_norm
+from ..gradients.lazy import SLOPE
+from ..sampling.streaming import STREAM_ROWS
+from . import quadrature
+from .constants import Constants
+from .features import Features, Split
+from .generated import GeneratedRisk
+from .losses import loss_spec
+from .proximal import lasso_minimum, proximal_newton, shrunk
+from .quadrature import Nodes
+from .stream import STREAM_KEY, Population, StreamGradients, StreamingRisk, finite, refuse_all_rows, unstable
+
+VALUE, CURVATURE = 0, 2
+# For each classification loss: the product of label and margin at which it bends, if sharply, and whether its
+# slope stays within ±1.
+BINARY_LOSSES = {
+    "logistic": (None, True),
+    "hinge": (1.0, True),
+    "perceptron": (0.0, True),
+    "squared_hinge": (1.0, False),
+}
+
+
+class GaussianRisk(StreamingRisk):
+    """The risk of a linear model whose rows are normal with mean 0."""
+
+    def __init__(
+        self, w_true: ArrayLike, covariance: ArrayLike, noise_std: float | None, loss: str, l2: float, l1: float
+    ) -> None:
+        self._w_true = as_floats(w_true, "w_true", True)
+        if self._w_true.ndim != 1 or not self._w_true.size:
+            raise ValueError(f"w_true must be one-dimensional and not empty, not of shape {self._w_true.shape}")
+        self._w_true.setflags(write=False)
+        with np.errstate(over="ignore", invalid="ignore"):
+            self._features = Features(covariance, len(self._w_true))
+            if not math.isfinite(self._features.trace + squared_norm(self._features.whitened(self._w_true))):
+                raise ValueError("the variance of the rows or targets overflows float64; rescale covariance or w_true")
+        self._noise_std, self._loss, self._spec = noise_std, loss, loss_spec(loss)
+        self._l2, self._l1 = as_real(l2, "l2"), as_real(l1, "l1")
+        self._all_rows = GeneratedRisk(self, STREAM_KEY, 0, STREAM_ROWS)
+        self._model = self._all_rows._model
+
+    @property
+    def w_true(self) -> Floats:
+        """The weights that generate the targets, read-only."""
+        return self._w_true
+
+    @property
+    def covariance(self) -> Floats:
+        """The covariance of a row, as a matrix."""
+        return self._features.matrix()
+
+    @property
+    def loss(self) -> str:
+        """The name of the loss."""
+        return self._loss
+
+    @property
+    def w_shape(self) -> tuple[int, ...]:
+        return self._w_true.shape
+
+    @property
+    def l2(self) -> float:
+        return self._l2
+
+    @property
+    def l1(self) -> float:
+        return self._l1
+
+    def __repr__(self) -> str:
+        options = [f", {name}={value}" for name, value in self._options().items() if value]
+        return f"<{type(self).__name__}: {len(self._w_true)} features{''.join(options)}>"
+
+    def _options(self) -> dict[str, Any]:
+        return {"l2": self.l2, "l1": self.l1}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"w_true": self._w_true, "covariance": self._features.covariance, **self._options()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        type(self).__init__(self, **state)
+
+    def _generated_rows(self, key: int, first: int, n: int) -> GaussianRows:
+        return GaussianRows(key, first, n, self._features.factor, self._w_true, self._noise_std)
+
+    def sample(self, n: int, *, rng: Seed = None) -> GeneratedRisk:
+        """A `LinearRisk` on `n` independent rows, which are generated whenever they are read and never stored.
+
+        With one seed, a smaller sample is the start of a larger one. `toarrays()` gives its X and y.
+        """
+        n = as_integer(n, "n", 1, STREAM_ROWS - 1)
+        return GeneratedRisk(self, as_key(rng), 0, n)
+
+    def value(self, w: ArrayLike) -> float:
+        point = self._model.checked(w)
+        with np.errstate(over="ignore", invalid="ignore"):
+            penalty = np.sum(np.abs(point) * (self.l2 * np.abs(point) + self.l1))
+            return float(finite(self._mean_loss(point) + penalty, "the risk"))
+
+    def gradients(self, w: ArrayLike) -> StreamGradients:
+        plain = self._all_rows.gradients(w)
+        return StreamGradients(self, plain._point, plain._penalty)
+
+    def derivatives(self, w: ArrayLike, indices: ArrayLike = None) -> Floats:
+        """The losses of the rows `indices`, differentiated in their margins."""
+        if indices is None:
+            refuse_all_rows("derivatives() without indices", "pass a batch of a Streaming sampler")
+        return self._all_rows.derivatives(w, indices)
+
+    def minimize(self, *, tol: float = 1e-10, max_iter: int = 1000) -> Floats:
+        return self._minimum(as_real(tol, "tol", True), as_integer(max_iter, "max_iter", 1))
+
+    def constants(self) -> Constants:
+        features, curvature, jump = self._features, self._spec.curvature, self._spec.jump
+        ridge, lasso = 2 * self.l2, 2 * self.l1 * math.sqrt(features.width)
+        top = float(features.eigenvalues.max())
+        # E ‖h‖² h h' = tr(R) R + 2 R² for a normal h.
+        beyond_mean = curvature * math.sqrt(top) * math.sqrt(features.trace + top)
+        return Constants(
+            nu=ridge + self._spec.affine * curvature * float(features.eigenvalues.min()),
+            delta=math.inf if curvature else ridge,
+            delta2=math.inf if jump else lasso,
+            delta_ms=math.hypot(ridge + curvature * top, beyond_mean),
+            delta2_ms=jump * math.sqrt(features.trace) + lasso,
+            delta_risk=ridge + curvature * top,
+        )
+
+    def _batch_gradient(self, w: ArrayLike, indices: ArrayLike, correction: ArrayLike, out: Floats | None) -> Floats:
+        return self._all_rows.gradient(w, indices, correction=correction, out=out)
+
+    def _difference(self, w: Floats, anchor: Floats) -> tuple[Model, Floats, Floats | None]:
+        return self._model, w, anchor
+
+    def _mean_loss(self, w: Floats) -> float:
+        raise NotImplementedError
+
+    def _minimum(self, tol: float, max_iter: int) -> Floats:
+        raise NotImplementedError
+
+
+class GaussianRegression(GaussianRisk):
+    """The mean of `(y - x·w)² + l2 * ‖w‖² + l1 * ‖w‖₁` over a stream, in closed form.
+
+    Rows x are normal with mean 0 and this `covariance`: a positive definite matrix, its diagonal, or one variance
+    for all features. A target is `x·w_true` plus normal noise of standard deviation `noise_std`.
+    """
+
+    def __init__(
+        self, w_true: ArrayLike, covariance: ArrayLike, noise_std: float, *, l2: float = 0.0, l1: float = 0.0
+    ) -> None:
+        super().__init__(w_true, covariance, as_real(noise_std, "noise_std"), "quadratic", l2, l1)
+
+    @property
+    def noise_std(self) -> float:
+        """The standard deviation of the noise in the targets."""
+        return self._noise_std or 0.0
+
+    def _options(self) -> dict[str, Any]:
+        return {"noise_std": self.noise_std, **super()._options()}
+
+    def _mean_loss(self, w: Floats) -> float:
+        return squared_norm(self._features.whitened(w - self._w_true)) + self.noise_std * self.noise_std
+
+    def _population(self, g: StreamGradients, covariance: bool) -> Population:
+        features = self._features
+        origin, noise_std = (self._w_true, self.noise_std) if g._anchor is None else (g._anchor, 0.0)
+        error = np.asarray(g._point) - origin
+        # A data term is r h, with r and h jointly normal, so Isserlis' theorem gives every moment.
+        mean, slope = 2 * features.times(error), 4 * (squared_norm(features.whitened(error)) + noise_std * noise_std)
+        signal, spread = squared_norm(mean), slope * features.trace
+        cross, squares = slope * squared_norm(features.whitened(mean)), slope * slope * features.frobenius
+        fourth = signal * (9 * signal + 14 * spread) + 3 * spread * spread + 28 * cross + 6 * squares
+        matrix = slope * features.matrix() + np.outer(mean, mean) if covariance else None
+        return Population(mean, spread + signal, squares + 2 * cross + signal * signal, fourth, matrix)
+
+    def _hessian(self, w: Floats) -> Floats:
+        return 2 * (self._features.matrix() + self.l2 * np.eye(len(self._w_true)))
+
+    def _minimum(self, tol: float, max_iter: int) -> Floats:
+        features = self._features
+        if not (self.l1 or self.l2):
+            return self._w_true.copy()
+        if self.l1 and not features.diagonal:
+            return lasso_minimum(self._hessian(self._w_true), 2 * features.times(self._w_true), self.l1)
+        pull = shrunk(features.eigenvalues * features.in_eigenbasis(self._w_true), self.l1 / 2)
+        return features.from_eigenbasis(pull / (features.eigenvalues + self.l2))
+
+    def _exact_bound(self) -> tuple[float, float]:
+        top = float(self._features.eigenvalues.max())
+        beta2, floor = 4 * top * (self._features.trace + top), 4 * self.noise_std**2 * self._features.trace
+        if not (self.l1 or self.l2):
+            return beta2, floor
+        # The variance is the floor plus a quadratic form in w - w_true, which a penalty moves off the minimiser.
+        return 2 * beta2, 2 * self.gradients(self.minimize())._moments(False, False).variance - floor
+
+    def _exact_steady_state(self, batch_size: int, step: float) -> tuple[float, float, float] | None:
+        from scipy.optimize import brentq
+
+        if self.l1:
+            return None
+        # In the eigenbasis, the variances of the error are coupled only through tr(covariance S).
+        eigenvalues = self._features.eigenvalues
+        curvatures, coupling = 2 * (eigenvalues + self.l2), 4 * eigenvalues**2 / batch_size
+
+        def decay(mu: float) -> Floats:
+            return 2 * curvatures - mu * (curvatures**2 + coupling)
+
+        def feedback(mu: float) -> float:
+            return mu * float(np.sum(coupling / decay(mu)))
+
+        # Here one term of the feedback reaches 1 by itself.
+        beyond = float(np.min(2 * curvatures / (curvatures**2 + 2 * coupling)))
+        max_step = beyond
+        if feedback(beyond) > 1 and decay(beyond).min() > 0:
+            max_step = brentq(lambda mu: feedback(mu) - 1, 0, beyond, xtol=1e-300, rtol=1e-15)
+        if step >= max_step or feedback(step) >= 1:
+            return unstable(max_step)
+        error = self._features.in_eigenbasis(self._w_true) * self.l2 / (eigenvalues + self.l2)
+        at_minimum = 4 * eigenvalues * (np.sum(eigenvalues * error**2) + self.noise_std**2 + eigenvalues * error**2)
+        gain = step / batch_size / decay(step)
+        shared = np.sum(eigenvalues * gain * at_minimum) / (1 - feedback(step))
+        variances = gain * (at_minimum + 4 * eigenvalues * shared)
+        return float(variances.sum()), float(np.sum(curvatures * variances) / 2), float(max_step)
+
+
+class GaussianClassification(GaussianRisk):
+    """The mean of `loss + l2 * ‖w‖² + l1 * ‖w‖₁` over a stream, by quadrature in the plane of w and `w_true`.
+
+    Rows x are normal with mean 0 and this `covariance`: a positive definite matrix, its diagonal, or one variance
+    for all features. A label is 1 with probability 1 / (1 + exp(-x·w_true)), and otherwise -1. `loss` is
+    "logistic", "hinge", "perceptron" or "squared_hinge".
+    """
+
+    def __init__(
+        self, w_true: ArrayLike, covariance: ArrayLike, *, loss: str = "logistic", l2: float = 0.0, l1: float = 0.0
+    ) -> None:
+        if not isinstance(loss, str) or loss not in BINARY_LOSSES:
+            raise ValueError(f"loss must be one of {', '.join(BINARY_LOSSES)}, not {loss!r}")
+        super().__init__(w_true, covariance, None, loss, l2, l1)
+        self._kink, self._bounded_slope = BINARY_LOSSES[loss]
+
+    def _options(self) -> dict[str, Any]:
+        return {"loss": self.loss, **super()._options()}
+
+    def _split(self, *points: Floats) -> Split:
+        split = Split(self._features, [*points, self._w_true])
+        finite(split.margins, "a margin")
+        return split
+
+    def _nodes(self, split: Split) -> Iterator[Nodes]:
+        return quadrature.labelled_rule(split.margins, self._kink)
+
+    def _terms(self, split: Split, nodes: Nodes, order: int, point: int = 0) -> Floats:
+        """The core's own loss, or a derivative, at the nodes."""
+        margins = np.einsum("i,ij", split.margins[:, point], nodes.u)
+        model = Model(DenseRows(margins[:, None]), self._model.loss, nodes.labels)
+        return passes.loss_terms(model, np.ones(1), None, order)
+
+    def _mean_loss(self, w: Floats) -> float:
+        split = self._split(w)
+        return float(sum(np.sum(nodes.weights * self._terms(split, nodes, VALUE)) for nodes in self._nodes(split)))
+
+    def _population(self, g: StreamGradients, covariance: bool) -> Population:
+        split = self._split(*(point for point in (g._point, g._anchor) if point is not None))
+        blocks = []
+        for nodes in self._nodes(split):
+            slopes = self._terms(split, nodes, SLOPE)
+            blocks.append((nodes, slopes if g._anchor is None else slopes - self._terms(split, nodes, SLOPE, 1)))
+        # A centred data term is loadings @ b + r * rest, with b = r u - mean. The rest is normal given b and r.
+        mean = np.sum([np.einsum("ij,j", nodes.u, nodes.weights * r) for nodes, r in blocks], axis=0)
+        inside, rest, fourth = np.zeros_like(split.gram), 0.0, 0.0
+        for nodes, r in blocks:
+            b, r2 = nodes.u * r - mean[:, None], r * r
+            own, cross = (np.einsum("ij,ij->j", np.einsum("ik,kj", m, b), b) for m in (split.gram, split.rest_gram))
+            powers = (own + r2 * split.rest_trace) ** 2 + r2 * (4 * cross + 2 * r2 * split.rest_frobenius)
+            inside += np.einsum("ij,kj", b * nodes.weights, b)
+            rest += float(np.sum(nodes.weights * r2))
+            fourth += float(np.sum(nodes.weights * powers))
+        seen = inside @ split.gram
+        variance = float(np.trace(seen)) + rest * split.rest_trace
+        frobenius = np.sum(seen * seen.T) + rest * (2 * np.sum(inside * split.rest_gram) + rest * split.rest_frobenius)
+        matrix = split.matrix(inside, rest) if covariance else None
+        return Population(split.loadings @ mean, max(variance, 0.0), float(frobenius), max(fourth, 0.0), matrix)
+
+    def _hessian(self, w: Floats) -> Floats:
+        split = self._split(self._model.checked(w))
+        blocks = [(nodes, self._terms(split, nodes, CURVATURE)) for nodes in self._nodes(split)]
+        spread = split.margins[0, 0]
+        if self._spec.jump and spread:
+            # A jump in the slope is curvature concentrated on the kink, where each label has its own side.
+            places = np.array([1.0, -1.0]) * (self._kink or 0.0) / spread
+            density = quadrature.normal_density(np.clip(places, -40, 40)) / abs(spread)
+            nodes = quadrature.with_labels(places[None], density, split.margins[:, -1])
+            blocks.append((nodes, self._spec.jump * (nodes.labels == np.resize([1, -1], len(nodes.labels)))))
+        inside = np.sum([np.einsum("ij,kj", nodes.u * nodes.weights * c, nodes.u) for nodes, c in blocks], axis=0)
+        rest = float(sum(np.sum(nodes.weights * c) for nodes, c in blocks))
+        return split.matrix(inside, rest) + 2 * self.l2 * np.eye(len(self._w_true))
+
+    def _minimum(self, tol: float, max_iter: int) -> Floats:
+        # The perceptron's risk is 0 at w = 0, and never negative. Without w_true, labels are coin flips.
+        if self._kink == 0 or not self._w_true.any():
+            return np.zeros(self.w_shape)
+        if self._kink is None and not (self.l1 or self.l2):
+            return self._w_true.copy()
+        return proximal_newton(self, tol, max_iter)
+
+    def _exact_bound(self) -> tuple[float, float] | None:
+        return (0.0, self._features.trace) if self._bounded_slope else None
