@@ -90,7 +90,9 @@ def polar_rule(w_true, points):
     gaps = 2.5 ** -np.arange(14)
     cuts = [line + np.concatenate([-gaps, [0], gaps]) for line in lines]
     # Where the kinks of two points cross.
-    cuts += [[math.atan2(*(a + s * b)[::-1]) + math.pi / 2] for a, b in itertools.combinations(points, 2) for s in (1, -1)]
+    cuts += [
+        [math.atan2(*(a + s * b)[::-1]) + math.pi / 2] for a, b in itertools.combinations(points, 2) for s in (1, -1)
+    ]
     cuts = np.concatenate([*cuts, np.linspace(0, math.pi, 9)]) % math.pi
     angles, angle_weights = panels(np.unique(np.concatenate([cuts, cuts + math.pi, [2 * math.pi]])))
     rays = np.column_stack([np.cos(angles), np.sin(angles)])
@@ -187,7 +189,10 @@ def test_minimize_says_when_it_runs_out():
 
 @pytest.mark.parametrize("risk", every_stream()[:5], ids=repr)
 def test_constants_match_those_of_a_large_sample(risk):
-    exact, sampled = risk.constants(), fn.LinearRisk(*risk.sample(200_000, rng=0).toarrays(), risk.loss, l2=0.1, l1=0.05)
+    exact, sampled = (
+        risk.constants(),
+        fn.LinearRisk(*risk.sample(200_000, rng=0).toarrays(), risk.loss, l2=0.1, l1=0.05),
+    )
     for name in ("nu", "delta_ms", "delta2_ms", "delta_risk"):
         assert getattr(exact, name) == pytest.approx(getattr(sampled.constants(), name), rel=0.02)
     assert math.isinf(exact.delta + exact.delta2)

@@ -85,7 +85,9 @@ class AdditiveNoise(StreamingRisk):
 
     def _batch_gradient(self, w: ArrayLike, indices: ArrayLike, correction: ArrayLike, out: Floats | None) -> Floats:
         draws = Gradients(self, None, None).toarray(indices)
-        factors = as_floats(np.ones(len(draws)) / max(len(draws), 1) if correction is None else correction, "correction")
+        factors = as_floats(
+            np.ones(len(draws)) / max(len(draws), 1) if correction is None else correction, "correction"
+        )
         if factors.shape != (len(draws),):
             raise ValueError(f"correction must have shape ({len(draws)},), not {factors.shape}")
         with np.errstate(over="ignore", invalid="ignore"):
