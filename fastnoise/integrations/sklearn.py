@@ -1,0 +1,220 @@
+"""The risk that a fitted scikit-learn estimator minimised."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._core.arguments import as_floats, as_numbers
+from .._core.types import Array, ArrayLike, Floats
+from ..gradients.labels import as_labels, label_codes
+from ..gradients.matrix import as_rows, is_sparse
+from ..risks.linear import LinearRisk
+
+
+class Objective(NamedTuple):
+    """Up to a factor: the weighted sum of the losses + strength * (l1_share ‖w‖₁ + (1 - l1_share) ‖w‖² / 2)."""
+
+    loss: str
+    strength: float
+    l1_share: float = 0.0
+    huber_delta: float = 1.0
+    bias_column: bool = False  # liblinear's intercept is the penalised weight of a constant column
+    balances_weights: bool = False  # whether class_weight="balanced" counts sample weights, not rows
+
+
+def _refuse(estimator: Any, reason: str) -> ValueError:
+    return ValueError(f"cannot reproduce the objective of this {type(estimator).__name__}: {reason}")
+
+
+def _tuned(estimator: Any, name: str) -> float:
+    """A parameter, or the value that cross-validation chose for it."""
+    return float(np.ravel(getattr(estimator, f"{name}_" if hasattr(estimator, f"{name}_") else name))[0])
+
+
+def _l1_share(estimator: Any) -> float:
+    if estimator.penalty in ("l1", "l2", None):
+        return float(estimator.penalty == "l1")
+    return float(estimator.l1_ratio or 0)
+
+
+# Each takes the estimator, the number of rows and their total weight. scikit-learn halves most squared errors.
+def _least_squares(estimator: Any, n: int, total: float) -> Objective:
+    return Objective("quadratic", 0.0)
+
+
+def _ridge(estimator: Any, n: int, total: float) -> Objective:
+    return Objective("quadratic", 2 * _tuned(estimator, "alpha"))
+
+
+def _lasso(estimator: Any, n: int, total: float) -> Objective:
+    return Objective("quadratic", 2 * total * _tuned(estimator, "alpha"), 1.0)
+
+
+def _elastic_net(estimator: Any, n: int, total: float) -> Objective:
+    return _lasso(estimator, n, total)._replace(l1_share=_tuned(estimator, "l1_ratio"))
+
+
+def _poisson(estimator: Any, n: int, total: float) -> Objective:
+    return Objective("poisson", total * estimator.alpha)
+
+
+def _logistic(estimator: Any, n: int, total: float) -> Objective:
+    binary, liblinear = len(estimator.classes_) == 2, estimator.solver == "liblinear"
+    scheme = getattr(estimator, "multi_class", None)
+    if (scheme == "multinomial") if binary else (scheme == "ovr" or liblinear):
+        raise _refuse(estimator, "it is neither one binary model nor a softmax of three or more classes")
+    strength = 0.0 if estimator.penalty is None else 1 / estimator.C
+    loss = "logistic" if binary else "softmax"
+    return Objective(loss, strength, _l1_share(estimator), bias_column=liblinear, balances_weights=True)
+
+
+def _linear_svc(estimator: Any, n: int, total: float) -> Objective:
+    if estimator.multi_class != "ovr":
+        raise _refuse(estimator, f"multi_class is {estimator.multi_class!r}")
+    share = float(estimator.penalty == "l1")
+    return Objective(estimator.loss, 1 / estimator.C, share, bias_column=True, balances_weights=True)
+
+
+_SGD_LOSSES = {
+    "hinge": ("hinge", 1),
+    "perceptron": ("perceptron", 1),
+    "squared_hinge": ("squared_hinge", 1),
+    "log_loss": ("logistic", 1),
+    "squared_error": ("quadratic", 2),
+    "huber": ("huber", 2),
+}
+
+
+def _sgd(estimator: Any, n: int, total: float) -> Objective:
+    if estimator.loss not in _SGD_LOSSES:
+        raise _refuse(estimator, f"its loss is {estimator.loss!r}, not one of {', '.join(_SGD_LOSSES)}")
+    if estimator.learning_rate in ("pa1", "pa2"):
+        raise _refuse(estimator, "passive-aggressive updates minimise no fixed risk")
+    if estimator.early_stopping:
+        raise _refuse(estimator, "early_stopping held back rows, and which ones is not recorded")
+    loss, factor = _SGD_LOSSES[estimator.loss]
+    strength = 0.0 if estimator.penalty is None else factor * n * estimator.alpha
+    return Objective(loss, strength, _l1_share(estimator), estimator.epsilon if loss == "huber" else 1.0)
+
+
+_OBJECTIVES: dict[str, Callable[[Any, int, float], Objective]] = {
+    "LinearRegression": _least_squares,
+    **dict.fromkeys(["Ridge", "RidgeCV", "RidgeClassifier"], _ridge),
+    **dict.fromkeys(["Lasso", "LassoCV"], _lasso),
+    **dict.fromkeys(["ElasticNet", "ElasticNetCV"], _elastic_net),
+    "PoissonRegressor": _poisson,
+    "LogisticRegression": _logistic,
+    "LinearSVC": _linear_svc,
+    **dict.fromkeys(["SGDClassifier", "SGDRegressor", "Perceptron"], _sgd),
+}
+
+
+def _last_step(estimator: Any, X: ArrayLike) -> tuple[Any, ArrayLike]:
+    """The model inside any searches and pipelines, and the features that reach it."""
+    from sklearn.pipeline import Pipeline
+    from sklearn.preprocessing import TargetEncoder
+
+    if hasattr(estimator, "best_estimator_"):
+        return _last_step(estimator.best_estimator_, X)
+    if type(estimator) is not Pipeline:
+        return estimator, X
+    if any(isinstance(part, TargetEncoder) for part in estimator.get_params().values()):
+        raise _refuse(estimator, "TargetEncoder gave the model other features in `fit` than it gives now")
+    for _, step in estimator.steps[:-1]:
+        if step not in (None, "passthrough"):
+            X = step.transform(X)
+    return _last_step(estimator.steps[-1][1], X)
+
+
+def _require_same_columns(estimator: Any, X: Any) -> None:
+    fitted, given = getattr(estimator, "feature_names_in_", None), getattr(X, "columns", None)
+    if fitted is not None and given is not None and list(fitted) != list(given):
+        raise ValueError(
+            f"X has the columns {list(given)!r:.200}, but the estimator was fitted on {list(fitted)!r:.200}"
+        )
+
+
+def _row_weights(sample_weight: ArrayLike, n: int) -> Floats:
+    weights = as_floats(1.0 if sample_weight is None else sample_weight, "sample_weight")
+    if weights.shape not in ((), (n,)):
+        raise ValueError(f"sample_weight must have shape ({n},), not {weights.shape}")
+    return np.broadcast_to(weights, n)
+
+
+def _class_factors(estimator: Any, labels: Array, weights: Floats | None) -> Floats:
+    from sklearn.utils.class_weight import compute_class_weight
+
+    options = {} if weights is None else {"sample_weight": weights}
+    classes = as_labels(estimator.classes_, "classes_")
+    factors: Floats = compute_class_weight(estimator.class_weight, classes=classes, y=labels, **options)
+    return factors
+
+
+def _with_column(X: Any, value: float) -> Any:
+    from scipy import sparse
+
+    column = np.full((X.shape[0], 1), float(value))
+    return sparse.hstack([X, sparse.csr_array(column)], format="csr") if is_sparse(X) else np.hstack([X, column])
+
+
+def from_sklearn(
+    estimator: Any, X: ArrayLike, y: ArrayLike, *, sample_weight: ArrayLike = None
+) -> tuple[LinearRisk, Floats]:
+    """The risk that a fitted linear model minimised, and the model's coefficients as a point `w` of that risk.
+
+    Pass the X, y and `sample_weight` that `fit` saw, since some penalties depend on their total weight. Class
+    weights are honoured. For a Pipeline or a refitted search, the risk is that of the last step on the
+    transformed X. An objective that `LinearRisk` cannot express raises an error.
+    """
+    from sklearn.utils.validation import check_is_fitted
+
+    check_is_fitted(estimator)
+    model, X = _last_step(estimator, X)
+    # Not subclasses, which may minimise anything.
+    if type(model).__name__ not in _OBJECTIVES or not type(model).__module__.startswith("sklearn."):
+        raise TypeError(f"estimator must be, or end in, one of {', '.join(_OBJECTIVES)}; not {type(model).__name__}")
+    if getattr(model, "positive", False):
+        raise _refuse(model, "positive=True constrains the coefficients")
+    _require_same_columns(model, X)
+    X, rows = as_rows(X, "X")
+    w = np.atleast_2d(as_numbers(model.coef_.toarray() if is_sparse(model.coef_) else model.coef_, "coef_"))
+    if w.shape[1] != rows.width:
+        raise ValueError(f"X has {rows.width} columns, but the estimator was fitted on {w.shape[1]}")
+    describe, weights = _OBJECTIVES[type(model).__name__], _row_weights(sample_weight, rows.n)
+    objective = describe(model, rows.n, float(weights.sum()))
+    if len(w) > 1 and objective.loss != "softmax":
+        raise _refuse(model, f"it is {len(w)} separate models, one for each class or target")
+
+    classes = None
+    if hasattr(model, "classes_"):
+        y, classes = as_labels(y, "y"), as_labels(model.classes_, "classes_")
+        if len(y) != rows.n:
+            raise ValueError(f"y has {len(y)} entries, but X has {rows.n} rows")
+        codes = label_codes(y, classes, "y")
+        if model.class_weight is not None:
+            counted = weights if objective.balances_weights and sample_weight is not None else None
+            weights = weights * _class_factors(model, y, counted)[codes]
+        if objective.loss in ("quadratic", "huber"):
+            y, classes = 2.0 * codes - 1, None
+
+    intercept = bool(model.fit_intercept)
+    if intercept:
+        w = np.column_stack([w, np.ravel(model.intercept_)]).astype(np.float64)
+        if objective.bias_column:
+            X, intercept = _with_column(X, model.intercept_scaling), False
+            w[:, -1] /= model.intercept_scaling
+    total = float(weights.sum())
+    strength = objective.strength / total if total > 0 else 0.0
+    risk = LinearRisk(
+        X,
+        y,
+        objective.loss,
+        l2=strength * (1 - objective.l1_share) / 2,
+        l1=strength * objective.l1_share,
+        intercept=intercept,
+        sample_weight=None if (weights == 1).all() else weights,
+        classes=classes,
+        huber_delta=objective.huber_delta,
+    )
+    return risk, np.array(w, np.float64, order="C").reshape(risk.w_shape)
