@@ -23,6 +23,9 @@ from .sampling.without_replacement import WithoutReplacement
 
 # These load on first use, which keeps `import fastnoise` quick.
 _LAZY = {
+    "SweepWarning": "analysis.sweeps",
+    "moments_along": "analysis.paths",
+    "ConvergenceError": "risks.minimization",
     "Runs": "analysis.descent",
     "sgd": "analysis.descent",
     "NoiseScaleEstimate": "analysis.estimators",
@@ -63,10 +66,11 @@ if TYPE_CHECKING:
     from .analysis.descent import Runs, sgd
     from .analysis.estimators import NoiseScaleEstimate, NoiseScaleEstimator, estimate_noise_scale
     from .analysis.noise_sweeps import noise_sweep
+    from .analysis.paths import moments_along
     from .analysis.report import Check, Report
     from .analysis.schedules import Decaying, EpochDoubling
     from .analysis.simulation import Simulation, simulate
-    from .analysis.sweeps import sweep
+    from .analysis.sweeps import SweepWarning, sweep
     from .analysis.table import Table
     from .analysis.variance_reduction import control_variate, neyman_allocation, optimal_poisson, optimal_weights
     from .analysis.verification import verify
@@ -75,6 +79,7 @@ if TYPE_CHECKING:
     from .risks.additive import AdditiveNoise
     from .risks.constants import Constants
     from .risks.gaussian import GaussianClassification, GaussianRegression
+    from .risks.minimization import ConvergenceError
     from .sampling.streaming import Streaming
     from .theory.advice import recommend
     from .theory.bounds import Bound, bound, verify_bounds
@@ -99,6 +104,7 @@ __all__ = [
     "Bound",
     "Check",
     "Constants",
+    "ConvergenceError",
     "Decaying",
     "EpochDoubling",
     "GaussianClassification",
@@ -120,6 +126,7 @@ __all__ = [
     "SteadyState",
     "Stratified",
     "Streaming",
+    "SweepWarning",
     "Table",
     "TooLargeError",
     "WithReplacement",
@@ -133,6 +140,7 @@ __all__ = [
     "get_include",
     "interpolation_step",
     "moments",
+    "moments_along",
     "neyman_allocation",
     "noise",
     "noise_sweep",

@@ -125,8 +125,7 @@ cdef void any_margins(Tile* tile, int64_t _begin, int64_t _end, const double* w,
         margins(<const double*>tile.first_column, tile, w, out)
 
 
-cdef void any_add_rows(Tile* tile, int64_t _begin, int64_t _end, const double* scale, double _keep,
-                       double* total) noexcept nogil:
+cdef void any_add_rows(Tile* tile, int64_t _begin, int64_t _end, const double* scale, double* total) noexcept nogil:
     reduce(tile, Terms(scale, NULL, NULL, NULL), SUM_ONLY, total, NULL)
 
 
@@ -144,4 +143,4 @@ cdef void any_expand(Tile* tile, double* out, int64_t step) noexcept nogil:
         expand(<const double*>tile.first_column, tile, out, step)
 
 
-COLUMN_MAJOR = Kernels(any_margins, any_add_rows, any_deviate, any_expand)
+COLUMN_MAJOR = Kernels(any_margins, NULL, any_add_rows, any_deviate, any_expand)

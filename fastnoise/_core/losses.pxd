@@ -16,3 +16,4 @@ cdef class Loss:
     cdef void evaluate(
         self, Order order, const double* targets, double* margins, int64_t stride, int64_t count
     ) noexcept nogil
+    cdef double slope(self, double margin, double target) noexcept nogil

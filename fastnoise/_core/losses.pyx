@@ -11,6 +11,7 @@ from .simd cimport (
     LANES,
     as_doubles,
     as_words,
+    lane,
     less,
     load_doubles,
     magnitude,
@@ -24,7 +25,19 @@ from .simd cimport (
 )
 from .vector_math cimport exp, log1p
 
-ctypedef vec (*Formula)(Order order, vec margin, vec y, double parameter) noexcept nogil
+
+cdef enum Kind:
+    QUADRATIC, HUBER, POISSON, LOGISTIC, HINGE, SQUARED_HINGE, SOFTMAX
+
+KINDS = {
+    "quadratic": QUADRATIC,
+    "huber": HUBER,
+    "poisson": POISSON,
+    "logistic": LOGISTIC,
+    "hinge": HINGE,
+    "squared_hinge": SQUARED_HINGE,
+    "softmax": SOFTMAX,
+}
 
 
 cdef inline vec pick(Order order, vec value, vec slope, vec curvature) noexcept nogil:
@@ -40,7 +53,7 @@ cdef inline vec unless(uvec mask, vec a) noexcept nogil:
     return as_doubles(as_words(a) & ~mask)
 
 
-cdef inline vec quadratic(Order order, vec margin, vec y, double _parameter) noexcept nogil:
+cdef inline vec quadratic(Order order, vec margin, vec y) noexcept nogil:
     cdef vec error = margin - y
     return pick(order, error * error, 2.0 * error, splat(2))
 
@@ -52,12 +65,12 @@ cdef inline vec huber(Order order, vec margin, vec y, double delta) noexcept nog
     return pick(order, clipped * (2.0 * error - clipped), 2.0 * clipped, unless(linear, splat(2)))
 
 
-cdef inline vec poisson(Order order, vec margin, vec y, double _parameter) noexcept nogil:
+cdef inline vec poisson(Order order, vec margin, vec y) noexcept nogil:
     cdef vec rate = exp(margin)
     return pick(order, rate - y * margin, rate - y, rate)
 
 
-cdef inline vec logistic(Order order, vec margin, vec y, double _parameter) noexcept nogil:
+cdef inline vec logistic(Order order, vec margin, vec y) noexcept nogil:
     cdef vec agreement = y * margin
     cdef vec small = exp(-magnitude(margin))
     cdef vec total = 1.0 + small
@@ -70,29 +83,34 @@ cdef inline vec hinge(Order order, vec margin, vec y, double kink) noexcept nogi
     return pick(order, unless(flat, kink - y * margin), unless(flat, -y), splat(0))
 
 
-cdef inline vec squared_hinge(Order order, vec margin, vec y, double _parameter) noexcept nogil:
+cdef inline vec squared_hinge(Order order, vec margin, vec y) noexcept nogil:
     cdef uvec flat = less(splat(1), y * margin)
     cdef vec shortfall = unless(flat, 1.0 - y * margin)
     return pick(order, shortfall * shortfall, -2.0 * y * shortfall, unless(flat, splat(2)))
 
 
-cdef inline void apply_order(Formula formula, Order order, double parameter, const double* targets,
-                             double* margins, int64_t count) noexcept nogil:
-    cdef vec margin
+cdef inline vec formula(int kind, Order order, vec margin, vec y, double parameter) noexcept nogil:
+    cdef vec result
+    if kind == LOGISTIC:
+        result = logistic(order, margin, y)
+    elif kind == QUADRATIC:
+        result = quadratic(order, margin, y)
+    elif kind == HINGE:
+        result = hinge(order, margin, y, parameter)
+    elif kind == SQUARED_HINGE:
+        result = squared_hinge(order, margin, y)
+    elif kind == HUBER:
+        result = huber(order, margin, y, parameter)
+    else:
+        result = poisson(order, margin, y)
+    return result + (margin - margin)
+
+
+cdef inline void apply(int kind, Order order, double parameter, const double* targets, double* margins,
+                       int64_t count) noexcept nogil:
     cdef int64_t i
     for i from 0 <= i < count by LANES:
-        margin = load_doubles(margins + i)
-        store(margins + i, formula(order, margin, load_doubles(targets + i), parameter) + (margin - margin))
-
-
-cdef inline void apply(Formula formula, Order order, double parameter, const double* targets, double* margins,
-                       int64_t count) noexcept nogil:
-    if order == SLOPE:
-        apply_order(formula, SLOPE, parameter, targets, margins, count)
-    elif order == VALUE:
-        apply_order(formula, VALUE, parameter, targets, margins, count)
-    else:
-        apply_order(formula, CURVATURE, parameter, targets, margins, count)
+        store(margins + i, formula(kind, order, load_doubles(margins + i), load_doubles(targets + i), parameter))
 
 
 cdef inline uvec is_class(vec y, int64_t k) noexcept nogil:
@@ -134,20 +152,6 @@ cdef void softmax(Order order, int64_t classes, const double* targets, double* m
             store(margins + k * stride + i, weight)
 
 
-cdef enum Kind:
-    QUADRATIC, HUBER, POISSON, LOGISTIC, HINGE, SQUARED_HINGE, SOFTMAX
-
-KINDS = {
-    "quadratic": QUADRATIC,
-    "huber": HUBER,
-    "poisson": POISSON,
-    "logistic": LOGISTIC,
-    "hinge": HINGE,
-    "squared_hinge": SQUARED_HINGE,
-    "softmax": SOFTMAX,
-}
-
-
 @cython.final
 cdef class Loss:
     """A formula by name. `parameter` is Huber's delta or the hinge's kink; `classes` counts margins a row."""
@@ -157,17 +161,15 @@ cdef class Loss:
 
     cdef void evaluate(self, Order order, const double* targets, double* margins, int64_t stride,
                        int64_t count) noexcept nogil:
-        if self.kind == LOGISTIC:
-            apply(logistic, order, self.parameter, targets, margins, count)
-        elif self.kind == QUADRATIC:
-            apply(quadratic, order, self.parameter, targets, margins, count)
-        elif self.kind == HINGE:
-            apply(hinge, order, self.parameter, targets, margins, count)
-        elif self.kind == SQUARED_HINGE:
-            apply(squared_hinge, order, self.parameter, targets, margins, count)
-        elif self.kind == HUBER:
-            apply(huber, order, self.parameter, targets, margins, count)
-        elif self.kind == POISSON:
-            apply(poisson, order, self.parameter, targets, margins, count)
-        else:
+        if self.kind == SOFTMAX:
             softmax(order, self.classes, targets, margins, stride, count)
+        elif order == SLOPE:
+            apply(self.kind, SLOPE, self.parameter, targets, margins, count)
+        elif order == VALUE:
+            apply(self.kind, VALUE, self.parameter, targets, margins, count)
+        else:
+            apply(self.kind, CURVATURE, self.parameter, targets, margins, count)
+
+    cdef double slope(self, double margin, double target) noexcept nogil:
+        """For one row of a loss with one margin."""
+        return lane(formula(self.kind, SLOPE, splat(margin), splat(target), self.parameter), 0)

@@ -140,7 +140,7 @@ cdef class Model:
         cdef const double* residuals = worker.residuals
         cdef int64_t _
         for _ in range(self.classes):
-            worker.tile.kernels.add_rows(&worker.tile, begin, end, residuals, 1, total)
+            worker.tile.kernels.add_rows(&worker.tile, begin, end, residuals, total)
             if self.intercept:
                 total[self.span - 1] += weighted_sum(residuals + begin, NULL, end - begin)
             total += self.span

@@ -7,19 +7,15 @@ from .simd cimport (
     LANES,
     MAX_LANES,
     add_to,
-    lane_numbers,
-    less_signed,
     load_doubles,
     load_some,
     prefetch,
     real,
     splat,
-    splat_word,
     store,
     sum_each,
     sum_lanes,
     vec,
-    where,
 )
 from .tile cimport Kernels, Terms, Tile
 
@@ -87,16 +83,13 @@ cdef inline void margins(const real** table, Tile* tile, int64_t begin, int64_t 
 
 
 cdef inline void add_block(const real** table, int64_t begin, int64_t end, int64_t j, int vectors, int n,
-                           const double* scale, double keep, double* total, const char** ahead,
-                           int64_t step) noexcept nogil:
+                           const double* scale, double* total, const char** ahead, int64_t step) noexcept nogil:
     cdef vec[CHAINS] sums
     cdef vec factor
     cdef int64_t i
     cdef int v
     for v in range(vectors):
         sums[v] = load_doubles(total + j + v * LANES)
-        # The lanes past the row's end belong to someone else.
-        sums[v] = where(less_signed(lane_numbers(), splat_word(n)), keep * sums[v], sums[v])
     for i in range(begin, end):
         factor = splat(scale[i])
         for v in range(vectors):
@@ -107,17 +100,17 @@ cdef inline void add_block(const real** table, int64_t begin, int64_t end, int64
 
 
 cdef inline void add_rows(const real** table, Tile* tile, int64_t begin, int64_t end, const double* scale,
-                          double keep, double* total) noexcept nogil:
+                          double* total) noexcept nogil:
     cdef const char* ahead = tile.ahead
     cdef int64_t width = tile.width, step = tile.ahead_step, j = 0
     while j + CHAINS * LANES <= width:
-        add_block(table, begin, end, j, CHAINS, LANES, scale, keep, total, &ahead, step)
+        add_block(table, begin, end, j, CHAINS, LANES, scale, total, &ahead, step)
         j += CHAINS * LANES
     while j + LANES <= width:
-        add_block(table, begin, end, j, 1, LANES, scale, keep, total, &ahead, step)
+        add_block(table, begin, end, j, 1, LANES, scale, total, &ahead, step)
         j += LANES
     if j < width:
-        add_block(table, begin, end, j, 1, width & (LANES - 1), scale, keep, total, &ahead, step)
+        add_block(table, begin, end, j, 1, width & (LANES - 1), scale, total, &ahead, step)
     tile.ahead = ahead
 
 
@@ -197,12 +190,17 @@ cdef void any_margins(Tile* tile, int64_t begin, int64_t end, const double* w, d
         margins(<const double**>tile.rows, tile, begin, end, w, out)
 
 
-cdef void any_add_rows(Tile* tile, int64_t begin, int64_t end, const double* scale, double keep,
-                       double* total) noexcept nogil:
+cdef double any_margin(Tile* tile, int64_t row, const double* w) noexcept nogil:
     if tile.single:
-        add_rows(<const float**>tile.rows, tile, begin, end, scale, keep, total)
+        return dot(<const float*>tile.rows[row], w, tile.width)
+    return dot(<const double*>tile.rows[row], w, tile.width)
+
+
+cdef void any_add_rows(Tile* tile, int64_t begin, int64_t end, const double* scale, double* total) noexcept nogil:
+    if tile.single:
+        add_rows(<const float**>tile.rows, tile, begin, end, scale, total)
     else:
-        add_rows(<const double**>tile.rows, tile, begin, end, scale, keep, total)
+        add_rows(<const double**>tile.rows, tile, begin, end, scale, total)
 
 
 cdef void any_deviate(Tile* tile, const Terms* terms, double* total, double* squares) noexcept nogil:
@@ -219,4 +217,4 @@ cdef void any_expand(Tile* tile, double* out, int64_t step) noexcept nogil:
         expand(<const double**>tile.rows, tile, out, step)
 
 
-ROW_MAJOR = Kernels(any_margins, any_add_rows, any_deviate, any_expand)
+ROW_MAJOR = Kernels(any_margins, any_margin, any_add_rows, any_deviate, any_expand)

@@ -91,9 +91,6 @@ cdef class Sequence(Scheme):
             job = DrawJob(<void*>self, key, start, count, 0, NULL, out, team)
             for_each(team, ceil_div(count, TASK_ROWS), fill_span_task, &job)
 
-    cdef int64_t size(self, uint64_t key, int64_t t, Team* team) noexcept nogil:
-        return self.start(t + 1) - self.start(t)
-
     cdef int64_t fill(self, uint64_t key, int64_t first, int64_t count, int64_t* out, Team* team) noexcept nogil:
         cdef int64_t start = self.start(first), rows = self.start(first + count) - start
         self.share_span(key, start, rows, out, team)
@@ -155,6 +152,9 @@ cdef class Epochs(Sequence):
 
     cdef int64_t start(self, int64_t t) noexcept nogil:
         return t // self.batches_per_epoch * self.epoch_rows + t % self.batches_per_epoch * self.capacity
+
+    cdef int64_t size(self, uint64_t key, int64_t t, Team* team) noexcept nogil:
+        return min(self.capacity, self.epoch_rows - t % self.batches_per_epoch * self.capacity)
 
     cdef void fill_span(self, uint64_t key, int64_t start, int64_t count, int64_t* out) noexcept nogil:
         cdef int64_t epoch = start // self.epoch_rows, position = start % self.epoch_rows, size

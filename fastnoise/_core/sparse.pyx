@@ -12,25 +12,30 @@ cdef enum:
     STREAM_AHEAD = 512  # entries
 
 
-cdef void margins(Tile* tile, int64_t begin, int64_t end, const double* w, double* out) noexcept nogil:
+cdef inline double margin(Tile* tile, int64_t row, const double* w) noexcept nogil:
     cdef const int32_t* columns = tile.columns
     cdef const double* values = tile.values
     cdef double[CHAINS] sums
-    cdef int64_t row, at, stop, ahead = tile.ahead_step * STREAM_AHEAD
+    cdef int64_t at = tile.starts[row], stop = tile.starts[row + 1], ahead = tile.ahead_step * STREAM_AHEAD
     cdef int c
-    for row in range(begin, end):
-        at, stop = tile.starts[row], tile.starts[row + 1]
+    for c in range(CHAINS):
+        sums[c] = 0
+    while at + CHAINS <= stop:
         for c in range(CHAINS):
-            sums[c] = 0
-        while at + CHAINS <= stop:
-            for c in range(CHAINS):
-                sums[c] += values[at + c] * w[columns[at + c]]
-            prefetch(values + at + ahead)
-            at += CHAINS
-        while at < stop:
-            sums[0] += values[at] * w[columns[at]]
-            at += 1
-        out[row] = (sums[0] + sums[1]) + (sums[2] + sums[3])
+            sums[c] += values[at + c] * w[columns[at + c]]
+        prefetch(values + at + ahead)
+        prefetch(columns + at + ahead)
+        at += CHAINS
+    while at < stop:
+        sums[0] += values[at] * w[columns[at]]
+        at += 1
+    return (sums[0] + sums[1]) + (sums[2] + sums[3])
+
+
+cdef void margins(Tile* tile, int64_t begin, int64_t end, const double* w, double* out) noexcept nogil:
+    cdef int64_t row
+    for row in range(begin, end):
+        out[row] = margin(tile, row, w)
 
 
 cdef inline void add_row(Tile* tile, int64_t row, double scale, double* total) noexcept nogil:
@@ -41,8 +46,7 @@ cdef inline void add_row(Tile* tile, int64_t row, double scale, double* total) n
         total[columns[at]] += scale * values[at]
 
 
-cdef void add_rows(Tile* tile, int64_t begin, int64_t end, const double* scale, double _keep,
-                   double* total) noexcept nogil:
+cdef void add_rows(Tile* tile, int64_t begin, int64_t end, const double* scale, double* total) noexcept nogil:
     cdef int64_t row
     for row in range(begin, end):
         add_row(tile, row, scale[row], total)
@@ -104,4 +108,4 @@ cdef void expand(Tile* tile, double* out, int64_t step) noexcept nogil:
         add_row(tile, row, 1, out + row * step)
 
 
-SPARSE = Kernels(margins, add_rows, deviate, expand)
+SPARSE = Kernels(margins, margin, add_rows, deviate, expand)

@@ -38,10 +38,10 @@ cdef struct Tile:
 cdef struct Kernels:
     # out[i] = x[i] . w, for rows `begin` to `end`. Column-major tiles take only the whole tile.
     void (*margins)(Tile* tile, int64_t begin, int64_t end, const double* w, double* out) noexcept nogil
-    # total = keep * total + the sum of scale[i] * x[i], likewise. Only row-major tiles take keep != 1.
-    void (*add_rows)(
-        Tile* tile, int64_t begin, int64_t end, const double* scale, double keep, double* total
-    ) noexcept nogil
+    # One margin, in a register, which a step of SGD is waiting for. Column-major tiles lack it.
+    double (*margin)(Tile* tile, int64_t row, const double* w) noexcept nogil
+    # total += the sum of scale[i] * x[i], for rows `begin` to `end` likewise.
+    void (*add_rows)(Tile* tile, int64_t begin, int64_t end, const double* scale, double* total) noexcept nogil
     # total += the sum of weight[i] * deviation[i], and squares[i] += |deviation[i]|^2.
     void (*deviate)(Tile* tile, const Terms* terms, double* total, double* squares) noexcept nogil
     # Row i, dense and in float64, at out + i * step. Up to a vector after each row may be overwritten.

@@ -1,0 +1,43 @@
+"""Data for the benchmarks, and the losses as NumPy users write them."""
+
+import numpy as np
+from scipy import sparse, special
+
+RESIDUALS = {
+    "quadratic": lambda m, y: 2 * (m - y),
+    "huber": lambda m, y: 2 * np.clip(m - y, -1, 1),
+    "poisson": lambda m, y: np.exp(m) - y,
+    "logistic": lambda m, y: -y / (1 + np.exp(y * m)),
+    "hinge": lambda m, y: -y * (y * m <= 1),
+    "perceptron": lambda m, y: -y * (y * m <= 0),
+    "squared_hinge": lambda m, y: -2 * y * np.maximum(1 - y * m, 0),
+}
+CLASSES = 10
+
+
+def softmax_residuals(margins, y):
+    residuals = special.softmax(margins, axis=0)
+    residuals[y, np.arange(len(y))] -= 1
+    return residuals
+
+
+def make_problem(n, m, loss="logistic", layout="float64", entries=50):
+    """X, y and w. A "skewed" CSR matrix has rows of very unequal length and popular columns."""
+    rng = np.random.Generator(np.random.SFC64(0))
+    if layout in ("CSR", "skewed CSR"):
+        lengths = (
+            np.full(n, entries) if layout == "CSR" else np.minimum(rng.pareto(1.5, n) * entries / 2, m).astype(int)
+        )
+        starts = np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32)
+        columns = (m * rng.random(starts[-1]) ** (1 if layout == "CSR" else 4)).astype(np.int32)
+        X = sparse.csr_array((rng.random(starts[-1]) - 0.5, columns, starts), (n, m))
+        X.sum_duplicates()
+    else:
+        X = rng.random((m, n) if layout == "Fortran" else (n, m), np.float32 if layout == "float32" else np.float64)
+        X -= 0.5
+        X = X.T if layout == "Fortran" else X
+    w = rng.normal(size=(CLASSES, m) if loss == "softmax" else m) / (entries if sparse.issparse(X) else m) ** 0.5
+    if loss == "softmax":
+        return X, rng.integers(CLASSES, size=n), w
+    y = rng.integers(2, size=n).astype(float)
+    return X, y if loss == "poisson" else 2 * y - 1, w

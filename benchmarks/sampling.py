@@ -1,0 +1,352 @@
+"""Drawing rows. Random answers cannot be compared, so each is checked against its law."""
+
+import numpy as np
+
+import fastnoise as fn
+
+from .race import Job, contender
+
+
+def generator():
+    return np.random.Generator(np.random.SFC64(0))
+
+
+def randompack_generator():
+    import randompack
+
+    rng = randompack.Rng()
+    rng.seed(0)
+    return rng
+
+
+def mkl_generator():
+    import mkl_random
+
+    return mkl_random.MKLRandomState(0, brng="SFMT19937")
+
+
+class Draws(Job):
+    distinct = False
+
+    def check(self, name, answer):
+        rows = np.asarray(answer).astype(np.int64).reshape(-1, self.size)
+        # randompack counts subsets from 1.
+        rows -= name == "randompack" and self.distinct
+        assert 0 <= rows.min() <= rows.max() < self.n
+        assert abs(rows.mean(dtype=float) - self.expected_mean()) < 2 * self.n / rows.size**0.5
+        assert not self.distinct or np.diff(np.sort(rows[:100], axis=1), axis=1).all()
+
+    def expected_mean(self):
+        return (self.n - 1) / 2
+
+
+class Uniform(Draws):
+    title = "{size} uniform indices below {n}"
+
+    @contender
+    def fastnoise(self):
+        return fn.WithReplacement(self.n, self.size, rng=0).draw
+
+    @contender
+    def numpy(self):
+        rng = generator()
+        return lambda: rng.integers(self.n, size=self.size)
+
+    @contender
+    def randompack(self):
+        rng, dtype = randompack_generator(), np.int32 if self.n < 2**31 else np.int64
+        return lambda: rng.int(0, self.n - 1, size=self.size, dtype=dtype)
+
+
+Uniform.enter(n=10**6, size=10**6, target=3)
+Uniform.enter(n=12_345_678_901, size=77_777, target=None)
+
+
+class Subset(Draws):
+    title, distinct, target = "one batch, {size} of {n} without replacement", True, 3
+
+    @contender
+    def fastnoise(self):
+        return fn.WithoutReplacement(self.n, self.size, rng=0).draw
+
+    @contender
+    def numpy(self):
+        rng = generator()
+        return lambda: rng.choice(self.n, self.size, replace=False)
+
+    @contender
+    def randompack(self):
+        rng = randompack_generator()
+        return lambda: rng.sample(self.n, self.size)
+
+
+for size, n in [(32, 10**6), (4096, 10**6), (10**6, 10**9), (5 * 10**6, 10**7)]:
+    Subset.enter(n=n, size=size)
+Subset.enter(n=7_654_321, size=123_456, target=None)
+
+
+class ManySubsets(Subset):
+    title, target = "{batches} batches of {size} of {n} without replacement", 15
+
+    @contender
+    def fastnoise(self):
+        sampler = fn.WithoutReplacement(self.n, self.size, rng=0)
+        return lambda: sampler.draw(self.batches)
+
+    def repeated(self, draw):
+        return lambda: [draw() for _ in range(self.batches)]
+
+    @contender
+    def numpy(self):
+        return self.repeated(super().numpy())
+
+    @contender
+    def randompack(self):
+        return self.repeated(super().randompack())
+
+
+ManySubsets.enter(n=10**6, size=64, batches=10_000)
+
+
+class Permutation(Draws):
+    title, distinct = "permutation of {n}", True
+
+    def prepare(self):
+        self.size = self.n
+
+    def check(self, name, answer):
+        rows = np.asarray(answer) - (name == "randompack")
+        seen = np.zeros(self.n, bool)
+        seen[rows] = True
+        assert len(rows) == self.n and seen.all()
+
+    @contender
+    def fastnoise(self):
+        rng = generator()
+        return lambda: fn.permutation(self.n, rng=rng)
+
+    @contender
+    def numpy(self):
+        rng = generator()
+        return lambda: rng.permutation(self.n)
+
+    @contender
+    def randompack(self):
+        rng = randompack_generator()
+        return lambda: rng.perm(self.n)
+
+    @contender
+    def mkl_random(self):
+        rng = mkl_generator()
+        return lambda: rng.permutation(self.n)
+
+    @contender
+    def torch(self):
+        import torch
+
+        return lambda: torch.randperm(self.n, dtype=torch.int32)
+
+
+for n, target in [(10**6, 2), (10**7, 3), (10**8, 3), (54_321, None)]:
+    Permutation.enter(n=n, target=target)
+
+
+class Epoch(Job):
+    title, target = "a reshuffled epoch of {n} in batches of {size}", 4
+
+    def check(self, name, answer):
+        assert answer == self.n
+
+    @contender
+    def fastnoise(self):
+        sampler = fn.Reshuffling(self.n, self.size, rng=0)
+        return lambda: sum(len(sampler.draw()) for _ in range(sampler.batches_per_epoch))
+
+    def sliced(self, permute):
+        def epoch():
+            order = permute(self.n)
+            return sum(len(order[start : start + self.size]) for start in range(0, self.n, self.size))
+
+        return epoch
+
+    @contender
+    def numpy(self):
+        return self.sliced(generator().permutation)
+
+    @contender
+    def randompack(self):
+        return self.sliced(randompack_generator().perm)
+
+
+Epoch.enter(n=10**8, size=1024)
+
+
+class Weighted(Draws):
+    def prepare(self):
+        self.weights = generator().lognormal(0, getattr(self, "skew", 1), self.n)
+
+    def expected_mean(self):
+        return np.average(np.arange(self.n), weights=self.weights)
+
+
+class WeightedBuild(Weighted):
+    title, target, size = "building a sampler on {n} weights", 3, 10_000
+
+    def check(self, name, answer):
+        super().check(name, self.drawer(name, answer)())
+
+    def drawer(self, name, built):
+        draw = {"fastnoise": lambda: built.draw(), "scipy": lambda: built.rvs(self.size)}
+        return draw.get(name, lambda: built.sample(self.size))
+
+    @contender
+    def fastnoise(self):
+        return lambda: fn.Importance(self.weights, self.size, rng=0)
+
+    @contender
+    def scipy(self):
+        from scipy.stats.sampling import DiscreteAliasUrn
+
+        return lambda: DiscreteAliasUrn(self.weights, random_state=generator())
+
+    @contender
+    def vose(self):
+        import vose
+
+        return lambda: vose.Sampler(self.weights, seed=0)
+
+
+class WeightedDraws(WeightedBuild):
+    title, target, check = "{size} weighted draws of {n}, log-normal weights of spread {skew}", 5, Weighted.check
+
+    @contender
+    def fastnoise(self):
+        return self.drawer("fastnoise", super().fastnoise()())
+
+    @contender
+    def scipy(self):
+        return self.drawer("scipy", super().scipy()())
+
+    @contender
+    def vose(self):
+        return self.drawer("vose", super().vose()())
+
+
+WeightedDraws.enter(n=10**6, size=10**6, skew=1)
+WeightedDraws.enter(n=33_333, size=200_000, skew=4, target=None)
+WeightedBuild.enter(n=10**6)
+WeightedBuild.enter(n=10**7)
+
+
+class WeightedSubset(Weighted):
+    title, target, distinct = "weighted `choice`, {size} of {n} without replacement", 3, True
+
+    @contender
+    def fastnoise(self):
+        rng = generator()
+        return lambda: fn.choice(self.n, self.size, replace=False, p=self.weights, rng=rng)
+
+    @contender
+    def numpy(self):
+        rng, p = generator(), self.weights / self.weights.sum()
+        return lambda: rng.choice(self.n, self.size, replace=False, p=p)
+
+    @contender
+    def numpy_keys(self):
+        rng = generator()
+        return lambda: np.argpartition(rng.standard_exponential(self.n) / self.weights, self.size)[: self.size]
+
+    @contender
+    def torch(self):
+        import torch
+
+        weights = torch.from_numpy(self.weights)
+        return lambda: torch.multinomial(weights, self.size)
+
+
+WeightedSubset.enter(n=10**6, size=256)
+WeightedSubset.enter(n=200_000, size=100_000, target=None)
+
+
+class DrawAndUpdate(Weighted):
+    title, target = "draw {size} of {n} weighted rows, then update them", 5
+
+    @contender
+    def fastnoise(self):
+        sampler, new = fn.Importance(self.weights, self.size, rng=0), self.weights[: self.size]
+
+        def step():
+            rows = sampler.draw()
+            sampler.update(rows, new)
+            return rows
+
+        return step
+
+    @contender
+    def cpprb(self):
+        from cpprb import PrioritizedReplayBuffer
+
+        buffer, new = PrioritizedReplayBuffer(self.n, {"row": {"dtype": np.int8}}, alpha=1), self.weights[: self.size]
+        buffer.add(row=np.zeros(self.n, np.int8), priorities=self.weights)
+
+        def step():
+            rows = buffer.sample(self.size)["indexes"]
+            buffer.update_priorities(rows, new)
+            return rows
+
+        return step
+
+
+DrawAndUpdate.enter(n=10**6, size=256)
+
+
+class PoissonBatch(Job):
+    title, target = "a Poisson batch of {size} in {n}", 3
+
+    def check(self, name, answer):
+        assert len(set(answer)) == len(answer) and abs(len(answer) - self.size) < 6 * self.size**0.5
+
+    @contender
+    def fastnoise(self):
+        return fn.Poisson(self.n, self.size, rng=0).draw
+
+    @contender
+    def numpy(self):
+        rng = generator()
+        return lambda: rng.choice(self.n, rng.binomial(self.n, self.size / self.n), replace=False, shuffle=False)
+
+    @contender
+    def randompack(self):
+        rng, pack = generator(), randompack_generator()
+        return lambda: pack.sample(self.n, rng.binomial(self.n, self.size / self.n))
+
+
+PoissonBatch.enter(n=10**6, size=256)
+
+
+class OneOff(Draws):
+    title, series = "`choice({n}, {size}, replace={replace})` given a Generator", "one-off `choice` against NumPy"
+
+    def prepare(self):
+        self.distinct = not self.replace
+
+    @contender
+    def fastnoise(self):
+        rng = generator()
+        return lambda: fn.choice(self.n, self.size, replace=self.replace, rng=rng)
+
+    @contender
+    def numpy(self):
+        rng = generator()
+        if self.replace:
+            return lambda: rng.integers(self.n, size=self.size)
+        if self.size == self.n:
+            return lambda: rng.permutation(self.n)
+        return lambda: rng.choice(self.n, self.size, replace=False)
+
+
+SHARES = [(10, 1), (10, 10), (1000, 120), (1000, 130), (10**6, 1), (10**6, 1000), (10**6, 10**5), (10**6, 13 * 10**4)]
+for n, size in [*SHARES, (10**6, 10**6), (10**9, 1000), (2**62, 10), (2**62, 10**6)]:
+    OneOff.enter(n=n, size=size, replace=False)
+for n, size in [(10, 1), (10**9, 1000), (2**62, 1000), (2**62 + 1, 1000)]:
+    OneOff.enter(n=n, size=size, replace=True)

@@ -1,0 +1,42 @@
+"""Times every contender of every job, and checks its answer."""
+
+import functools
+import importlib
+import time
+
+import pytest
+
+from .race import JOBS
+
+for module in ("sampling", "gradients", "descent", "sweeps"):
+    importlib.import_module(f".{module}", __package__)
+
+
+@functools.lru_cache(maxsize=1)
+def prepared(job):
+    return job.fresh()
+
+
+@pytest.mark.parametrize(
+    ("job", "name"),
+    [
+        pytest.param(job, name, id=f"{type(job).__name__} {job.name} by {name}")
+        for job in JOBS
+        for name in job.contenders()
+    ],
+)
+def test_speed(benchmark, results, job, name):
+    ready = prepared(job)
+    call = getattr(ready, name)()
+    ready.check(name, call())
+    # The threads of the last library spin for a while after their work.
+    time.sleep(0.12)
+    benchmark.group = job.name
+    start = time.perf_counter()
+    call()
+    if time.perf_counter() - start > 0.3:
+        benchmark.pedantic(call, rounds=3)
+    else:
+        benchmark(call)
+    if benchmark.stats:
+        results[job][name] = benchmark.stats.stats.median

@@ -1,0 +1,18 @@
+from collections.abc import Callable
+from typing import final
+
+from .model import Model
+from .schemes import Scheme
+from .types import Floats
+
+@final
+class Descent:
+    step_nanoseconds: float
+    def __init__(self, model: Model, scheme: Scheme, keys: list[int], w0: Floats, average: bool) -> None: ...
+    @property
+    def w(self) -> Floats: ...
+    @property
+    def iterate_sums(self) -> Floats: ...
+    def advance(self, first: int, sizes: Floats, record_every: int) -> Floats: ...
+
+def descend_with_noise(gradient: Callable[[Floats], Floats], w: Floats, noises: Floats, sizes: Floats) -> Floats: ...
