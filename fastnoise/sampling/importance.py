@@ -9,9 +9,10 @@ from .._core.arguments import as_integer
 from .._core.schemes import Scheme, Weighted
 from .._core.types import ArrayLike, Floats, Seed
 from .._core.weight_tree import WeightTree
-from ..gradients.cloud import Cloud, left_out, squared_frobenius, squared_norm
+from ..gradients.cloud import Cloud, left_out, squared_frobenius, squared_norm, weighted_total
 from ..gradients.lazy import Gradients
 from ..gradients.statistics import Moments
+from .bound_law import CENTRED_FOURTH, Premises, Row, Weighting, batch_fourth_factor, tight_row
 from .noise_law import Noise, with_bias
 from .sampler import Sampler, inverse_where_positive
 from .with_replacement import few_multisets, independent_noise, independent_outcomes
@@ -73,6 +74,23 @@ class Importance(Sampler):
         if p.all():
             return centred
         return with_bias(centred, left_out(g, np.flatnonzero(p == 0)), cloud._replace(weight=p / size), p / size**2)
+
+    def _bounds(self, premises: Premises) -> tuple[Row, Row | None]:
+        delta, delta2, name = premises.delta, premises.delta2, f"{premises.kind}-importance-bound"
+        # Both carry the division by the batch size.
+        weights = self._largest_corrections() / self.n
+        kappa, at_minimum = float(weights.sum()), weighted_total(premises.g.norms() ** 2, weights)
+        beta2 = 4 * delta**2 * (1 / self.batch_size + (1 if premises.smooth else 2) * kappa)
+        textbook = Row(name, beta2, 8 * kappa * delta2**2 + 2 * at_minimum)
+        return tight_row(f"{name}-tight", kappa, delta, delta2, at_minimum), textbook
+
+    def _fourth_terms(self, g: Gradients) -> tuple[float, float]:
+        one_draw = float(np.mean(inverse_where_positive(self.probabilities, self.n) ** 3))
+        gain = CENTRED_FOURTH * one_draw * batch_fourth_factor(self.batch_size)
+        return gain, self._noise(g, False, True).fourth_moment or 0.0
+
+    def _weighting(self) -> Weighting:
+        return Weighting(self._largest_corrections() / self.n, 1 / self.batch_size)
 
     def _largest_corrections(self) -> Floats:
         return inverse_where_positive(self.probabilities, self.n * self.batch_size)

@@ -16,8 +16,14 @@ from .._core.types import ArrayLike, Floats, Indices, Seed
 from ..gradients.cloud import Cloud, PerRow, left_out, squared_frobenius, squared_norm
 from ..gradients.lazy import Gradients
 from ..gradients.statistics import Moments
+from .bound_law import Premises, Row, Weighting, tight_row
 from .noise_law import Noise, gaussian_fourth, require_fields, with_bias
 from .sampler import Sampler, digest, inverse_where_positive, read_only
+
+
+def poisson_factor(n: int, b: float) -> float:
+    """E‖noise‖² over the mean of ‖gradient‖², when b of n rows are kept on average."""
+    return (n - b) / (n * b)
 
 
 def _binomial_table(n: int, mean: float) -> tuple[int, Floats]:
@@ -113,7 +119,7 @@ class Poisson(Sampler):
         if fourth or self._pi is not None:
             return super()._noise_from(known, covariance, fourth)
         require_fields(known, covariance, False)
-        factor, mean, matrix = (self.n - self.batch_size) / (self.n * self.batch_size), known.mean, None
+        factor, mean, matrix = poisson_factor(self.n, self.batch_size), known.mean, None
         if covariance and known.covariance is not None:
             matrix = factor * (known.covariance + np.outer(mean, mean))
         return Noise(np.zeros(mean.size), factor * (known.variance + squared_norm(mean)), matrix)
@@ -124,7 +130,7 @@ class Poisson(Sampler):
             return super()._noise(g, covariance, fourth)
         pi, correction = self._chances, self._largest_corrections()
         # The second, third and fourth cumulants of a row's indicator, times powers of its correction.
-        weight = (1 - pi) * correction / self.n
+        weight = self._weighting().rows
         cloud = Cloud(g, None, weight, share=1.0, offset=g._penalty)
         _, second = cloud.sums()
         matrix, fourth_moment = cloud.scatter() if covariance else None, None
@@ -134,6 +140,23 @@ class Poisson(Sampler):
             fourth_moment = max(gaussian_fourth(second, frobenius) + excess, 0.0)
         centred = Noise(np.zeros(g.shape[1]), second, matrix, fourth_moment)
         return with_bias(centred, left_out(g, np.flatnonzero(pi == 0)), cloud, weight * (1 - 2 * pi) * correction)
+
+    def _bounds(self, premises: Premises) -> tuple[Row, Row | None]:
+        name, at_minimum = f"{premises.kind}-poisson-bound", self._noise(premises.g, False, False).second_moment
+        gain = self._over_rows(self._weighting().rows)
+        return tight_row(name, gain, premises.delta, premises.delta2, at_minimum), None
+
+    def _fourth_terms(self, g: Gradients) -> tuple[float, float]:
+        pi, weight = self._chances, self._weighting().rows
+        cumulants = weight * np.maximum(1 - 6 * pi * (1 - pi), 0) * self._largest_corrections() ** 2
+        gain = 3 * self._over_rows(weight) ** 2 + self._over_rows(cumulants)
+        return gain, self._noise(g, False, True).fourth_moment or 0.0
+
+    def _over_rows(self, values: PerRow) -> float:
+        return self.n * float(np.mean(values))
+
+    def _weighting(self) -> Weighting:
+        return Weighting((1 - self._chances) * self._largest_corrections() / self.n)
 
     def _largest_corrections(self) -> PerRow:
         return 1 / self.batch_size if self._pi is None else inverse_where_positive(self._pi, self.n)

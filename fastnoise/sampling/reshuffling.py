@@ -13,13 +13,24 @@ from .._core.one_off import look_up
 from .._core.resources import require_memory
 from .._core.schemes import Epochs, Unused
 from .._core.types import ArrayLike, Indices, Seed
+from ..gradients.cloud import Cloud
 from ..gradients.lazy import Gradients
 from ..gradients.statistics import Moments, centred_cloud, measure
+from .bound_law import CENTRED_FOURTH, Premises, Row, Weighting
 from .noise_law import Noise, with_bias
 from .sampler import RESAMPLE_STREAM, STATE_FORMAT, Sampler, as_batches
 from .without_replacement import as_subset_sizes, few_subsets, subset_factor, subset_noise, subset_third_factor
 
 BLOCK_ROWS = 1 << 22
+
+
+def _longest_and_total(cloud: Cloud) -> tuple[float, float]:
+    """The largest of the cloud's squared norms, and their sum."""
+    longest = total = 0.0
+    for _, piece in cloud.pieces(BLOCK_ROWS):
+        squares = piece.squares()
+        longest, total = max(longest, float(squares.max())), total + float(squares.sum())
+    return longest, total
 
 
 class Reshuffling(Sampler):
@@ -90,6 +101,22 @@ class Reshuffling(Sampler):
         cloud = centred_cloud(g, rows, unused)._replace(weight=subset_factor(left, size) / left)
         centred = subset_noise(unused, size, covariance, fourth)
         return with_bias(centred, bias, cloud, subset_third_factor(left, size) / left)
+
+    def _bounds(self, premises: Premises) -> tuple[Row, Row | None]:
+        # Late in an epoch a batch may be any rows at all, so its size earns nothing.
+        longest, total = _longest_and_total(Cloud(premises.g, share=1.0, offset=premises.g._penalty))
+        name, squaring = f"{premises.kind}-reshuffling-bound", 8 if premises.smooth else 16
+        beta2, jumps = squaring * premises.delta**2, squaring * premises.delta2**2
+        return Row(name, beta2, jumps + 2 * longest), Row(f"{name}-textbook", beta2, jumps + 2 * total)
+
+    def _fourth_terms(self, g: Gradients) -> tuple[float, float]:
+        return CENTRED_FOURTH, _longest_and_total(centred_cloud(g, None, measure(g)))[0] ** 2
+
+    def _weighting(self) -> Weighting:
+        raise ValueError(
+            "sampler is a Reshuffling, whose batches depend on each other, so no formula here gives its steady "
+            "state; measure it with sgd"
+        )
 
     def _check_names(self) -> tuple[str, str]:
         return "reshuffling-mean", "reshuffling-second-moment"

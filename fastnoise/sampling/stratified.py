@@ -13,9 +13,10 @@ from ..gradients.cloud import squared_frobenius, squared_norm
 from ..gradients.labels import encode_labels
 from ..gradients.lazy import Gradients
 from ..gradients.statistics import centred_cloud, measure
+from .bound_law import Premises, Row, Weighting, tight_row
 from .noise_law import Noise, gaussian_fourth
 from .sampler import Sampler, digest, read_only
-from .without_replacement import as_subset_sizes, few_subsets, subset_factor, subset_noise
+from .without_replacement import as_subset_sizes, few_subsets, subset_factor, subset_fourth_gain, subset_noise
 
 
 def apportion(shares: Array, total: int) -> Indices:
@@ -119,6 +120,21 @@ class Stratified(Sampler):
             frobenius = squared_frobenius(clouds) if matrix is None else squared_norm(matrix)
             fourth_moment = max(gaussian_fourth(second, frobenius) + excess, 0.0)
         return Noise(np.zeros(g.shape[1]), second, matrix, fourth_moment)
+
+    def _bounds(self, premises: Premises) -> tuple[Row, Row | None]:
+        name, at_minimum = f"{premises.kind}-stratified-bound", self._noise(premises.g, False, False).second_moment
+        weights = self._weighting().rows
+        worst_case = tight_row(name, float(np.sum(weights)), premises.delta, premises.delta2, at_minimum)
+        mean_square = tight_row(name, self.n * float(np.max(weights)), premises.delta_ms, premises.delta2_ms, at_minimum)
+        return min(worst_case, mean_square), None
+
+    def _fourth_terms(self, g: Gradients) -> tuple[float, float]:
+        own = sum((len(rows) / self.n) ** 4 * subset_fourth_gain(len(rows), count) for rows, count in self._groups())
+        return 3 * float(np.sum(self._weighting().rows)) ** 2 + own, self._noise(g, False, True).fourth_moment or 0.0
+
+    def _weighting(self) -> Weighting:
+        groups = [(rows, (len(rows) / self.n) ** 2 * subset_factor(len(rows), count)) for rows, count in self._groups()]
+        return Weighting(np.array([factor / len(rows) for rows, factor in groups])[self._codes], groups=groups)
 
     def _largest_corrections(self) -> Floats:
         return self._factors

@@ -8,12 +8,19 @@ from collections.abc import Iterable, Mapping, Sequence
 from .._core.arguments import as_integer
 from .._core.schemes import Independent
 from .._core.types import Seed
+from ..gradients.lazy import Gradients
 from ..gradients.statistics import Moments
+from .bound_law import CENTRED_FOURTH, Premises, Row, Weighting, batch_fourth_factor, uniform_bounds
 from .noise_law import Noise, batch_mean_noise
 from .sampler import Sampler, combinations_within
 
 # Longer batches are not enumerated, even of one row.
 LONGEST_ENUMERATED = 100
+
+
+def independent_factor(n: int, b: int) -> float:
+    """The covariance of the mean of b independent draws, over that of one."""
+    return 1 / b
 
 
 def independent_noise(draw: Moments, batch_size: int, covariance: bool, fourth: bool) -> Noise:
@@ -45,10 +52,19 @@ class WithReplacement(Sampler):
     @property
     def variance_factor(self) -> float:
         """The noise's covariance over that of one gradient: 1 / batch_size."""
-        return float(1 / self.batch_size)
+        return independent_factor(self.n, self.batch_size)
 
     def _noise_from(self, known: Moments, covariance: bool, fourth: bool) -> Noise:
         return independent_noise(known, self.batch_size, covariance, fourth)
+
+    def _bounds(self, premises: Premises) -> tuple[Row, Row | None]:
+        return uniform_bounds(premises, self.variance_factor)
+
+    def _fourth_terms(self, g: Gradients) -> tuple[float, float]:
+        return CENTRED_FOURTH * batch_fourth_factor(self.batch_size), self._noise(g, False, True).fourth_moment or 0.0
+
+    def _weighting(self) -> Weighting:
+        return Weighting(self.variance_factor / self.n, self.variance_factor)
 
     def _outcomes(self, limit: int) -> Iterable[tuple[Sequence[int], float]] | None:
         if not few_multisets(self.n, self.batch_size, limit):

@@ -6,7 +6,9 @@ from collections.abc import Iterable, Sequence
 from .._core.arguments import as_integer
 from .._core.schemes import Subsets
 from .._core.types import Seed
+from ..gradients.lazy import Gradients
 from ..gradients.statistics import Moments
+from .bound_law import CENTRED_FOURTH, Premises, Row, Weighting, batch_fourth_factor, uniform_bounds
 from .noise_law import Noise, batch_mean_noise
 from .sampler import Sampler, combinations_within
 
@@ -33,6 +35,11 @@ def subset_fourth_factors(n: int, b: int) -> tuple[float, float]:
         return 1 / b**4, 0.0
     divisor = b**3 * (n - 1) * (n - 2) * (n - 3)
     return (n - b) * (n * (n + 1) - 6 * b * (n - b)) / divisor, (n - b) * n * (b - 1) * (n - b - 1) / divisor
+
+
+def subset_fourth_gain(n: int, b: int) -> float:
+    """The most that E‖noise‖⁴ can be for gradients no longer than 1."""
+    return CENTRED_FOURTH * batch_fourth_factor(b) if b < n else 0.0
 
 
 def subset_noise(known: Moments, b: int, covariance: bool, fourth: bool) -> Noise:
@@ -74,6 +81,15 @@ class WithoutReplacement(Sampler):
     def _noise_from(self, known: Moments, covariance: bool, fourth: bool) -> Noise:
         fourth_factors = subset_fourth_factors(self.n, self.batch_size)
         return batch_mean_noise(known, self.variance_factor, fourth_factors, covariance, fourth)
+
+    def _bounds(self, premises: Premises) -> tuple[Row, Row | None]:
+        return uniform_bounds(premises, self.variance_factor)
+
+    def _fourth_terms(self, g: Gradients) -> tuple[float, float]:
+        return subset_fourth_gain(self.n, self.batch_size), self._noise(g, False, True).fourth_moment or 0.0
+
+    def _weighting(self) -> Weighting:
+        return Weighting(self.variance_factor / self.n, self.variance_factor)
 
     def _outcomes(self, limit: int) -> Iterable[tuple[Sequence[int], float]] | None:
         count = few_subsets(self.n, self.batch_size, limit)

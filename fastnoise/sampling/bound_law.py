@@ -1,0 +1,88 @@
+"""Bounds on a batch's noise, and the algebra that the schemes' bounds share."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from .._core.types import Floats, Indices
+from ..gradients.cloud import PerRow, squared_norm
+from ..gradients.lazy import Gradients
+from ..gradients.statistics import moments
+
+
+class Premises(NamedTuple):
+    """A risk's constants, as in `Constants`, and its gradients at the minimiser."""
+
+    delta: float
+    delta2: float
+    delta_ms: float
+    delta2_ms: float
+    g: Gradients
+
+    @property
+    def smooth(self) -> bool:
+        return self.delta2_ms == 0
+
+    @property
+    def kind(self) -> str:
+        """How the names of the bounds begin."""
+        return "smooth" if self.smooth else "nonsmooth"
+
+
+class Row(NamedTuple):
+    """The statement E‖noise‖² <= beta2 ‖w - w*‖² + sigma2, and its name."""
+
+    name: str
+    beta2: float
+    sigma2: float
+
+
+class Weighting(NamedTuple):
+    """The covariance of an unbiased estimate, for any vectors q.
+
+    It is the sum of `rows[i] * q[i] q[i]'`, less `whole * G G'` for the mean G of all rows, less the same for
+    the mean of each of the `groups` with its own factor.
+    """
+
+    rows: PerRow
+    whole: float = 0.0
+    groups: Sequence[tuple[Indices, float]] = ()
+
+
+class Analysed(Protocol):
+    """What the theory asks of a scheme."""
+
+    def _bounds(self, premises: Premises) -> tuple[Row, Row | None]:
+        """The tightest bound, and the textbook's if it has one."""
+
+    def _fourth_terms(self, g: Gradients) -> tuple[float, float]:
+        """The most that E‖noise‖⁴ can be for gradients no longer than 1, and for the gradients `g`."""
+
+    def _weighting(self) -> Weighting:
+        """Raises unless the batches are independent of each other."""
+
+    def _largest_corrections(self) -> float | Floats: ...
+
+
+def tight_row(name: str, gain: float, delta: float, delta2: float, at_minimum: float) -> Row:
+    """For noise whose root mean square is at most sqrt(gain) (delta d + delta2) + sqrt(at_minimum)."""
+    squaring = 4 if delta2 else 2
+    return Row(name, squaring * gain * delta**2, squaring * gain * delta2**2 + 2 * at_minimum)
+
+
+def uniform_bounds(premises: Premises, factor: float) -> tuple[Row, Row]:
+    """For a batch mean whose covariance is `factor` times that of one row."""
+    known, name = moments(premises.g), f"{premises.kind}-bound"
+    tight = tight_row(f"{name}-tight", factor, premises.delta_ms, premises.delta2_ms, factor * known.variance)
+    unbounded = premises.delta + premises.delta2 == float("inf")
+    delta, delta2 = (premises.delta_ms, premises.delta2_ms) if unbounded else (premises.delta, premises.delta2)
+    squaring, mean_square = 8 if premises.smooth else 16, known.variance + squared_norm(known.mean)
+    return tight, Row(name, squaring * factor * delta**2, factor * (squaring * delta2**2 + 2 * mean_square))
+
+
+def batch_fourth_factor(batch_size: float) -> float:
+    """The most that a batch mean's E‖noise‖⁴ can be over that of one draw, with or without replacement."""
+    return (3 - 2 / batch_size) / batch_size**2
+
+
+# Centring at most doubles a vector's length.
+CENTRED_FOURTH = 16.0

@@ -1,0 +1,116 @@
+"""How large the noise can get, anywhere."""
+
+import copy
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from .._core.results import Result
+from .._core.types import Floats
+from ..analysis.exact import noise
+from ..analysis.report import Check, Report
+from ..gradients.cloud import squared_norm
+from ..risks.linear import LinearRisk
+from ..sampling.bound_law import Premises, Row
+from ..sampling.sampler import Sampler
+from .formulas import fourth_moment_bound
+from .premises import Risk, analysed
+
+# A bound that is attained may be passed by this share, through rounding or quadrature.
+ROUNDING = 1e-8
+# Multiplications that `verify_bounds` may spend on one exact fourth moment.
+FOURTH_MOMENT_WORK = 1e9
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Bound(Result):
+    """At every w, E‖noise‖² <= beta2 * ‖w - minimizer‖² + sigma2. `name` says which result gives it.
+
+    `textbook` is the looser bound of Sayed's book, if that has one for this scheme. On request, also
+    E‖noise‖⁴ <= beta4 * ‖w - minimizer‖⁴ + sigma4.
+    """
+
+    name: str
+    beta2: float
+    sigma2: float
+    minimizer: Floats
+    textbook: Row | None = None
+    beta4: float | None = None
+    sigma4: float | None = None
+
+
+def bound(risk: Risk, sampler: Sampler, *, fourth: bool = False) -> Bound:
+    """The tightest known constants with E‖noise‖² <= beta2 * ‖w - w*‖² + sigma2 at every w.
+
+    It finds w* with `risk.minimize()`. For `Reshuffling` the bound holds at every point of an epoch.
+    `fourth=True` adds a bound on E‖noise‖⁴, which needs rows of bounded length.
+    """
+    scheme, constants = analysed(risk, sampler), risk.constants()
+    if not math.isfinite(constants.delta + constants.delta2):
+        if fourth:
+            raise ValueError("fourth=True needs rows of bounded length, but this stream's are not")
+        if not hasattr(sampler, "variance_factor"):
+            raise ValueError(f"sampler must be Streaming for a stream of unbounded rows, not {type(sampler).__name__}")
+    minimizer = risk.minimize()
+    g = risk.gradients(minimizer)
+    row, textbook = scheme._bounds(Premises(constants.delta, constants.delta2, constants.delta_ms, constants.delta2_ms, g))
+    exact = risk._exact_bound() if hasattr(risk, "_exact_bound") else None
+    if exact is not None and hasattr(sampler, "variance_factor"):
+        row = Row("stream-bound", *(sampler.variance_factor * float(value) for value in exact))
+    beta4 = sigma4 = None
+    if fourth:
+        gain, at_minimum = scheme._fourth_terms(g)
+        beta4, sigma4 = fourth_moment_bound(constants.delta, at_minimum, delta2=constants.delta2, gain=gain)
+    if not math.isfinite(row.beta2 + row.sigma2 + (beta4 or 0) + (sigma4 or 0)):
+        raise ValueError("the bound overflows float64; rescale X, or raise the sampler's least probability")
+    return Bound(*row, minimizer, textbook, beta4, sigma4)
+
+
+def _probes(risk: Risk, found: Bound) -> Iterator[Floats]:
+    """The minimiser, the kinks at 0, and points from near to far along the steepest and a random direction."""
+    centre, rng = found.minimizer, np.random.default_rng(0)
+    yield centre
+    yield np.zeros_like(centre)
+    # The two terms of the bound are equal at this distance.
+    reach = math.sqrt(found.sigma2 / found.beta2) if found.sigma2 and found.beta2 else 1.0
+    steep = aimless = rng.normal(size=centre.shape)
+    for _ in range(8):
+        change = risk.gradient(centre + reach * steep / np.linalg.norm(steep)) - risk.gradient(centre)
+        steep = change if squared_norm(change) else steep
+    for direction in (steep, -steep, aimless):
+        for distance in (1e-6, 0.1, 0.3, 1, 3, 10, 1e3):
+            yield centre + distance * reach * direction / np.linalg.norm(direction)
+
+
+def _closest_approach(name: str, limits: Floats, values: Floats) -> Check:
+    shares = np.divide(values, limits, out=np.where(values > 0, np.inf, 0.0), where=limits > 0)
+    worst = np.argmax(shares)
+    limit, value = float(limits[worst]), float(values[worst])
+    method = f"exact noise in {len(values)} cases reaches {100 * shares[worst]:.3g}% of it"
+    return Check(name, limit, value, method, "passed" if shares[worst] <= 1 + ROUNDING else "failed", ROUNDING * limit)
+
+
+def verify_bounds(risk: Risk, sampler: Sampler) -> Report:
+    """Compares each bound with the exact noise, at points near and far from the minimiser.
+
+    A check shows the case that came closest: `expected` is the bound there and `observed` the noise, so their
+    ratio is how tight the bound is. The fourth moment is checked where its exact value is cheap.
+    """
+    size = math.prod(risk.w_shape) if isinstance(risk, LinearRisk) else 0
+    fourth = size > 0 and risk.n * size * min(risk.n, size) <= FOURTH_MOMENT_WORK
+    found, samplers = bound(risk, sampler, fourth=fourth), [sampler]
+    # An epoch's last batch is its noisiest.
+    if (per_epoch := getattr(sampler, "batches_per_epoch", 1)) > 1:
+        samplers.append(copy.copy(sampler))
+        samplers[1].seek(sampler.position // per_epoch * per_epoch + per_epoch - 1)
+    cases = [(w, noise(risk.gradients(w), s, fourth=fourth)) for w in _probes(risk, found) for s in samplers]
+    squares = np.array([squared_norm(w - found.minimizer) for w, _ in cases])
+    seconds = np.array([exact.second_moment for _, exact in cases])
+    rows = [row for row in (found, found.textbook) if row is not None]
+    checks = [_closest_approach(row.name, row.beta2 * squares + row.sigma2, seconds) for row in rows]
+    if found.beta4 is not None and found.sigma4 is not None:
+        fourths = np.array([exact.fourth_moment for _, exact in cases])
+        checks.append(_closest_approach("fourth-moment-bound", found.beta4 * squares**2 + found.sigma4, fourths))
+    return Report(tuple(checks))

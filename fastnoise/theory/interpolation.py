@@ -1,0 +1,82 @@
+"""The best constant step for a model that fits every row exactly."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from .._core.arguments import as_real
+from .._core.resources import TooLargeError
+from .._core.results import Result
+from ..risks.curvature import Design
+from ..risks.linear import LinearRisk
+from ..risks.spectra import positive_spectrum
+from ..sampling.sampler import Sampler
+from .formulas import best_interpolation_step
+from .premises import analysed, require_smooth
+from .steady import MOST_WEIGHTS
+
+# A minimum below this share of the risk at 0 is rounding, in float32 targets too.
+VANISHING = 1e-12
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Interpolation(Result):
+    """With this `step`, each step multiplies the expected risk by at most `rate`.
+
+    Every row's loss has a gradient with the Lipschitz constant `smoothness`, and everywhere
+    ‖gradient‖² >= 2 * pl_constant * risk.
+    """
+
+    step: float
+    rate: float
+    smoothness: float
+    pl_constant: float
+
+    def steps_for(self, reduction: float) -> int:
+        """The steps after which the expected risk is at most `reduction` times its first value."""
+        progress = self.pl_constant * self.step
+        shrinkage = -math.log1p(-progress) if progress < 1 else math.inf
+        needed = -math.log(as_real(reduction, "reduction", True))
+        return max(math.ceil(needed / shrinkage), 1) if needed > 0 else 0
+
+
+def _least_curvature(risk: LinearRisk) -> float:
+    """The least eigenvalue of a quadratic risk's Hessian that is not zero, from the smaller Gram matrix."""
+    design, rows = Design(risk), range(risk.n)
+    if not risk._spec.affine:
+        raise ValueError(f'pl_constant is needed, since the "{risk.loss}" loss has none that is known')
+    if min(risk.n, design.span) > MOST_WEIGHTS:
+        raise TooLargeError(f"pl_constant is needed if X has more than {MOST_WEIGHTS} rows and as many columns")
+    if risk.n >= design.span or risk.l2:
+        matrix = risk._hessian(np.zeros(risk.w_shape))
+    else:
+        X, roots = design.explicit(rows), np.sqrt(risk._spec.curvature * design.weights(rows) / risk.n)
+        matrix = (X @ X.T) @ np.diag(roots) * roots[:, None]
+    curvatures, _ = positive_spectrum(matrix)
+    if not len(curvatures):
+        raise ValueError("X is all zero, so no step changes the risk")
+    return float(curvatures[-1])
+
+
+def interpolation_step(risk: LinearRisk, sampler: Sampler, *, pl_constant: float | None = None) -> Interpolation:
+    """The constant step with the best guaranteed rate, for a smooth risk whose minimum is 0.
+
+    The noise then vanishes at the minimiser, and the risk falls geometrically. `sampler` draws uniformly, with or
+    without replacement. `pl_constant` is computed for the quadratic loss, and must be given for others.
+    """
+    if not isinstance(risk, LinearRisk):
+        raise TypeError(f"risk must be a LinearRisk, whose rows have bounded length, not {type(risk).__name__}")
+    require_smooth(risk, "interpolation_step")
+    analysed(risk, sampler)
+    if not hasattr(sampler, "variance_factor"):
+        raise ValueError(f"sampler must be WithReplacement or WithoutReplacement, not {type(sampler).__name__}")
+    constants = risk.constants()
+    least = _least_curvature(risk) if pl_constant is None else as_real(pl_constant, "pl_constant", True)
+    if pl_constant is not None and least > constants.delta_risk * (1 + 1e-9):
+        raise ValueError(f"pl_constant is {least}, but cannot exceed the largest curvature, {constants.delta_risk}")
+    minimum = risk.value(risk.minimize())
+    if minimum > VANISHING * risk.value(np.zeros(risk.w_shape)):
+        raise ValueError(f"the model does not interpolate: its least risk is {minimum:.6g}, not 0; use recommend")
+    step = best_interpolation_step(constants.delta, least, sampler.variance_factor)
+    return Interpolation(step, max(1 - least * step, 0.0), constants.delta, least)

@@ -1,0 +1,72 @@
+"""The conditions that the theory's results rest on, and the errors for when they fail."""
+
+from typing import Any, Protocol, TypeGuard, cast
+
+import numpy as np
+
+from .._core.arguments import as_floats
+from .._core.types import ArrayLike, Floats
+from ..analysis.exact import require_sampler
+from ..risks.constants import Constants, squared_lengths
+from ..risks.curvature import Design
+from ..risks.linear import LinearRisk
+from ..sampling.bound_law import Analysed
+from ..sampling.sampler import Sampler
+
+
+class Risk(Protocol):
+    """A `LinearRisk` or a streaming risk."""
+
+    @property
+    def n(self) -> int: ...
+    @property
+    def w_shape(self) -> tuple[int, ...]: ...
+    @property
+    def l1(self) -> float: ...
+    def value(self, w: ArrayLike) -> float: ...
+    def gradient(self, w: ArrayLike) -> Floats: ...
+    def gradients(self, w: ArrayLike) -> Any: ...
+    def minimize(self) -> Floats: ...
+    def constants(self) -> Constants: ...
+    def _hessian(self, w: Floats) -> Floats: ...
+
+
+def require_risk(risk: Risk) -> None:
+    if not hasattr(risk, "constants"):
+        raise TypeError(f"risk must be a LinearRisk or a streaming risk, not {type(risk).__name__}")
+
+
+def is_quadratic(risk: Risk) -> TypeGuard[LinearRisk]:
+    """Whether these are rows whose Hessians do not depend on w."""
+    return isinstance(risk, LinearRisk) and risk._spec.affine
+
+
+def require_smooth(risk: Risk, caller: str) -> None:
+    require_risk(risk)
+    # `AdditiveNoise` has the loss of the risk that it disturbs.
+    plain: Any = getattr(risk, "risk", risk)
+    if risk.l1 or plain._spec.jump:
+        raise ValueError(
+            f"{caller} needs a smooth risk, but this one has kinks, from its loss or from l1; use bound and sgd"
+        )
+
+
+def analysed(risk: Risk, sampler: Sampler) -> Analysed:
+    """The sampler, once it is known to draw every row that can have a gradient."""
+    require_risk(risk)
+    require_sampler(sampler, risk.n)
+    skipped = np.flatnonzero(np.asarray(sampler._largest_corrections()) == 0)
+    if skipped.size and isinstance(risk, LinearRisk) and not (risk.l1 or risk.l2):
+        design, rows = Design(risk), range(risk.n)
+        skipped = skipped[(design.weights(rows) * squared_lengths(design, rows))[skipped] > 0]
+    if skipped.size:
+        raise ValueError(f"sampler never draws row {skipped[0]}, so its estimate is biased; give every row a chance")
+    return cast(Analysed, sampler)
+
+
+def as_point(risk: Risk, w: ArrayLike, name: str) -> Floats:
+    """A copy of `w` in the risk's shape."""
+    point = as_floats(w, name, True)
+    if point.shape not in (risk.w_shape, (np.prod(risk.w_shape),)):
+        raise ValueError(f"{name} must have shape {risk.w_shape}, not {point.shape}")
+    return point.reshape(risk.w_shape)

@@ -1,0 +1,69 @@
+"""Where SGD with a constant step settles."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from .._core.arguments import as_real
+from .._core.resources import TooLargeError
+from .._core.results import Result
+from .._core.types import Floats
+from ..analysis.exact import noise
+from ..risks.spectra import positive_spectrum
+from ..sampling.sampler import Sampler
+from .premises import Risk, analysed, is_quadratic, require_smooth
+from .quadratic import ErrorRecursion
+
+# The Hessian is decomposed, which beyond this order takes minutes.
+MOST_WEIGHTS = 4096
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class SteadyState(Result):
+    """The limits of E‖w - w*‖² (`msd`) and of the expected risk less its minimum (`excess_risk`).
+
+    Both are infinite from `max_step` on, which is None where it is not known. `method` is "exact", or
+    "first_order" for the leading term at small steps.
+    """
+
+    msd: float
+    excess_risk: float
+    max_step: float | None
+    method: Literal["exact", "first_order"]
+
+
+def first_order_variances(curvatures: Floats, basis: Floats, noise_covariance: Floats, step: float) -> Floats:
+    """The limiting variance of the error along each eigenvector of the Hessian, for a small step."""
+    variances: Floats = step / 2 * np.einsum("ij,ij->j", basis, noise_covariance @ basis) / curvatures
+    return np.maximum(variances, 0)
+
+
+def steady_state(risk: Risk, sampler: Sampler, step: float) -> SteadyState:
+    """Where SGD settles under this constant step: exactly for a quadratic risk, and otherwise to first order.
+
+    The risk must be smooth, with at most 4096 weights, and the batches independent, which rules out `Reshuffling`.
+    If there are many minimisers, `msd` is to the nearest.
+    """
+    require_smooth(risk, "steady_state")
+    weighting, step = analysed(risk, sampler)._weighting(), as_real(step, "step", True)
+    if hasattr(risk, "_exact_steady_state") and (known := risk._exact_steady_state(sampler.batch_size, step)):
+        return SteadyState(known[0], known[1], known[2], "exact")
+    if (size := math.prod(risk.w_shape)) > MOST_WEIGHTS:
+        raise TooLargeError(f"risk has {size} weights, but steady_state takes at most {MOST_WEIGHTS}; measure it with sgd")
+    best = risk.minimize()
+    curvatures, basis = positive_spectrum(risk._hessian(best))
+    if not len(curvatures):
+        raise ValueError("the risk has no curvature at its minimiser, so SGD has no steady state; add to l2")
+    covariance = np.asarray(noise(risk.gradients(best), sampler, covariance=True).covariance)
+    if is_quadratic(risk):
+        recursion = ErrorRecursion(risk, weighting, curvatures, basis)
+        max_step = recursion.max_step()
+        variances = recursion.variances(step, covariance) if step < max_step else np.full(len(curvatures), np.inf)
+        return SteadyState(float(variances.sum()), float(np.sum(curvatures * variances) / 2), max_step, "exact")
+    variances = first_order_variances(curvatures, basis, covariance, step)
+    excess_risk = float(np.sum(curvatures * variances) / 2)
+    if len(curvatures) < size and excess_risk < (1 - 1e-6) * step / 4 * np.trace(covariance):
+        raise ValueError("the risk is flat at its minimiser in a direction that has noise; add to l2")
+    return SteadyState(float(variances.sum()), excess_risk, None, "first_order")
