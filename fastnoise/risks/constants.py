@@ -88,7 +88,9 @@ def _smoothness(design: Design, curvature: float, ridge: float) -> tuple[float, 
         return ridge, ridge
     delta_risk = _largest(weighted_gram(design, lambda weight, _: curvature * weight, ridge))
     if design.penalised.all():
-        gram = weighted_gram(design, lambda weight, square: curvature * weight * (2 * ridge + curvature * weight * square))
+        gram = weighted_gram(
+            design, lambda weight, square: curvature * weight * (2 * ridge + curvature * weight * square)
+        )
         return math.sqrt(ridge * ridge + _largest(gram)), delta_risk
     # The penalty skips the intercept, so it does not commute with h h': the two parts are bounded apart.
     gram = weighted_gram(design, lambda weight, square: (curvature * weight) ** 2 * square)

@@ -51,7 +51,7 @@ class Weighting(NamedTuple):
 class Analysed(Protocol):
     """What the theory asks of a scheme."""
 
-    def _bounds(self, premises: Premises) -> tuple[Row, Row | None]:
+    def _noise_bounds(self, premises: Premises) -> tuple[Row, Row | None]:
         """The tightest bound, and the textbook's if it has one."""
 
     def _fourth_terms(self, g: Gradients) -> tuple[float, float]:

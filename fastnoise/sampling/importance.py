@@ -75,7 +75,7 @@ class Importance(Sampler):
             return centred
         return with_bias(centred, left_out(g, np.flatnonzero(p == 0)), cloud._replace(weight=p / size), p / size**2)
 
-    def _bounds(self, premises: Premises) -> tuple[Row, Row | None]:
+    def _noise_bounds(self, premises: Premises) -> tuple[Row, Row | None]:
         delta, delta2, name = premises.delta, premises.delta2, f"{premises.kind}-importance-bound"
         # Both carry the division by the batch size.
         weights = self._largest_corrections() / self.n

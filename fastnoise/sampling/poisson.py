@@ -141,7 +141,7 @@ class Poisson(Sampler):
         centred = Noise(np.zeros(g.shape[1]), second, matrix, fourth_moment)
         return with_bias(centred, left_out(g, np.flatnonzero(pi == 0)), cloud, weight * (1 - 2 * pi) * correction)
 
-    def _bounds(self, premises: Premises) -> tuple[Row, Row | None]:
+    def _noise_bounds(self, premises: Premises) -> tuple[Row, Row | None]:
         name, at_minimum = f"{premises.kind}-poisson-bound", self._noise(premises.g, False, False).second_moment
         gain = self._over_rows(self._weighting().rows)
         return tight_row(name, gain, premises.delta, premises.delta2, at_minimum), None

@@ -102,7 +102,7 @@ class Reshuffling(Sampler):
         centred = subset_noise(unused, size, covariance, fourth)
         return with_bias(centred, bias, cloud, subset_third_factor(left, size) / left)
 
-    def _bounds(self, premises: Premises) -> tuple[Row, Row | None]:
+    def _noise_bounds(self, premises: Premises) -> tuple[Row, Row | None]:
         # Late in an epoch a batch may be any rows at all, so its size earns nothing.
         longest, total = _longest_and_total(Cloud(premises.g, share=1.0, offset=premises.g._penalty))
         name, squaring = f"{premises.kind}-reshuffling-bound", 8 if premises.smooth else 16

@@ -121,11 +121,13 @@ class Stratified(Sampler):
             fourth_moment = max(gaussian_fourth(second, frobenius) + excess, 0.0)
         return Noise(np.zeros(g.shape[1]), second, matrix, fourth_moment)
 
-    def _bounds(self, premises: Premises) -> tuple[Row, Row | None]:
+    def _noise_bounds(self, premises: Premises) -> tuple[Row, Row | None]:
         name, at_minimum = f"{premises.kind}-stratified-bound", self._noise(premises.g, False, False).second_moment
         weights = self._weighting().rows
         worst_case = tight_row(name, float(np.sum(weights)), premises.delta, premises.delta2, at_minimum)
-        mean_square = tight_row(name, self.n * float(np.max(weights)), premises.delta_ms, premises.delta2_ms, at_minimum)
+        mean_square = tight_row(
+            name, self.n * float(np.max(weights)), premises.delta_ms, premises.delta2_ms, at_minimum
+        )
         return min(worst_case, mean_square), None
 
     def _fourth_terms(self, g: Gradients) -> tuple[float, float]:

@@ -57,7 +57,7 @@ class WithReplacement(Sampler):
     def _noise_from(self, known: Moments, covariance: bool, fourth: bool) -> Noise:
         return independent_noise(known, self.batch_size, covariance, fourth)
 
-    def _bounds(self, premises: Premises) -> tuple[Row, Row | None]:
+    def _noise_bounds(self, premises: Premises) -> tuple[Row, Row | None]:
         return uniform_bounds(premises, self.variance_factor)
 
     def _fourth_terms(self, g: Gradients) -> tuple[float, float]:

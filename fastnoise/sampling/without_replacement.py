@@ -82,7 +82,7 @@ class WithoutReplacement(Sampler):
         fourth_factors = subset_fourth_factors(self.n, self.batch_size)
         return batch_mean_noise(known, self.variance_factor, fourth_factors, covariance, fourth)
 
-    def _bounds(self, premises: Premises) -> tuple[Row, Row | None]:
+    def _noise_bounds(self, premises: Premises) -> tuple[Row, Row | None]:
         return uniform_bounds(premises, self.variance_factor)
 
     def _fourth_terms(self, g: Gradients) -> tuple[float, float]:

@@ -18,6 +18,7 @@ from ..gradients.cloud import squared_norm
 from ..gradients.statistics import moments
 from ..risks.constants import FORMED_SIZE, Constants, weighted_gram
 from ..risks.curvature import Design
+from ..risks.linear import LinearRisk
 from ..risks.spectra import positive_spectrum
 from .premises import Risk, as_point, is_quadratic, require_smooth
 
@@ -39,13 +40,14 @@ class Landscape(NamedTuple):
     row_smoothness: float
 
 
-def _row_smoothness(risk: Risk, constants: Constants, curvatures: Floats, basis: Floats) -> float:
-    if is_quadratic(risk) and not (risk.l2 and risk.intercept):
-        # The least r with mean(H_i²) <= r H, which an outlying row raises far less than it raises delta.
-        c, ridge, whitening = risk._spec.curvature, 2 * risk.l2, basis / np.sqrt(curvatures)
-        squares = weighted_gram(Design(risk), lambda weight, square: c * weight * (2 * ridge + c * weight * square), ridge**2)
-        return min(float(np.linalg.eigvalsh(whitening.T @ squares.matrix() @ whitening)[-1]), constants.delta)
-    return _global_row_smoothness(constants)
+def _quadratic_row_smoothness(risk: LinearRisk, curvatures: Floats, basis: Floats) -> float:
+    """The least r with mean(H_i²) <= r H, which an outlying row raises far less than it raises delta."""
+    design, whitening = Design(risk), basis / np.sqrt(curvatures)
+    data = weighted_gram(design, lambda weight, square: (risk._spec.curvature * weight) ** 2 * square).matrix()
+    # With D the penalty's Hessian, the rest of mean(H_i²) is H D + D H - D².
+    ridged = 2 * risk.l2 * design.penalised[:, None] * whitening
+    cross = (basis * np.sqrt(curvatures)).T @ ridged
+    return float(np.linalg.eigvalsh(whitening.T @ data @ whitening + cross + cross.T - ridged.T @ ridged)[-1])
 
 
 def _global_row_smoothness(constants: Constants) -> float:
@@ -62,7 +64,10 @@ def _landscape(risk: Risk, constants: Constants, best: Floats) -> Landscape:
     variances = np.maximum(np.einsum("ij,ij->j", basis, covariance @ basis), 0)
     # Noise along flat directions is charged too.
     variances[0] += max(np.trace(covariance) - variances.sum(), 0)
-    return Landscape(curvatures, variances, _row_smoothness(risk, constants, curvatures, basis))
+    smoothness = _global_row_smoothness(constants)
+    if is_quadratic(risk):
+        smoothness = min(smoothness, _quadratic_row_smoothness(risk, curvatures, basis))
+    return Landscape(curvatures, variances, smoothness)
 
 
 def _followed_flow(risk: Risk, w: Floats, least: float, first: float, end: float) -> tuple[Floats, Floats]:

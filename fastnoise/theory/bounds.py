@@ -55,7 +55,9 @@ def bound(risk: Risk, sampler: Sampler, *, fourth: bool = False) -> Bound:
             raise ValueError(f"sampler must be Streaming for a stream of unbounded rows, not {type(sampler).__name__}")
     minimizer = risk.minimize()
     g = risk.gradients(minimizer)
-    row, textbook = scheme._bounds(Premises(constants.delta, constants.delta2, constants.delta_ms, constants.delta2_ms, g))
+    row, textbook = scheme._noise_bounds(
+        Premises(constants.delta, constants.delta2, constants.delta_ms, constants.delta2_ms, g)
+    )
     exact = risk._exact_bound() if hasattr(risk, "_exact_bound") else None
     if exact is not None and hasattr(sampler, "variance_factor"):
         row = Row("stream-bound", *(sampler.variance_factor * float(value) for value in exact))
@@ -75,6 +77,8 @@ def _probes(risk: Risk, found: Bound) -> Iterator[Floats]:
     yield np.zeros_like(centre)
     # The two terms of the bound are equal at this distance.
     reach = math.sqrt(found.sigma2 / found.beta2) if found.sigma2 and found.beta2 else 1.0
+    # Much nearer than this, the probes would show only the rounding of w.
+    reach = max(reach, 1e-4 * math.sqrt(squared_norm(centre)))
     steep = aimless = rng.normal(size=centre.shape)
     for _ in range(8):
         change = risk.gradient(centre + reach * steep / np.linalg.norm(steep)) - risk.gradient(centre)

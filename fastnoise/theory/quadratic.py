@@ -39,7 +39,9 @@ class ErrorRecursion:
 
     def _rotated(self) -> Iterator[tuple[Floats, Floats]]:
         """Blocks of the vectors `a`, with the rows' weights in T."""
-        for rows in (range(self.design.n)[start : start + self.height] for start in range(0, self.design.n, self.height)):
+        for rows in (
+            range(self.design.n)[start : start + self.height] for start in range(0, self.design.n, self.height)
+        ):
             roots = np.sqrt(self.design.risk._spec.curvature * self.design.weights(rows))
             weights = part(self.weighting.rows, slice(rows.start, rows.stop)) * np.ones(len(rows))
             yield roots[:, None] * (self.design.explicit(rows) @ self.basis), weights

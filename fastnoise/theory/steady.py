@@ -51,7 +51,9 @@ def steady_state(risk: Risk, sampler: Sampler, step: float) -> SteadyState:
     if hasattr(risk, "_exact_steady_state") and (known := risk._exact_steady_state(sampler.batch_size, step)):
         return SteadyState(known[0], known[1], known[2], "exact")
     if (size := math.prod(risk.w_shape)) > MOST_WEIGHTS:
-        raise TooLargeError(f"risk has {size} weights, but steady_state takes at most {MOST_WEIGHTS}; measure it with sgd")
+        raise TooLargeError(
+            f"risk has {size} weights, but steady_state takes at most {MOST_WEIGHTS}; measure it with sgd"
+        )
     best = risk.minimize()
     curvatures, basis = positive_spectrum(risk._hessian(best))
     if not len(curvatures):
