@@ -123,6 +123,25 @@ def test_data_is_known_by_its_numbers(tmp_path, readings):
             run(matrix, name)
 
 
+def test_streams_and_their_samples(tmp_path):
+    def run(risk, name):
+        return fn.noise_sweep(
+            risk, [0, 0], batch_sizes=4, schemes=SCHEMES[0], batches=9000, path=tmp_path / name, rng=0
+        )
+
+    def stream(noise_std=0.5):
+        return fn.GaussianRegression([1, 0], np.eye(2), noise_std)
+
+    (row,) = run(stream(), "stream").rows()
+    # The gradient -2 x (x[0] + e / 2) has variances 9 and 5.
+    assert row["exact"] == pytest.approx(14 / 4) and abs(row["measured"] - row["exact"]) < 4.5 * row["error"]
+    assert run(stream(), "stream").rows() == [row]
+    assert run(stream().sample(50, rng=0), "sample") == run(stream().sample(50, rng=0), "sample")
+    for other in (stream().sample(50, rng=1), stream(0.6).sample(50, rng=0)):
+        with pytest.raises(ValueError, match="differ"):
+            run(other, "sample")
+
+
 def test_a_failing_size_is_reported_and_total_failure_raises():
     def spoiled(n):
         return fn.LinearRisk(np.where(np.arange(n)[:, None] == 15, np.nan, X[:n]), Y[:n], "logistic")

@@ -20,11 +20,13 @@ import numpy as np
 
 from .._core.types import Array
 from ..gradients.lazy import Gradients
-from ..gradients.matrix import _MappedArray, _open_mapped, is_sparse
+from ..gradients.matrix import is_sparse
+from ..risks.linear import LinearRisk
 from .stored_values import encode
 
 BLOCK_NUMBERS = 1 << 18
 DEEPEST_SETTING = 8
+RISK_FIELDS = ("X", "y", "loss", "l2", "l1", "intercept", "sample_weight", "classes", "_huber_delta")
 MODIFYING_METHODS = {"append", "clear", "extend", "insert", "pop", "remove", "setdefault", "update"}
 # Objects that hold the one being described, which end a cycle.
 Parents = tuple[int, ...]
@@ -47,6 +49,9 @@ def _contents(value: Any, parents: Parents) -> Any:
     if is_sparse(value):
         matrix = value.tocsr()
         return described([matrix.shape, matrix.data, matrix.indices, matrix.indptr], parents)
+    if type(value) is LinearRisk:
+        # Its pickle would give a memmap's name and not its numbers.
+        return described({name: getattr(value, name) for name in RISK_FIELDS}, parents)
     if isinstance(value, (set, frozenset)):
         return sorted(digest(described(item, parents)) for item in value)
     if isinstance(value, (types.FunctionType, types.MethodType, functools.partial)):
@@ -75,8 +80,6 @@ def described(value: Any, parents: Parents = ()) -> Any:
     if id(value) in parents:
         return {"$cycle": parents.index(id(value))}
     parents = (*parents, id(value))
-    if isinstance(value, _MappedArray):
-        value = _open_mapped(*value.place)
     if type(value) is list:
         return [described(item, parents) for item in value]
     if type(value) is tuple:
@@ -88,11 +91,10 @@ def described(value: Any, parents: Parents = ()) -> Any:
     if type(value) in (np.ndarray, np.memmap):
         content = digest(described(value.tolist(), parents)) if value.dtype.hasobject else _array_digest(value)
         return {"$object": ["ndarray", content]}
-    try:
+    with contextlib.suppress(TypeError):
         return encode(value)
-    except TypeError:
-        name = value.__qualname__ if isinstance(value, (type, types.FunctionType)) else type(value).__name__
-        return {"$object": [name, digest(_contents(value, parents))]}
+    name = value.__qualname__ if isinstance(value, (type, types.FunctionType)) else type(value).__name__
+    return {"$object": [name, digest(_contents(value, parents))]}
 
 
 def _instructions(code: types.CodeType) -> list[Any]:

@@ -1,5 +1,6 @@
 """For each scheme that a noise sweep knows by name: its sampler, and its noise at every batch size at once."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -58,6 +59,8 @@ def _uniform(kind: Callable[..., Sampler]) -> Callable[[Gradients, int, Design, 
 
 
 def _scaled(factor: Callable[[int, int], float], spread: float, n: int, batch_sizes: list[int]) -> Curve:
+    if not math.isfinite(spread):
+        raise ValueError("the noise overflows float64; rescale the gradients")
     return batch_sizes, [factor(n, b) * spread for b in batch_sizes]
 
 
