@@ -1,0 +1,83 @@
+"""Cuts Dask arrays into blocks of whole rows, and folds a job's results over blocks in a fixed order."""
+
+import functools
+import itertools
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import dask
+import dask.array as da
+
+from .._core.config import threads
+
+MERGED_AT_ONCE = 16
+# Where the package's messages name a row.
+_ROW_NUMBER = re.compile(r"(?<=\brow )\d+|(?<=^y\[)\d+|(?<=^sample_weight\[)\d+")
+
+
+class Part(NamedTuple):
+    """The rows from `start` to `stop`. On a worker, `build(*blocks)` gives the object that holds them."""
+
+    start: int
+    stop: int
+    build: Callable[..., Any]
+    blocks: tuple[Any, ...] = ()
+
+
+def with_known_shape(array: Any) -> Any:
+    """A Dask array or DataFrame as an array of known chunk sizes, which can take a reading to find."""
+    array = array.to_dask_array() if hasattr(array, "to_dask_array") else da.asarray(array)
+    # `compute_chunk_sizes` works in place.
+    return array.copy().compute_chunk_sizes() if any(size != size for size in array.shape) else array
+
+
+def in_whole_rows(matrix: Any, name: str) -> Any:
+    """The matrix, in chunks that span all columns and are not empty."""
+    matrix = with_known_shape(matrix)
+    if matrix.ndim != 2:
+        raise ValueError(f"{name} must be two-dimensional, not of shape {matrix.shape}")
+    if 0 in matrix.shape:
+        raise ValueError(f"{name} is empty: its shape is {matrix.shape}")
+    if matrix.dtype.kind not in "fiubO":
+        raise TypeError(f"{name} must hold real numbers, not {matrix.dtype}")
+    if matrix.numblocks[1] > 1:
+        # Joining tall columns as they are could put the whole matrix on one worker.
+        return matrix.rechunk({0: "auto", 1: -1})
+    return matrix.rechunk({0: tuple(height for height in matrix.chunks[0] if height)})
+
+
+def row_ranges(matrix: Any) -> list[tuple[int, int]]:
+    return list(itertools.pairwise(itertools.accumulate(map(int, matrix.chunks[0]), initial=0)))
+
+
+def blocks_of(array: Any) -> list[Any]:
+    blocks: list[Any] = array.to_delayed().ravel().tolist()
+    return blocks
+
+
+def _run(job: Callable[..., Any], start: int, build: Callable[..., Any], *blocks: Any) -> Any:
+    """A fault in the data is returned and not raised, so that the first is reported whichever task ends first."""
+    try:
+        # Dask runs a task on each of a worker's threads.
+        with threads(1):
+            return job(build(*blocks))
+    except (TypeError, ValueError) as error:
+        return type(error)(_ROW_NUMBER.sub(lambda row: str(start + int(row[0])), str(error)))
+
+
+def _merge(combine: Callable[[Any, Any], Any], *results: Any) -> Any:
+    faults = [result for result in results if isinstance(result, Exception)]
+    return faults[0] if faults else functools.reduce(combine, results)
+
+
+def fold(parts: Sequence[Part], job: Callable[[Any], Any], combine: Callable[[Any, Any], Any]) -> Any:
+    """Run `job` on every part and combine the results, in an order that depends only on the number of parts."""
+    run, merge = dask.delayed(_run), dask.delayed(_merge)
+    level = [run(job, part.start, part.build, *part.blocks) for part in parts]
+    while len(level) > 1:
+        level = [merge(combine, *level[i : i + MERGED_AT_ONCE]) for i in range(0, len(level), MERGED_AT_ONCE)]
+    result = level[0].compute()
+    if isinstance(result, Exception):
+        raise result
+    return result
