@@ -1,0 +1,19 @@
+from enum import IntEnum
+from typing import Self, final
+
+from .risks.linear import LinearRisk
+from .sampling.sampler import Sampler
+
+class Error(IntEnum):
+    OUT_OF_RANGE = -1
+    OUT_OF_MEMORY = -2
+
+@final
+class SamplerHandle:
+    def __new__(cls, sampler: Sampler) -> Self: ...
+    @property
+    def capacity(self) -> int: ...
+
+@final
+class LossHandle:
+    def __new__(cls, risk: LinearRisk) -> Self: ...

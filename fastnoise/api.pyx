@@ -1,0 +1,113 @@
+"""Handles through which compiled code draws batches and differentiates losses. The functions are in api.pxd."""
+
+cimport cython
+from libc.math cimport NAN
+from libc.stdint cimport int64_t, uint64_t
+from libc.stdlib cimport free, malloc
+
+from ._core.cursor cimport Cursor
+from ._core.losses cimport SLOPE
+from ._core.model cimport Model
+from ._core.parallel cimport Team, solo
+from ._core.schemes cimport Scheme
+from ._core.simd cimport MAX_LANES
+
+
+cdef enum:
+    STACK_MARGINS = 64
+
+
+@cython.final
+@cython.no_gc
+cdef class SamplerHandle:
+    """The batches of `sampler`, by number, with the seed and weights that it has now.
+
+    Nothing done to the sampler later affects the handle, and drawing from the handle does not move the sampler.
+    """
+
+    def __cinit__(self, sampler):
+        if not isinstance(sampler, Cursor):
+            raise TypeError(f"sampler must be a fastnoise sampler, not {type(sampler).__name__}")
+        cdef Scheme scheme = (<Cursor>sampler).scheme()
+        # While a scheme has readers, an update goes to a copy of it.
+        scheme.readers += 1
+        self._scheme, self._key = scheme, (<Cursor>sampler)._key
+
+    def __dealloc__(self):
+        if self._scheme is not None:
+            (<Scheme>self._scheme).readers -= 1
+
+    @property
+    def capacity(self):
+        """No batch has more rows than this."""
+        return batch_capacity(self)
+
+
+@cython.final
+cdef class LossHandle:
+    """The loss of a `LinearRisk`, with each row's target and sample weight."""
+
+    def __cinit__(self, risk):
+        model = getattr(risk, "_model", None)
+        if not isinstance(model, Model) or not ((<Model>model).targets or (<Model>model).labels):
+            raise TypeError(f"risk must be a LinearRisk whose targets are stored, not {risk!r:.80}")
+        self._model = model
+
+
+cdef int64_t batch_capacity(SamplerHandle sampler) noexcept nogil:
+    return OUT_OF_RANGE if sampler is None else (<Scheme>sampler._scheme).capacity
+
+
+cdef int64_t fill_batch(SamplerHandle sampler, int64_t t, int64_t* rows, double* corrections) noexcept nogil:
+    cdef Team team = solo()
+    if sampler is None or not 0 <= t < (<Scheme>sampler._scheme).limit:
+        return OUT_OF_RANGE
+    cdef int64_t size = (<Scheme>sampler._scheme).fill(sampler._key, t, 1, rows, &team)
+    if team.failure:
+        return OUT_OF_MEMORY
+    if corrections:
+        (<Scheme>sampler._scheme).correct(rows, size, corrections)
+    return size
+
+
+cdef int64_t margin_count(LossHandle loss) noexcept nogil:
+    return OUT_OF_RANGE if loss is None else (<Model>loss._model).classes
+
+
+cdef double loss_derivative(LossHandle loss, int64_t row, double margin) noexcept nogil:
+    if margin_count(loss) != 1 or loss_derivatives(loss, row, &margin, &margin) < 0:
+        return NAN
+    return margin
+
+
+cdef int64_t loss_derivatives(LossHandle loss, int64_t row, const double* margins, double* out) noexcept nogil:
+    if loss is None:
+        return OUT_OF_RANGE
+    return differentiate(<Model>loss._model, row, margins, out)
+
+
+cdef inline int64_t differentiate(Model model, int64_t row, const double* margins, double* out) noexcept nogil:
+    """The formulas work on whole vectors of rows, so the row is put in every lane."""
+    cdef double[MAX_LANES] targets
+    cdef double[STACK_MARGINS * MAX_LANES] stack
+    cdef double* lanes = stack
+    cdef int64_t k, lane
+    if <uint64_t>row >= <uint64_t>model.rows.n:
+        return OUT_OF_RANGE
+    if model.classes > STACK_MARGINS:
+        lanes = <double*>malloc(model.classes * MAX_LANES * sizeof(double))
+        if not lanes:
+            return OUT_OF_MEMORY
+    cdef double target = model.labels[row] if model.labels else model.targets[row]
+    cdef double weight = model.sample_weights[row] if model.sample_weights else 1
+    for lane in range(MAX_LANES):
+        targets[lane] = target
+    for k in range(model.classes):
+        for lane in range(MAX_LANES):
+            lanes[k * MAX_LANES + lane] = margins[k]
+    model.loss.evaluate(SLOPE, targets, lanes, MAX_LANES, 1)
+    for k in range(model.classes):
+        out[k] = weight * lanes[k * MAX_LANES]
+    if lanes != stack:
+        free(lanes)
+    return 0

@@ -1,0 +1,8 @@
+"""What a Cython build needs to use `fastnoise/api.pxd`."""
+
+from pathlib import Path
+
+
+def get_include() -> str:
+    """The folder to give `cythonize` as `include_path`, so that `cimport fastnoise.api` works in any install."""
+    return str(Path(__file__).absolute().parents[2])
