@@ -48,9 +48,9 @@ cdef class LossHandle:
     """The loss of a `LinearRisk`, with each row's target and sample weight."""
 
     def __cinit__(self, risk):
-        model = getattr(risk, "_model", None)
-        if not isinstance(model, Model) or not ((<Model>model).targets or (<Model>model).labels):
-            raise TypeError(f"risk must be a LinearRisk whose targets are stored, not {risk!r:.80}")
+        cdef Model model = risk._model if isinstance(getattr(risk, "_model", None), Model) else None
+        if model is None or not (model.targets or model.labels) or model.rows.n != risk.n:
+            raise TypeError(f"risk must be a LinearRisk with all its targets in memory, not {risk!r:.80}")
         self._model = model
 
 

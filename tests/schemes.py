@@ -31,6 +31,7 @@ SMALL = {
 LARGE = {
     "half-words": lambda rng: fn.WithReplacement(2**24 - 2**15, 1001, rng=rng),
     "whole-words": lambda rng: fn.WithReplacement(2**64 // 3 + 1, 33, rng=rng),
+    "stream": lambda rng: fn.Streaming(50, rng=rng),
     "bitmap": lambda rng: fn.WithoutReplacement(5000, 500, rng=rng),
     "filter": lambda rng: fn.WithoutReplacement(10**6, 3000, rng=rng),
     "fisher-yates": lambda rng: fn.WithoutReplacement(100_000, 30_001, rng=rng),

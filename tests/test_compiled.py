@@ -205,6 +205,7 @@ def test_bad_input_is_refused():
         ("not finite", lambda: api.loss_derivatives(softmax, 0, np.full(3, np.nan), values[:3])),
         ("sampler must be", lambda: api.SamplerHandle(None)),
         ("risk must be", lambda: api.LossHandle("logistic")),
+        ("targets in memory", lambda: api.LossHandle(fn.GaussianRegression([1.0], 1.0, 0.1).sample(5, rng=0))),
     ]:
         with pytest.raises((ValueError, TypeError), match=message):
             call()

@@ -4,9 +4,10 @@ Pass a handle to a jitted function as an argument. It is borrowed for that call,
 jitclass or a typed container. Unlike in Cython, buffers are checked and failures raise.
 """
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
-import llvmlite.binding
+import llvmlite.binding  # type: ignore[import-untyped]
 from numba import njit, types
 from numba.extending import NativeValue, get_cython_function_address, models, register_model, typeof_impl, unbox
 
@@ -23,6 +24,7 @@ __all__ = [
     "margin_count",
 ]
 
+_Function = TypeVar("_Function")
 _OUT_OF_RANGE, _OUT_OF_MEMORY = int(Error.OUT_OF_RANGE), int(Error.OUT_OF_MEMORY)
 
 
@@ -44,6 +46,10 @@ def _linked(name: str, signature: Any) -> Any:
     return types.ExternalFunction(symbol, signature)
 
 
+def _compiled(signature: Any) -> Callable[[_Function], _Function]:
+    return cast(Callable[[_Function], _Function], njit(signature, nogil=True))
+
+
 _INT, _INTS, _REALS = types.int64, types.CPointer(types.int64), types.CPointer(types.float64)
 _batch_capacity = _linked("batch_capacity", _INT(_SAMPLER))
 _fill_batch = _linked("fill_batch", _INT(_SAMPLER, _INT, _INTS, _REALS))
@@ -55,13 +61,13 @@ _loss_derivatives = _linked("loss_derivatives", _INT(_LOSS, _INT, _REALS, _REALS
 _ROWS, _VALUES = types.int64[::1], types.float64[::1]
 
 
-@njit(_INT(_SAMPLER), nogil=True)
+@_compiled(_INT(_SAMPLER))
 def batch_capacity(sampler: SamplerHandle) -> int:
     """No batch has more rows than this."""
     return int(_batch_capacity(sampler))
 
 
-@njit(_INT(_SAMPLER, _INT, _ROWS, _VALUES), nogil=True)
+@_compiled(_INT(_SAMPLER, _INT, _ROWS, _VALUES))
 def fill_batch(sampler: SamplerHandle, t: int, rows: Indices, corrections: Floats) -> int:
     """Write batch `t` and its corrections to the start of the two arrays, and return its size."""
     if min(len(rows), len(corrections)) < _batch_capacity(sampler):
@@ -74,13 +80,13 @@ def fill_batch(sampler: SamplerHandle, t: int, rows: Indices, corrections: Float
     return size
 
 
-@njit(_INT(_LOSS), nogil=True)
+@_compiled(_INT(_LOSS))
 def margin_count(loss: LossHandle) -> int:
     """The number of margins that a row has: 1, or for softmax the number of classes."""
     return int(_margin_count(loss))
 
 
-@njit(types.float64(_LOSS, _INT, types.float64), nogil=True)
+@_compiled(types.float64(_LOSS, _INT, types.float64))
 def loss_derivative(loss: LossHandle, row: int, margin: float) -> float:
     """The row's weighted loss, differentiated in its margin, as `risk.derivatives` gives it."""
     derivative: float = _loss_derivative(loss, row, margin)
@@ -91,7 +97,7 @@ def loss_derivative(loss: LossHandle, row: int, margin: float) -> float:
     return derivative
 
 
-@njit(types.void(_LOSS, _INT, _VALUES, _VALUES), nogil=True)
+@_compiled(types.void(_LOSS, _INT, _VALUES, _VALUES))
 def loss_derivatives(loss: LossHandle, row: int, margins: Floats, out: Floats) -> None:
     """The same for all of a row's margins, which serves softmax too. `out` may be `margins`."""
     if not len(margins) == len(out) == _margin_count(loss):
