@@ -2,7 +2,7 @@
 
 cimport cython
 from libc.math cimport NAN
-from libc.stdint cimport int64_t, uint64_t
+from libc.stdint cimport int64_t
 from libc.stdlib cimport free, malloc
 
 from ._core.cursor cimport Cursor
@@ -74,14 +74,27 @@ cdef int64_t margin_count(LossHandle loss) noexcept nogil:
     return OUT_OF_RANGE if loss is None else (<Model>loss._model).classes
 
 
+cdef inline double target_of(Model model, int64_t row) noexcept nogil:
+    return model.labels[row] if model.labels else model.targets[row]
+
+
+cdef inline double weight_of(Model model, int64_t row) noexcept nogil:
+    return model.sample_weights[row] if model.sample_weights else 1
+
+
+cdef inline bint has_row(LossHandle loss, int64_t row) noexcept nogil:
+    return loss is not None and 0 <= row < (<Model>loss._model).rows.n
+
+
 cdef double loss_derivative(LossHandle loss, int64_t row, double margin) noexcept nogil:
-    if margin_count(loss) != 1 or loss_derivatives(loss, row, &margin, &margin) < 0:
+    if not has_row(loss, row) or margin_count(loss) != 1:
         return NAN
-    return margin
+    cdef double slope = (<Model>loss._model).loss.slope(margin, target_of(<Model>loss._model, row))
+    return weight_of(<Model>loss._model, row) * slope
 
 
 cdef int64_t loss_derivatives(LossHandle loss, int64_t row, const double* margins, double* out) noexcept nogil:
-    if loss is None:
+    if not has_row(loss, row):
         return OUT_OF_RANGE
     return differentiate(<Model>loss._model, row, margins, out)
 
@@ -92,22 +105,18 @@ cdef inline int64_t differentiate(Model model, int64_t row, const double* margin
     cdef double[STACK_MARGINS * MAX_LANES] stack
     cdef double* lanes = stack
     cdef int64_t k, lane
-    if <uint64_t>row >= <uint64_t>model.rows.n:
-        return OUT_OF_RANGE
     if model.classes > STACK_MARGINS:
         lanes = <double*>malloc(model.classes * MAX_LANES * sizeof(double))
         if not lanes:
             return OUT_OF_MEMORY
-    cdef double target = model.labels[row] if model.labels else model.targets[row]
-    cdef double weight = model.sample_weights[row] if model.sample_weights else 1
     for lane in range(MAX_LANES):
-        targets[lane] = target
+        targets[lane] = target_of(model, row)
     for k in range(model.classes):
         for lane in range(MAX_LANES):
             lanes[k * MAX_LANES + lane] = margins[k]
     model.loss.evaluate(SLOPE, targets, lanes, MAX_LANES, 1)
     for k in range(model.classes):
-        out[k] = weight * lanes[k * MAX_LANES]
+        out[k] = weight_of(model, row) * lanes[k * MAX_LANES]
     if lanes != stack:
         free(lanes)
     return 0

@@ -184,7 +184,7 @@ def test_derivatives_match_explicit_gradients(loss, classes):
         api.loss_derivatives(handle, row, values, values)
     assert_close(derivatives, expected)
     if loss != "softmax":
-        assert [api.loss_derivative(handle, row, margins[0]) for row in range(70)] == derivatives[:, 0].tolist()
+        assert_close([api.loss_derivative(handle, row, margins[0]) for row in range(70)], expected[:, 0])
 
 
 def test_bad_input_is_refused():
