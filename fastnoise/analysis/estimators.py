@@ -11,7 +11,7 @@ import numpy as np
 from .._core.arguments import as_integer, as_real
 from .._core.resources import require_memory
 from .._core.results import Result
-from .._core.types import ArrayLike, Floats
+from .._core.types import ArrayLike, Floats, Indices
 from ..gradients.cloud import squared_norm
 from ..gradients.lazy import BLOCK_NUMBERS, Gradients, as_gradients, blocks
 from ..gradients.statistics import Moments, _is_chunked, measure
@@ -59,6 +59,14 @@ def _student(degrees: float, level: float) -> float:
     return float(stdtrit(degrees, (1 + level) / 2))
 
 
+def _measure(g: Gradients, rows: Indices) -> Moments:
+    try:
+        return measure(g, rows)
+    except ValueError:
+        # An earlier row may be bad too.
+        g._blame(None)
+
+
 def _group_moments(chunks: Iterable[Gradients | ArrayLike]) -> list[Moments]:
     """The moments of random groups of rows, which do not depend on how the rows are cut into chunks."""
     groups: dict[int, Moments] = {}
@@ -78,7 +86,7 @@ def _group_moments(chunks: Iterable[Gradients | ArrayLike]) -> list[Moments]:
                 counted = seen + np.arange(len(rows))
                 homes = np.where(counted < GROUPS, counted, rng.random(len(rows)) * GROUPS).astype(np.int8)
                 for home in np.unique(homes).tolist():
-                    found = measure(g, place.start + np.flatnonzero(homes == home))
+                    found = _measure(g, place.start + np.flatnonzero(homes == home))
                     groups[home] = replace(groups[home] + found if home in groups else found, _parts=None)
                 seen += len(rows)
         except (TypeError, ValueError) as error:

@@ -98,6 +98,7 @@ class Hessian:
 
     def __init__(self, design: Design, curvatures: Callable[[range], Floats], ridge: Floats) -> None:
         self.design, self.curvatures, self.ridge = design, functools.lru_cache(1)(curvatures), ridge
+        self.rank = 0  # as far as `solve` saw it
 
     def _blocks(self) -> Iterator[tuple[range, Floats]]:
         return ((rows, self.curvatures(rows)) for rows in self.design.blocks(self.design.classes))
@@ -151,16 +152,16 @@ class Hessian:
             from scipy.sparse.linalg import LinearOperator, cg
 
             operator = LinearOperator((len(used),) * 2, scaled_product, dtype=float)
-            scaled = cg(operator, units * b[used], rtol=accuracy, maxiter=1000)[0]
+            scaled, self.rank = cg(operator, units * b[used], rtol=accuracy, maxiter=1000)[0], len(used)
         else:
-            scaled = _solve_directly(
+            scaled, self.rank = _solve_directly(
                 matrix[np.ix_(used, used)] * units * units[:, None], scaled_product, units * b[used]
             )
         solution[used] = units * scaled
         return solution
 
 
-def _solve_directly(matrix: Floats, product: Callable[[Floats], Floats], b: Floats) -> Floats:
+def _solve_directly(matrix: Floats, product: Callable[[Floats], Floats], b: Floats) -> tuple[Floats, int]:
     values, vectors = np.linalg.eigh(matrix)
     blurred = values < BLURRED
     if blurred.any():
@@ -172,8 +173,7 @@ def _solve_directly(matrix: Floats, product: Callable[[Floats], Floats], b: Floa
         values[blurred], turn = np.linalg.eigh(products @ basis)
         vectors[:, blurred] = basis @ turn
     kept = values > NULL
-    solution: Floats = vectors[:, kept] @ (b @ vectors[:, kept] / values[kept])
-    return solution
+    return vectors[:, kept] @ (b @ vectors[:, kept] / values[kept]), int(kept.sum())
 
 
 def hessian(risk: LinearRisk, w: Floats) -> Floats:

@@ -7,7 +7,7 @@ multipliers: each round minimises a smooth risk, and the multipliers then move u
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -110,6 +110,8 @@ class Solver:
         self.columns = np.tile(np.sqrt(squares), design.classes)
         if not np.isfinite(self.columns).all():
             raise ValueError("the squares of X overflow float64; rescale it")
+        if not risk._penalised and self.loss.gradient(self.w)[self.columns < 1e-140].any():
+            raise ValueError("the squares of a column of X underflow float64; rescale it")
         self.lasso = None
         if risk.l1:
             stiffness = np.where(self.columns > 0, self.columns**2, 1) * self.slope**2 / self.scale
@@ -159,26 +161,26 @@ class Solver:
 
     def is_rounding(self, gradient: Floats, hessian: Hessian) -> bool:
         """Whether rounding the margins and the sums explains all of the gradient."""
-        curvature = np.sqrt(hessian.diagonal())
-        noise = curvature * (np.abs(self.w) @ curvature) + self.columns * self.slope
+        design, curvature = self.design, np.sqrt(hessian.diagonal())
+        squares = sum(
+            design.squares(self.risk.derivatives(self.w, rows).reshape(len(rows), -1) ** 2, rows)
+            for rows in design.blocks(design.classes)
+        )
+        noise = curvature * (np.abs(self.w) @ curvature) + np.sqrt(squares)
         return bool((np.abs(gradient) <= 16 * EPSILON * noise).all())
 
     def refuse_separable(self, step: Floats) -> None:
-        separable = is_separable(self.design, [self.w, step])
+        separable = self.may_escape and is_separable(self.design, [self.w, step])
         if separable is not False:
             raise ConvergenceError(
                 f"the risk {'has' if separable else 'seems to have'} no minimiser: it keeps falling as w grows, "
                 "because some direction separates all or part of the rows; add a penalty, such as l2=1e-6"
             )
-
-    def give_up(self) -> NoReturn:
-        raise ConvergenceError(
-            f"minimize did not converge within max_iter={self.max_iter} steps; raise max_iter or tol, or add to l2"
-        )
+        self.may_escape = False
 
     def descend(self, tol: float) -> None:
         """Newton's method, until a step promises to lower the risk by less than tol² of its scale."""
-        best, stalls, unproven = math.inf, 0, self.may_escape
+        best, stalls, rank = math.inf, 0, 0
         while self.iterations < self.max_iter:
             self.iterations += 1
             gradient, hessian = self.gradient(self.w), self.hessian()
@@ -186,25 +188,28 @@ class Solver:
             descent = -float(gradient @ step)
             if not math.isfinite(descent):
                 raise ValueError("the risk's curvature overflows float64; rescale X or y")
-            if descent <= 0:
-                return
-            remaining = math.sqrt(descent / self.scale)
+            remaining = math.sqrt(abs(descent) / self.scale)
             stalls, best = (0, remaining) if remaining < best / 2 else (stalls + 1, best)
+            stuck = stalls >= 3 and self.is_rounding(gradient, hessian)
             done = remaining <= tol and self.damping <= 1e-6
-            # If no margin moves by 1, the step proves that a minimiser exists: its slopes balance the rows.
-            if self.may_escape and (done or remaining < 1e-5) and self.largest_move(step) > 0.5:
-                if unproven:
+            if self.risk._spec.escape and (done or stuck or remaining < 1e-5):
+                # On an exponential tail, a step that gains nothing can still be long. If it moves no margin by 1,
+                # it proves that a minimiser exists, provided that no direction has lost all its curvature.
+                move = self.largest_move(step)
+                if move > 0.5 or hessian.rank < rank:
                     self.refuse_separable(step)
-                done = unproven = False
-            if stalls >= 3 and self.is_rounding(gradient, hessian):
+                done = done and move <= min(math.sqrt(tol), 0.5)
+            if stuck or not descent:
                 return
-            length = self.step_length(step, descent)
-            self.w = self.w + length * step
+            length = self.step_length(step, descent) if descent > 0 else 0.0
+            self.w, rank = self.w + length * step, max(rank, hessian.rank)
             if done:
                 return
             if self.damping:
                 self.damping = min(max(self.damping * (0.03 if length > 0.5 else 1 if length > 0.1 else 5), 1e-24), 1)
-        self.give_up()
+        raise ConvergenceError(
+            f"minimize did not converge within max_iter={self.max_iter} steps; raise max_iter or tol, or add to l2"
+        )
 
     def run(self) -> Floats:
         tol = self.tol if not (self.lasso or self.risk._spec.jump) else max(self.tol, 1e-3)

@@ -55,12 +55,18 @@ def is_separable(design: Design, guesses: list[Floats]) -> bool | None:
     """Whether an unpenalised risk has no minimiser; None if that could not be decided in time."""
     entries = design.n * (design.risk._model.rows.entries_per_row + 1)
     require_memory(6.0 * entries * design.classes, "testing whether the risk has a minimiser")
-    A = _conditions(design, sparse.csr_array(design.explicit(range(design.n))))
+    X = sparse.csr_array(design.explicit(range(design.n)))
+    A = _conditions(design, X)
     # A column with one sign only, such as a rare word that one class never uses, is the common case.
     if ((A.min(axis=0).toarray() < 0) != (A.max(axis=0).toarray() > 0)).any():
         return True
     if any(_escapes(A, guess) for guess in guesses):
         return True
+    if design.risk.intercept:
+        # The intercept absorbs the columns' offsets, which would swamp the solver's tolerances.
+        offsets = np.maximum(X.min(axis=0).toarray(), 0) + np.minimum(X.max(axis=0).toarray(), 0)
+        offsets = sparse.csr_array(np.append(offsets.ravel()[:-1], 0)[None])
+        A = _conditions(design, X - sparse.csr_array(np.ones((design.n, 1))) @ offsets)
     sizes = abs(A).max(axis=0).toarray().ravel()
     A = A @ sparse.diags_array(1 / np.where(sizes > 0, sizes, 1))
     found = milp(

@@ -1,0 +1,197 @@
+"""`minimize` against optimality conditions, linear programs and scikit-learn."""
+
+import numpy as np
+import pytest
+from scipy import optimize, sparse
+from sklearn.svm import SVC
+
+import fastnoise as fn
+from fastnoise.risks import curvature
+from fastnoise.risks.minimization import ConvergenceError
+
+from .reference import LAYOUTS, LOSSES, assert_close, explicit_gradients, problem
+
+SMOOTH = [loss for loss in LOSSES if loss not in ("hinge", "perceptron")]
+PENALTIES = [{}, {"l2": 0.01}, {"l1": 0.02}, {"l1": 0.02, "l2": 0.01}]
+
+
+def assert_optimal(X, y, w, loss, *, l2=0.0, l1=0.0, intercept=False, sample_weight=None, tolerance=1e-8):
+    """Some choice of subgradients at the kinks averages to 0, by explicit NumPy gradients."""
+    X = X.toarray() if sparse.issparse(X) else X
+    weights = np.ones(len(y)) if sample_weight is None else sample_weight / np.mean(sample_weight)
+    options = {"intercept": intercept, "sample_weight": sample_weight}
+    penalised = np.broadcast_to(np.arange(w.shape[-1]) < X.shape[1], w.shape).ravel()
+    q = explicit_gradients(X, y, w, loss, **options)
+    sizes = np.abs(explicit_gradients(X, y, 0 * w, loss, **options)).mean(0) + 1e-300
+    free = np.eye(w.size)[penalised & (w.ravel() == 0)]
+    choices, offset = 2 * l1 * free, -l1 * free.sum(0)
+    if loss == "hinge":
+        signed = np.where(y == y.max(), 1, -1)[:, None] * (np.column_stack([X, np.ones(len(X))]) if intercept else X)
+        on_kink = np.abs(signed @ w - 1) < 1e-7
+        q[on_kink] = 0
+        choices = np.vstack([choices, -(signed * weights[:, None])[on_kink] / len(y)])
+    gradient = (q.mean(0) + penalised * (2 * l2 * w + l1 * np.sign(w)).ravel() + offset) / sizes
+    if choices.any():
+        gradient = optimize.lsq_linear((choices / sizes).T, -gradient, (0, 1), method="bvls", tol=1e-15).fun
+    assert np.abs(gradient).max() < tolerance
+
+
+@pytest.mark.parametrize("penalty", PENALTIES, ids=str)
+@pytest.mark.parametrize("loss", [*SMOOTH, "hinge"])
+@pytest.mark.parametrize("extras", [False, True])
+def test_optimality_on_unscaled_columns(loss, penalty, extras):
+    X, y, _ = problem(loss, 150, 6)
+    X *= 10.0 ** np.arange(-2, 4)
+    options = {**penalty, "intercept": True, "sample_weight": np.arange(150) % 4} if extras else penalty
+    w = fn.LinearRisk(X, y, loss, **options).minimize()
+    assert_optimal(X, y, w, loss, **options, tolerance=1e-8 if "l1" in penalty or loss == "hinge" else 1e-13)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("loss", ["softmax", "hinge"])
+def test_every_layout(loss, layout):
+    X, y, _ = problem(loss, 100, 5)
+    w = fn.LinearRisk(LAYOUTS[layout](X), y, loss, l2=0.01, intercept=True).minimize()
+    assert_optimal(X, y, w, loss, l2=0.01, intercept=True)
+
+
+@pytest.mark.parametrize("penalty", PENALTIES[1:], ids=str)
+@pytest.mark.parametrize("loss", ["quadratic", "poisson", "hinge", "softmax"])
+@pytest.mark.parametrize("direct", [False, True])
+def test_more_columns_than_rows(loss, penalty, direct, monkeypatch):
+    monkeypatch.setattr(curvature, "DIRECT_SIZE", 1000 * direct)
+    X, y, _ = problem(loss, 24, 40, density=0.2)
+    w = fn.LinearRisk(sparse.csr_array(X), y, loss, intercept=True, **penalty).minimize()
+    assert_optimal(X, y, w, loss, intercept=True, **penalty)
+
+
+def test_a_hundred_thousand_sparse_columns():
+    rng = np.random.default_rng(0)
+    X = sparse.csr_array((rng.normal(size=9000), (np.arange(9000) // 30, rng.integers(100_000, size=9000))))
+    y = rng.normal(size=300)
+    exact = X.T @ np.linalg.solve((X @ X.T).toarray() + 300 * 0.01 * np.eye(300), y)
+    assert_close(fn.LinearRisk(X, y, "quadratic", l2=0.01).minimize(), exact, 1e-10)
+
+
+@pytest.mark.parametrize("loss", ["hinge", "logistic", "softmax"])
+def test_rows_are_taken_in_blocks(loss, monkeypatch):
+    X, y, _ = problem(loss, 100, 3)
+    monkeypatch.setattr(curvature, "BLOCK_NUMBERS", 30)
+    options = {"intercept": True, "sample_weight": np.arange(100) % 3}
+    assert_optimal(X, y, fn.LinearRisk(X, y, loss, **options).minimize(), loss, **options)
+
+
+def test_hinge_matches_libsvm_and_a_linear_program():
+    X, y, _ = problem("hinge", 80, 4)
+    y = X[:, 0] + y > 0.5
+    fitted = SVC(kernel="linear", C=1 / (2 * 0.01 * 80), tol=1e-10).fit(X, y)
+    w = fn.LinearRisk(X, y, "hinge", l2=0.01, intercept=True).minimize()
+    np.testing.assert_allclose(w[:-1], fitted.coef_[0], atol=1e-5)
+    dual = optimize.linprog(-np.ones(80) / 80, A_eq=X.T * (2 * y - 1), b_eq=np.zeros(4), bounds=(0, 1))
+    risk = fn.LinearRisk(X, y, "hinge")
+    assert risk.value(risk.minimize()) == pytest.approx(-dual.fun, rel=1e-10)
+
+
+@pytest.mark.parametrize("loss", [*SMOOTH, "hinge"])
+@pytest.mark.parametrize("penalty", PENALTIES, ids=str)
+def test_a_timestamp_column_changes_only_the_intercept(loss, penalty):
+    X, y, _ = problem(loss, 120, 3)
+    X = np.round(X * 64) / 64
+    near, far = (fn.LinearRisk(X + np.array([t, 0, 0]), y, loss, intercept=True, **penalty) for t in (0, 1.7e9))
+    w, v = near.minimize(), far.minimize()
+    assert far.value(v) == pytest.approx(near.value(w), abs=1e-6)
+    if loss != "hinge" and (loss != "softmax" or "l1" not in penalty):
+        np.testing.assert_allclose(v[..., :-1], w[..., :-1], atol=1e-5)
+
+
+@pytest.mark.parametrize("loss", [*SMOOTH, "hinge"])
+def test_dependent_constant_and_empty_columns(loss):
+    X, y, _ = problem(loss, 100, 3)
+    full = fn.LinearRisk(X, y, loss, intercept=True)
+    padded = np.column_stack([X, X[:, 0] - 3 * X[:, 1], np.full(100, 7), np.zeros(100)])
+    deficient = fn.LinearRisk(padded, y, loss, intercept=True)
+    w = deficient.minimize()
+    assert deficient.value(w) == pytest.approx(full.value(full.minimize()), rel=1e-10)
+    assert np.abs(w).max() < 100
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1e30])
+@pytest.mark.parametrize("loss", ["quadratic", "poisson"])
+def test_targets_of_any_size(loss, scale):
+    X, y, _ = problem(loss, 50, 3)
+    w, scaled = (fn.LinearRisk(X, y * s, loss, intercept=True).minimize() for s in (1, scale))
+    assert_close(scaled, w * scale if loss == "quadratic" else w + np.log(scale) * np.eye(4)[3])
+
+
+def test_known_minimisers():
+    X, y = [[1, 0], [0, 1], [1, 1], [1, -1]], np.array([1, 2, 0, -1])
+    assert_close(fn.LinearRisk(X, y, "quadratic", l2=0.5).minimize(), [0, 0.6], 1e-15)
+    assert fn.LinearRisk(X, y, "quadratic", l1=10).minimize().tolist() == [0, 0]
+    assert fn.LinearRisk(X, y > 0, "perceptron", intercept=True).minimize().tolist() == [0, 0, 0]
+
+
+def separable_cases():
+    X, y, _ = problem("logistic", 200, 3, density=1)
+    rare = ((y == 1) & (np.arange(200) < 10)).astype(float)
+    hidden = np.column_stack([X, X[:, 0] + rare])
+    yield X, X @ [1, 2, 3] > 0, "logistic", {}
+    yield np.column_stack([X, rare]), y, "logistic", {}
+    yield hidden, y, "logistic", {"intercept": True}
+    yield hidden + np.array([1e9, 0, 0, 0]), y, "logistic", {"intercept": True}
+    yield hidden, 1 - y, "poisson", {}
+    yield X, np.where(X[:, 0] > 1, 2, y), "softmax", {"intercept": True}
+    yield X, y, "logistic", {"sample_weight": (X[:, 0] > 0) == y}
+    yield X, y, "logistic", {"sample_weight": y, "l2": 1, "intercept": True}
+    yield X, y, "softmax", {"classes": [0, 1, 2], "l1": 1, "intercept": True}
+    yield X, 0 * y, "poisson", {"l2": 1, "intercept": True}
+
+
+@pytest.mark.parametrize(("X", "y", "loss", "options"), separable_cases())
+@pytest.mark.parametrize("tol", [1e-10, 1e-2])
+def test_a_missing_minimiser_is_an_error(X, y, loss, options, tol):
+    with pytest.raises(ConvergenceError, match="has no minimiser"):
+        fn.LinearRisk(X, y, loss, **options).minimize(tol=tol)
+
+
+def test_distant_minimisers_are_found():
+    X, y, _ = problem("logistic", 100, 2, density=1)
+    separable = fn.LinearRisk(X, X[:, 0] > 0, "logistic", l2=1e-30)
+    w = separable.minimize()
+    assert_close(separable.gradient(w) - 2e-30 * w, -2e-30 * w, 1e-6)
+    # One row is so far on its right side that it outweighs the others' curvature for dozens of steps.
+    w = fn.LinearRisk(X, y, "logistic").minimize()
+    outlier = fn.LinearRisk(np.vstack([X, 1e12 * w]), [*y, 1], "logistic")
+    assert_close(outlier.minimize(), w)
+
+
+def test_failures_are_errors():
+    X, y, _ = problem("logistic", 50, 3)
+    risk = fn.LinearRisk(X, y, "logistic")
+    with pytest.raises(ConvergenceError, match="max_iter=1 "):
+        risk.minimize(max_iter=1)
+    with pytest.raises(ValueError, match="tol must be"):
+        risk.minimize(tol=0)
+    with pytest.raises(ValueError, match="overflow"):
+        fn.LinearRisk(X * 1e200, y, "logistic").minimize()
+    with pytest.raises(ValueError, match="underflow"):
+        fn.LinearRisk(X * [1, 1, 1e-200], y, "logistic").minimize()
+    X[7, 2] = np.nan
+    with pytest.raises(ValueError, match="NaN in row 7, column 2"):
+        risk.minimize()
+
+
+@pytest.mark.parametrize("loss", ["logistic", "hinge"])
+def test_generated_rows(loss):
+    risk = fn.GaussianClassification([1.0, -2.0, 0.5], np.eye(3), loss=loss, l2=0.01).sample(400, rng=0)
+    X, y = fn._core.passes.copy_of_rows(risk._model, None)
+    assert_optimal(X, y, risk.minimize(), loss, l2=0.01)
+
+
+@pytest.mark.parametrize("loss", SMOOTH)
+@pytest.mark.parametrize("layout", ["c", "csr"])
+def test_the_hessian_is_the_derivative_of_the_gradient(loss, layout):
+    X, y, w = problem(loss, 40, 4, intercept=True)
+    risk = fn.LinearRisk(LAYOUTS[layout](X), y, loss, l2=0.1, intercept=True, sample_weight=np.arange(40) % 3)
+    steps = 1e-6 * np.eye(w.size)
+    numerical = [(risk.gradient(w.ravel() + step) - risk.gradient(w.ravel() - step)) / 2e-6 for step in steps]
+    assert_close(risk._hessian(w), np.array(numerical), 1e-7)
