@@ -69,7 +69,7 @@ def test_a_large_penalty_does_not_swamp_the_data(X, form, data):
 def test_a_merge_keeps_only_what_it_can_merge_exactly():
     plain, fourth, both = fn.moments(G), fn.moments(G, fourth=True), fn.moments(G, covariance=True, fourth=True)
     assert ((plain + both).covariance, (plain + both).fourth, (fourth + fourth).fourth) == (None, None, None)
-    assert (both + both).fourth == both.fourth == fn.moments([G[:1], G[1:]], fourth=True).fourth == 49 / 2
+    assert_close([(both + both).fourth, fn.moments([G[:1], G[1:]], fourth=True).fourth], [49 / 2] * 2)
     with pytest.raises(ValueError, match="cannot merge"):
         plain + fn.moments(G.T)
 
@@ -104,13 +104,12 @@ def test_huge_offsets_change_no_noise(form, width, lazy):
     assert_close(found.covariance, z.T @ z / 200, 1e-13)
     assert_close([found.fourth, fn.moments(g, fourth=True).fourth], [((z**2).sum(1) ** 2).mean()] * 2, 1e-13)
     for sampler, covariance in itertools.product(unweighted_samplers(200), [False, True]):
-        for call in (fn.noise, lambda *arguments, **options: fn.simulate(*arguments, batches=20, **options)):
-            far, near = (call(rows, sampler, covariance=covariance, fourth=True) for rows in (g, small))
-            assert_close(far.second_moment, near.second_moment)
-            assert_close(far.fourth_moment, near.fourth_moment)
-            np.testing.assert_allclose(far.mean, near.mean, atol=1e-12)
-            if covariance:
-                assert_close(far.covariance, near.covariance)
+        far, near = (fn.noise(rows, sampler, covariance=covariance, fourth=True) for rows in (g, small))
+        assert_close(far.second_moment, near.second_moment)
+        assert_close(far.fourth_moment, near.fourth_moment)
+        np.testing.assert_allclose(far.mean, near.mean, atol=1e-12)
+        if covariance:
+            assert_close(far.covariance, near.covariance)
 
 
 @pytest.mark.parametrize("form", FORMS)

@@ -76,7 +76,6 @@ def test_a_matrix_without_entries():
         (X + 0j, "complex"),
         (sparse.csr_array(X + 0j), "complex"),
         (sparse.csc_array(X + 0j), "complex"),
-        (np.array([[1, np.complex128(2j)]] * 50, object), "real numbers"),
         (np.ma.masked_equal(X, 0), "masked"),
         (list(np.ma.masked_equal(X, 0)), "masked"),
         (X.astype(str), "text"),

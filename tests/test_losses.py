@@ -89,7 +89,7 @@ LABELS = {
     "list of text": lambda y: [("ham", "spam")[label] for label in y],
     "bytes": lambda y: np.array([b"ham", b"spam"])[y],
     "objects": lambda y: np.array(["ham", "spam"], object)[y],
-    "list of bytes": lambda y: np.array([b"ham", b"spam"], object)[y],
+    "objects of bytes": lambda y: np.array([b"ham", b"spam"], object)[y],
     "variable-width text": lambda y: np.array(["ham", "spam"], "T")[y],
     "series": lambda y: pd.Series(np.array(["ham", "spam"])[y], index=np.arange(len(y))[::-1]),
     "categorical": lambda y: pd.Categorical.from_codes(y, ["ham", "spam"]),

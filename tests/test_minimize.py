@@ -132,6 +132,7 @@ def test_known_minimisers():
 
 def separable_cases():
     X, y, _ = problem("logistic", 200, 3, density=1)
+    X = np.round(X * 64) / 64
     rare = ((y == 1) & (np.arange(200) < 10)).astype(float)
     hidden = np.column_stack([X, X[:, 0] + rare])
     yield X, X @ [1, 2, 3] > 0, "logistic", {}

@@ -85,6 +85,12 @@ class Cloud(NamedTuple):
             total = sum(weighted_total(piece.squares() ** 2, piece.weight) for _, piece in pieces)
         return self.g._finite(float(total), self.rows)
 
+    def _moved(self, step: Floats) -> Cloud:
+        """Every vector plus `step`. A large shift would round the step, so the offset takes it where it can."""
+        if self.offset is not None and isinstance(self.share, float) and self.share:
+            return self._replace(offset=self.offset + step / self.share)
+        return self._replace(shift=-step if self.shift is None else self.shift - step)
+
     def along(self, direction: Floats, third_weight: PerRow) -> tuple[float, float]:
         """With p = u·direction: the weighted sum of p², and the sum of `third_weight` * p * ‖u‖²."""
         second = third = 0.0
@@ -94,9 +100,8 @@ class Cloud(NamedTuple):
             typical = weighted_total(squares, piece.weight) / (weighted_total(squares * 0 + 1, piece.weight) or 1)
             if not typical:
                 continue
-            start = np.zeros_like(direction) if self.shift is None else self.shift
             stretch = (typical / squared_norm(direction)) ** 0.5
-            moved = piece._replace(shift=start - stretch * direction).squares()
+            moved = piece._moved(stretch * direction).squares()
             projections = (moved - squares - typical) / (2 * stretch)
             second += weighted_total(projections**2, piece.weight)
             third += weighted_total(projections * squares, part(third_weight, place))

@@ -5,6 +5,7 @@ import numpy as np
 from .._core.types import Array, ArrayLike
 
 BLOCK_ROWS = 1 << 20
+NUMBERS = (int, float, np.integer, np.floating, np.bool_)
 
 
 def as_labels(values: ArrayLike, name: str) -> Array:
@@ -12,7 +13,7 @@ def as_labels(values: ArrayLike, name: str) -> Array:
     if isinstance(values, np.ndarray) and hasattr(values, "mask"):
         raise TypeError(f"{name} is a masked array; fill or drop its masked entries first")
     labels = np.asarray(values)
-    if labels.dtype.kind == "U" and isinstance(values, (list, tuple)):
+    if labels.dtype.kind in "SU" and isinstance(values, (list, tuple)):
         # NumPy would turn a NaN or a number among strings into text.
         labels = np.array(values, object)
     if labels.ndim == 2 and labels.shape[1] == 1:
@@ -22,9 +23,9 @@ def as_labels(values: ArrayLike, name: str) -> Array:
     if labels.dtype.kind in "cV":
         raise TypeError(f"{name} must hold real numbers, booleans or text, not {labels.dtype}")
     if labels.dtype.kind == "O":
-        is_text = isinstance(labels[0], str)
+        kinds = next((text for text in (str, bytes) if isinstance(labels[0], text)), NUMBERS)
         for row, label in enumerate(labels):
-            if not isinstance(label, str if is_text else (int, float, np.integer, np.floating, np.bool_)):
+            if not isinstance(label, kinds):
                 raise ValueError(f"{name}[{row}] is {label!r}; labels must be all numbers or all text, none missing")
         labels = np.array(labels.tolist())
     for start in range(0, len(labels) if labels.dtype.kind in "fmM" else 0, BLOCK_ROWS):
@@ -61,7 +62,7 @@ def label_codes(labels: Array, known: Array, name: str) -> Array:
             places = order[np.minimum(np.searchsorted(ordered, block), len(known) - 1)]
             strangers = known[places] != block
         for row in start + np.flatnonzero(strangers)[:1]:
-            raise ValueError(f"{name}[{row}] is {labels[row].item()!r}, which is not among {known.tolist()!r:.200}")
+            raise ValueError(f"{name}[{row}] is {labels.item(row)!r}, which is not among {known.tolist()!r:.200}")
         codes[start : start + BLOCK_ROWS] = places
     return codes
 

@@ -3,6 +3,7 @@
 import mmap
 import os
 import sys
+import zlib
 from typing import Any
 
 import numpy as np
@@ -33,6 +34,10 @@ def readable(array: Array, name: str) -> Array:
 def as_rows(matrix: ArrayLike, name: str) -> tuple[Any, Rows]:
     """An array or CSR matrix with the same numbers as `matrix`, and the core's view of it."""
     sparse = is_sparse(matrix)
+    if isinstance(matrix, (list, tuple)) and any(
+        isinstance(row, np.ndarray) and hasattr(row, "mask") for row in matrix
+    ):
+        raise TypeError(f"{name} has masked rows; fill or drop their masked entries first")
     if not sparse:
         matrix = as_numbers(matrix, name)
     if matrix.ndim != 2:
@@ -46,26 +51,40 @@ def as_rows(matrix: ArrayLike, name: str) -> tuple[Any, Rows]:
     return matrix, DenseRows(matrix)
 
 
+def _converted(matrix: Any, name: str) -> Any:
+    """A CSR copy of a matrix in another sparse format."""
+    as_numbers(np.empty(0, matrix.dtype), name)
+    try:
+        # SciPy's conversions trust the indices, and would write out of bounds. Making a copy checks some formats.
+        matrix = matrix.copy()
+        if hasattr(matrix, "check_format"):
+            matrix.check_format(full_check=True)
+    except ValueError as error:
+        raise ValueError(f"{name} is not a valid sparse matrix: {error}") from None
+    if matrix.format in ("coo", "csc", "bsr"):
+        # Duplicates are summed in float64, where they neither wrap round nor lose digits.
+        matrix.data = matrix.data.astype(np.float64, copy=False)
+    return matrix.tocsr()
+
+
 def _sparse_rows(matrix: Any, name: str) -> tuple[Any, Rows]:
     from scipy.sparse import csr_array
 
-    if matrix.format == "csc":
-        # SciPy's conversion trusts the indices, and would write out of bounds.
-        _checked_arrays(matrix, matrix.shape[::-1], f"the transpose of {name}")
     if matrix.format != "csr":
-        matrix = matrix.astype(readable(as_numbers(np.empty(0, matrix.dtype), name), name).dtype).tocsr()
-    arrays, rows = _checked_arrays(matrix, matrix.shape, name)
+        matrix = _converted(matrix, name)
+    arrays, rows = _checked_arrays(matrix, name)
     result = csr_array(matrix.shape)
     result.data, result.indices, result.indptr = arrays
     if rows.has_duplicates:
-        result = result.astype(np.float64, copy=True)
+        result.data, result.indices, result.indptr = arrays[0].astype(np.float64), arrays[1].copy(), arrays[2].copy()
         result.has_canonical_format = False
         result.sum_duplicates()
         return _sparse_rows(result, name)
     return result, rows
 
 
-def _checked_arrays(matrix: Any, shape: tuple[int, int], name: str) -> tuple[tuple[Array, ...], SparseRows]:
+def _checked_arrays(matrix: Any, name: str) -> tuple[tuple[Array, ...], SparseRows]:
+    shape = matrix.shape
     if len(matrix.indptr) != shape[0] + 1:
         raise ValueError(f"{name} is not a valid sparse matrix: {len(matrix.indptr)} offsets for {shape[0]} rows")
     index_type = np.int32 if matrix.indices.dtype == matrix.indptr.dtype == np.int32 else np.int64
@@ -74,23 +93,33 @@ def _checked_arrays(matrix: Any, shape: tuple[int, int], name: str) -> tuple[tup
     return (data, indices, indptr), SparseRows(data, indices, indptr, shape[1], name)
 
 
+def _fingerprint(array: Array) -> int:
+    """A checksum of a grid of entries, which tells one data set from another without reading all of it."""
+    return zlib.crc32(array[tuple(slice(None, None, size // 32 + 1) for size in array.shape)].tobytes())
+
+
 class _MappedArray:
     """Pickles as the place in a file where an array lies, and unpickles as that array."""
 
     def __init__(self, array: Array, mapped: "np.memmap[Any, Any]") -> None:
         start = mapped.offset + array.ctypes.data - mapped.ctypes.data
-        self.place = (os.fspath(str(mapped.filename)), start, array.shape, array.strides, array.dtype.str)
+        self.place = (str(mapped.filename), start, array.shape, array.strides, array.dtype.str, _fingerprint(array))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _open_mapped, self.place
 
 
-def _open_mapped(path: str, start: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: str) -> Array:
+def _open_mapped(
+    path: str, start: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: str, fingerprint: int
+) -> Array:
     whole = np.memmap(path, np.uint8, "r")
     try:
-        return np.ndarray(shape, dtype, whole, start, strides)
+        array: Array = np.ndarray(shape, dtype, whole, start, strides)
     except (TypeError, ValueError):
         raise ValueError(f"{path} is too short for the array of shape {shape} that it held") from None
+    if _fingerprint(array) != fingerprint:
+        raise ValueError(f"{path} no longer holds the array that was pickled as a reference to it")
+    return array
 
 
 def by_reference(array: Any) -> Any:

@@ -41,15 +41,18 @@ def _sparse_factors(clouds: list[Cloud]) -> tuple[Any, Floats, Floats]:
     stored, left, right = [], [], []
     for cloud in clouds:
         weight, scale, share = (np.broadcast_to(v, cloud.height) for v in (cloud.weight, cloud.scale, cloud.share))
-        root = np.sqrt(weight)
-        terms = cloud.g._sparse_terms(cloud.rows, root * scale)
-        factors = np.column_stack([root * share, -root])
+        terms = cloud.g._sparse_terms(cloud.rows, scale)
+        factors = np.column_stack([share, np.full(cloud.height, -1.0)])
         centre = np.array([np.zeros(size) if v is None else v for v in (cloud.offset, cloud.shift)])
         # Columns that most rows store can cancel against the centre, so they are centred explicitly.
         filled = np.bincount(terms.indices, np.repeat(weight, np.diff(terms.indptr)), size) > weight.sum() / 2
         for which in (1, 0):
             terms = terms + sparse.csr_array(factors[:, [which]]) @ sparse.csr_array(centre[[which]] * filled)
         centre *= ~filled
+        # Weighting comes last: it rounds, and before the centring it would do so at the size of the offsets.
+        root = np.sqrt(weight)
+        terms.data *= np.repeat(root, np.diff(terms.indptr))
+        factors *= root[:, None]
         stored.append(terms)
         left.append(terms.T @ factors + centre.T @ (factors.T @ factors) / 2)
         right.append(centre)

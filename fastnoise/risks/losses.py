@@ -41,13 +41,13 @@ def _labels_and_classes(y: ArrayLike, classes: ArrayLike) -> tuple[Array, Array]
     if classes is None:
         known = distinct_labels(labels)
         if len(known) == 1:
-            raise ValueError(f"y has only the label {known[0].item()!r}; name all the classes with classes=")
+            raise ValueError(f"y has only the label {known.item(0)!r}; name all the classes with classes=")
         return labels, known
     known = as_labels(classes, "classes").copy()
     if len(known) < 2 or len(np.unique(known)) < len(known):
         raise ValueError(f"classes must be two or more distinct labels, not {known.tolist()!r:.200}")
     if (known.dtype.kind in "SUT") != (labels.dtype.kind in "SUT"):
-        raise TypeError(f"y has labels like {labels[0].item()!r}, but classes are {known.tolist()!r:.200}")
+        raise TypeError(f"y has labels like {labels.item(0)!r}, but classes are {known.tolist()!r:.200}")
     return labels, known
 
 
