@@ -13,7 +13,6 @@ from scipy import sparse
 
 import fastnoise as fn
 from fastnoise._core.parallel import thread_count
-from fastnoise.analysis.paths import moments_along
 from fastnoise.integrations.dask import distribute
 
 from . import reference
@@ -71,7 +70,7 @@ def test_labels_and_weights_are_global(loss):
     assert found.covariance is None and found.fourth is not None
     assert_moments(found, q)
     assert_moments(fn.moments(risk.gradients(w) - risk.gradients(-w)), q - other)
-    assert_moments(moments_along(risk, [w, -w])[1], other)
+    assert_moments(fn.moments_along(risk, [w, -w])[1], other)
     assert_close(risk.gradient(w), q.mean(0).reshape(w.shape))
     assert_close(risk.gradients(w).norms(), np.linalg.norm(q, axis=1))
     assert_close(risk.value(w), fn.LinearRisk(X, y, loss, sample_weight=weights, **options).value(w))

@@ -8,9 +8,6 @@ from scipy import sparse
 import fastnoise as fn
 from fastnoise.analysis import noise_sweeps
 from fastnoise.analysis.noise_sweeps import SCHEMES
-from fastnoise.analysis.paths import moments_along
-from fastnoise.analysis.sweeps import SweepWarning
-from fastnoise.analysis.sweeps import sweep as plain_sweep
 
 from . import reference
 
@@ -61,7 +58,9 @@ def test_impossible_batch_sizes_get_no_row():
 @pytest.fixture
 def readings(monkeypatch):
     sizes = []
-    monkeypatch.setattr(noise_sweeps, "moments_along", lambda risk, w: sizes.append(risk.n) or moments_along(risk, w))
+    monkeypatch.setattr(
+        noise_sweeps, "moments_along", lambda risk, w: sizes.append(risk.n) or fn.moments_along(risk, w)
+    )
     return sizes
 
 
@@ -104,7 +103,7 @@ def test_a_file_from_another_sweep_is_refused(tmp_path, change, name):
     with pytest.raises(ValueError, match=f"differ.*{name}"):
         fn.noise_sweep(**options | change, path=path)
     with pytest.raises(ValueError, match="differ"):
-        plain_sweep(dict, {"n": [200]}, path=path, rng=0)
+        fn.sweep(dict, {"n": [200]}, path=path, rng=0)
     assert path.read_bytes() == before
 
 
@@ -146,7 +145,7 @@ def test_a_failing_size_is_reported_and_total_failure_raises():
     def spoiled(n):
         return fn.LinearRisk(np.where(np.arange(n)[:, None] == 15, np.nan, X[:n]), Y[:n], "logistic")
 
-    with pytest.warns(SweepWarning, match="2 of 4"):
+    with pytest.warns(fn.SweepWarning, match="2 of 4"):
         table = fn.noise_sweep(spoiled, W, sizes=[10, 20], batch_sizes=2, batches=10)
     assert np.isnan(table["exact"]).tolist() == np.isnan(table["measured"]).tolist() == [False, False, True, True]
     assert table["failure"][0] is None and "NaN in row 15" in table["failure"][2]
@@ -166,8 +165,8 @@ def test_w_can_follow_the_risk():
 def test_moments_along(loss, layout):
     X, y, w = reference.problem(loss, 300, 5, intercept=True)
     risk = fn.LinearRisk(reference.LAYOUTS[layout](X), y, loss, l2=0.2, intercept=True)
-    assert len(moments_along(risk, w)) == 1
-    for point, found in zip([w, -w, 3 * w], moments_along(risk, [w, -w, 3 * w]), strict=True):
+    assert len(fn.moments_along(risk, w)) == 1
+    for point, found in zip([w, -w, 3 * w], fn.moments_along(risk, [w, -w, 3 * w]), strict=True):
         q = reference.explicit_gradients(X, y, point, loss, l2=0.2, intercept=True)
         reference.assert_close(found.mean, q.mean(0))
         reference.assert_close(found.variance, q.var(0).sum())

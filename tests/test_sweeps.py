@@ -19,7 +19,6 @@ import pytest
 import fastnoise as fn
 from fastnoise._core.parallel import thread_count
 from fastnoise.analysis import tasks
-from fastnoise.analysis.sweeps import SweepWarning
 
 CALLS = []
 BROKEN = set()
@@ -130,7 +129,7 @@ def test_a_file_of_format_1_still_resumes(path):
 
 def test_a_failure_is_recorded_reported_and_retried(path):
     BROKEN.add(2)
-    with pytest.warns(SweepWarning, match="1 of 3 points failed.*'a': 2.*broken on purpose"):
+    with pytest.warns(fn.SweepWarning, match="1 of 3 points failed.*'a': 2.*broken on purpose"):
         table = fn.sweep(draw, {"a": [1, 2, 3]}, path=path, rng=0)
     assert table["failure"].tolist() == [None, "ZeroDivisionError: broken on purpose", None]
     assert np.array_equal(table["sum"], [1, np.nan, 3], equal_nan=True)
@@ -145,7 +144,7 @@ def test_a_failure_is_recorded_reported_and_retried(path):
     [(3, "must return a dict"), ({"a": 5}, "replace the column"), ({"x": {1}}, "cannot hold a set")],
 )
 def test_bad_results_fail_their_point(path, result, message):
-    with pytest.warns(SweepWarning, match=message):
+    with pytest.warns(fn.SweepWarning, match=message):
         table = fn.sweep(lambda a: result if a else {"a": 0, "x": 1}, {"a": [0, 1]}, path=path)
     assert table["x"][0] == 1 and table["failure"][0] is None
 
@@ -155,7 +154,7 @@ def die(a):
 
 
 def test_a_dead_pool_loses_no_finished_point(path):
-    with ProcessPoolExecutor(1) as pool, pytest.warns(SweepWarning, match="BrokenProcessPool"):
+    with ProcessPoolExecutor(1) as pool, pytest.warns(fn.SweepWarning, match="BrokenProcessPool"):
         fn.sweep(die, {"a": [0, 1, 2, 3]}, executor=pool, path=path)
     assert path.read_text().count('"result"') == 2
 
@@ -227,7 +226,7 @@ def test_kill_9_and_a_second_writer(path):
 
 
 def test_a_second_writer_in_the_same_process_is_refused(path):
-    with pytest.warns(SweepWarning, match="being written by another sweep"):
+    with pytest.warns(fn.SweepWarning, match="being written by another sweep"):
         fn.sweep(lambda a: fn.sweep(draw, {"a": [1]}, path=path), {"a": [1]}, path=path)
 
 
@@ -283,7 +282,7 @@ def test_counters_do_not_make_another_function(path):
 
 
 def test_a_file_of_failures_accepts_the_mended_function(path):
-    with pytest.warns(SweepWarning):
+    with pytest.warns(fn.SweepWarning):
         fn.sweep(lambda a: {"x": a / 0}, {"a": [1]}, path=path)
     assert fn.sweep(lambda a: {"x": a / 2}, {"a": [1]}, path=path)["x"] == [0.5]
 

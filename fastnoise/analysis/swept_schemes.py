@@ -11,11 +11,11 @@ from ..gradients.cloud import squared_norm
 from ..gradients.lazy import Gradients
 from ..gradients.statistics import Moments, measure
 from ..sampling.importance import Importance
-from ..sampling.poisson import Poisson
+from ..sampling.poisson import Poisson, poisson_factor
 from ..sampling.reshuffling import Reshuffling
 from ..sampling.sampler import Sampler
 from ..sampling.stratified import Stratified, apportion
-from ..sampling.with_replacement import WithReplacement
+from ..sampling.with_replacement import WithReplacement, independent_factor
 from ..sampling.without_replacement import WithoutReplacement, subset_factor
 from .exact import noise
 from .variance_reduction import optimal_weights
@@ -24,14 +24,6 @@ from .variance_reduction import optimal_weights
 Summary = dict[str, Any]
 # Batch sizes, and the second moment of the noise at each.
 Curve = tuple[list[int], list[float]]
-
-
-def independent_factor(n: int, b: int) -> float:
-    return 1 / b
-
-
-def poisson_factor(n: int, b: int) -> float:
-    return (n - b) / (n * b)
 
 
 class Design(NamedTuple):
