@@ -116,7 +116,7 @@ class AdditiveNoise(StreamingRisk):
     @cached_property
     def _curvatures(self) -> Floats:
         """The eigenvalues of a quadratic risk's Hessian."""
-        return np.linalg.eigvalsh(self._hessian(np.zeros(self.w_shape)))
+        return np.asarray(np.linalg.eigvalsh(self._hessian(np.zeros(self.w_shape))), np.float64)
 
     def _exact_steady_state(self, batch_size: int, step: float) -> tuple[float, float, float] | None:
         if self.l1 or not self._risk._spec.affine:

@@ -45,9 +45,10 @@ class Features:
         self.covariance.setflags(write=False)
         self.diagonal = self.covariance.ndim == 1
         try:
-            self.factor: Floats = (np.sqrt if self.diagonal else np.linalg.cholesky)(self.covariance)
+            factor = np.sqrt(self.covariance) if self.diagonal else np.linalg.cholesky(self.covariance)
         except np.linalg.LinAlgError:
             raise ValueError("covariance must be positive definite, but it is singular or indefinite") from None
+        self.factor = np.asarray(factor, np.float64)
         self.trace = float(np.sum(self.covariance if self.diagonal else self.covariance.diagonal()))
         self.frobenius = squared_norm(self.covariance)
 

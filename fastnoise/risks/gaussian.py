@@ -73,7 +73,7 @@ class GaussianRisk(StreamingRisk):
 
     @property
     def w_shape(self) -> tuple[int, ...]:
-        return self._w_true.shape
+        return self._model.shape
 
     @property
     def l2(self) -> float:

@@ -33,7 +33,7 @@ def lasso_minimum(hessian: Floats, pull: Floats, l1: float) -> Floats:
         dual = lsq_linear(whiten, whiten @ pull / size, box, "bvls", tol=1e-15, max_iter=10 * len(pull))
         if not dual.success:
             raise ConvergenceError("minimize could not settle which entries of w the l1 penalty sets to 0")
-        signs, free = dual.active_mask, dual.active_mask != 0
+        signs, free = dual.active_mask.astype(float), dual.active_mask != 0
     w = np.zeros_like(pull)
     w[free] = np.linalg.solve(hessian[np.ix_(free, free)], (pull - limits * signs)[free])
     result: Floats = w / units

@@ -97,7 +97,7 @@ def _label_weights(logits: Floats, slope: float) -> Floats:
     x, pull = np.clip(logits[:, None] / spreads, -40, 40), slope / spreads
     # By Stein's identity, the mean of He_j(last) times the label's chance is that chance's j-th derivative.
     density = normal_density(x)
-    factors = (1.0, -x, x * x - 1, x * (3 - x * x))
+    factors = (np.ones_like(x), -x, x * x - 1, x * (3 - x * x))
     higher = np.array([np.einsum("ij,j", density * f, SHARES * pull**j) for j, f in enumerate(factors, 1)])
     rarer = np.einsum("ij,j", ndtr(-np.abs(x)), SHARES)
     moments = [np.vstack([np.where(y * logits > 0, 1 - rarer, rarer), y * higher]) for y in (1, -1)]

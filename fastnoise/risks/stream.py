@@ -53,10 +53,9 @@ class StreamGradients(Gradients):
         return f"<Gradients of a stream, {self.shape[1]} entries each>"
 
     def __sub__(self, other: Gradients) -> Gradients:
-        plain = super().__sub__(other)
-        if plain is NotImplemented:
-            return plain
-        result = StreamGradients(self._source, None, None)
+        if not isinstance(other, Gradients):
+            return NotImplemented
+        plain, result = super().__sub__(other), StreamGradients(self._source, None, None)
         for name in Gradients.__slots__:
             setattr(result, name, getattr(plain, name))
         return result
