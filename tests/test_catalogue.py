@@ -20,11 +20,9 @@ def times(factor, *fields):
     """Scales a result, or these fields or positions of it."""
 
     def change(result):
-        if dataclasses.is_dataclass(result):
-            present = (name for name in fields if getattr(result, name) is not None)
-            return dataclasses.replace(result, **{name: factor * getattr(result, name) for name in present})
-        if hasattr(result, "_replace"):
-            return result._replace(**{name: factor * getattr(result, name) for name in fields})
+        if fields and isinstance(fields[0], str):
+            scaled = {name: factor * value for name in fields if (value := getattr(result, name)) is not None}
+            return result._replace(**scaled) if isinstance(result, tuple) else dataclasses.replace(result, **scaled)
         if isinstance(result, tuple):
             return tuple(factor * item if i in fields or not fields else item for i, item in enumerate(result))
         return factor * result
@@ -43,7 +41,8 @@ COVARIANCE = times(SLIGHTLY, "covariance")
 
 # The check, where the formula lives, and how it is spoiled. A loose bound must lose its slack before it is false.
 FAULTS = [
-    ("with-replacement-variance", with_replacement, "independent_factor", times(SLIGHTLY)),
+    ("with-replacement-variance", with_replacement, "independent_noise", SECOND),
+    ("with-replacement-variance", with_replacement, "independent_noise", COVARIANCE),
     ("without-replacement-variance", without_replacement, "subset_factor", times(SLIGHTLY)),
     ("importance-variance", fn.Importance, "_noise", SECOND),
     ("importance-variance", fn.Importance, "_noise", COVARIANCE),
@@ -139,7 +138,7 @@ FAULTS = [
     ("mean-square-stability", ErrorRecursion, "max_step", times(SLIGHTLY)),
     *[("msd-exact-gaussian", fn.GaussianRegression, "_exact_steady_state", times(SLIGHTLY, i)) for i in range(3)],
     ("epoch-doubling", fn.EpochDoubling, "error_bound", times(0.24)),
-    ("epoch-doubling", fn.EpochDoubling, "epochs_for", lambda epochs: max(epochs - 6, 1)),
+    ("epoch-doubling", fn.EpochDoubling, "epochs_for", lambda epochs: epochs - 2),
     ("interpolation-rate", formulas, "interpolation_decrease", times(1.01)),
     ("interpolation-rate", formulas, "interpolation_rate", times(SLIGHTLY)),
     ("interpolation-rate", interpolation, "best_interpolation_step", times(SLIGHTLY)),

@@ -158,7 +158,8 @@ def _epoch_doubling() -> Cases:
         errors = np.sum((np.asarray(runs.averages) - found.minimizer) ** 2, axis=2).mean(0)
         for epoch, error in enumerate(errors, 1):
             yield at_most(schedule.error_bound(epoch, **terms), error, DRAWS)
-        yield at_most(target, errors[-1], DRAWS)
+        # The bound has just been checked, so the predicted count reaches the target if the bound there does.
+        yield at_most(target, schedule.error_bound(epochs, **terms), DRAWS)
 
 
 @checks.named("interpolation-rate")

@@ -57,9 +57,9 @@ def _neyman_allocation() -> Cases:
     # Sizes 2 and 4 with deviations 1 and 3/2 make the best real counts, 1 and 3, whole numbers.
     q = np.array([[4.0], [1.5], [6.0], [-1.5], [1.5], [-1.5]])
     least = min(enumeration.strata_with_replacement(STRATA, [k, 4 - k]).moment(q) for k in (1, 2, 3))
-    yield equal(identities.neyman_variance([moments(q[STRATA == k]) for k in (0, 1)], 4), least)
+    yield equal(identities.neyman_variance([moments(q[STRATA == 0]), moments(q[STRATA == 1])], 4), least)
     g, q = ridge_gradients()
-    for labels, size in ((STRATA, 3), (STRATA, 4), (np.arange(N) // 3, 3), (np.arange(N) % 2, 5)):
+    for labels, size in ((STRATA, 3), (STRATA, 4), (np.arange(N) // 3, 3), (1 - np.arange(N) // 3, 3)):
         counts = [[k, size - k] for k in range(1, size) if (np.array([k, size - k]) <= np.bincount(labels)).all()]
         chosen = enumeration.stratified(labels, variance_reduction.neyman_allocation(g, labels, size).tolist())
         least = min(enumeration.stratified(labels, rival).law.moment(q) for rival in counts)

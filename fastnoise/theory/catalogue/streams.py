@@ -87,7 +87,7 @@ def _regression_second_moment() -> Cases:
 def _regression_bound() -> Cases:
     for rows, error, found in _regression_cases():
         known = stream_bounds.regression_bound(rows, NOISE_STD)
-        yield at_most(known.beta2 * error @ error + known.sigma2, found)
+        yield at_most(known.beta2 * float(error @ error) + known.sigma2, found)
         yield at_most(known.spectral_beta2, known.beta2)
         yield at_most(known.frobenius_beta2, known.spectral_beta2)
 
