@@ -182,6 +182,12 @@ def test_minimisers_meet_the_optimality_conditions(penalties, scale, covariance)
         assert np.all(np.where(w, np.abs(gradient), np.abs(gradient) - risk.l1) <= 1e-9 * spread)
 
 
+@pytest.mark.parametrize("risk", every_stream(), ids=repr)
+def test_a_difference_at_one_point_is_exactly_zero(risk):
+    w = np.array([5, -1, 0.5, 1])
+    assert fn.moments(risk.gradients(w) - risk.gradients(w)).variance == 0
+
+
 def test_minimize_says_when_it_runs_out():
     with pytest.raises(ConvergenceError, match="max_iter=1 "):
         streams(l2=0.01)[1].minimize(max_iter=1)

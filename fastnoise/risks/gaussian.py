@@ -258,8 +258,13 @@ class GaussianClassification(GaussianRisk):
     def _options(self) -> dict[str, Any]:
         return {"loss": self.loss, **super()._options()}
 
-    def _split(self, *points: Floats) -> Split:
-        split = Split(self._features, [*points, self._w_true])
+    @np.errstate(over="ignore", invalid="ignore")
+    def _split(self, w: Floats, anchor: Floats | None = None) -> Split:
+        """The margins of w, of any anchor, and of w_true, in that order."""
+        # Subtracting first keeps the small angle between close points, and none between equal ones.
+        split = Split(self._features, [w, self._w_true] if anchor is None else [w, anchor - w, self._w_true])
+        if anchor is not None:
+            split.margins[:, 1] += split.margins[:, 0]
         finite(split.margins, "a margin")
         return split
 
@@ -277,7 +282,7 @@ class GaussianClassification(GaussianRisk):
         return float(sum(np.sum(nodes.weights * self._terms(split, nodes, VALUE)) for nodes in self._nodes(split)))
 
     def _population(self, g: StreamGradients, covariance: bool) -> Population:
-        split = self._split(*(point for point in (g._point, g._anchor) if point is not None))
+        split = self._split(np.asarray(g._point), g._anchor)
         blocks = []
         for nodes in self._nodes(split):
             slopes = self._terms(split, nodes, SLOPE)
@@ -301,11 +306,11 @@ class GaussianClassification(GaussianRisk):
     def _hessian(self, w: Floats) -> Floats:
         split = self._split(self._model.checked(w))
         blocks = [(nodes, self._terms(split, nodes, CURVATURE)) for nodes in self._nodes(split)]
-        spread = split.margins[0, 0]
+        spread = float(split.margins[0, 0])
         if self._spec.jump and spread:
             # A jump in the slope is curvature concentrated on the kink, where each label has its own side.
-            places = np.array([1.0, -1.0]) * (self._kink or 0.0) / spread
-            density = quadrature.normal_density(np.clip(places, -40, 40)) / abs(spread)
+            places = np.array([1.0, -1.0]) * min(max((self._kink or 0.0) / spread, -40), 40)
+            density = quadrature.normal_density(places) / abs(spread)
             nodes = quadrature.with_labels(places[None], density, split.margins[:, -1])
             blocks.append((nodes, self._spec.jump * (nodes.labels == np.resize([1, -1], len(nodes.labels)))))
         inside = np.sum([np.einsum("ij,kj", nodes.u * nodes.weights * c, nodes.u) for nodes, c in blocks], axis=0)
