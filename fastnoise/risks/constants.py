@@ -15,7 +15,7 @@ from .._core.types import Floats
 from ..gradients.cloud import Cloud, squared_norm
 from ..gradients.lazy import Gradients
 from .curvature import Design, Hessian
-from .spectra import largest_eigenvalue, positive_spectrum
+from .spectra import largest_eigenvalue, quadratic_spectrum
 
 if TYPE_CHECKING:
     from .linear import LinearRisk
@@ -51,7 +51,7 @@ def squared_lengths(design: Design, rows: range) -> Floats:
     return Cloud(Gradients(design, None, None), rows).squares()
 
 
-def weighted_gram(design: Design, weigh: Weigher, ridge: float = 0.0) -> Hessian:
+def _weighted_gram(design: Design, weigh: Weigher, ridge: float = 0.0) -> Hessian:
     """The weighted mean of h h', plus `ridge` on the penalised part of the diagonal, for one class."""
     single = copy.copy(design)
     single.classes = 1
@@ -78,7 +78,7 @@ def _quadratic_convexity(design: Design, curvature: float, ridge: float) -> floa
         floor = 2 * ridge * curvature / (trace + math.sqrt(max(trace * trace - 4 * ridge * curvature, 0)))
     if design.span > FORMED_SIZE:
         return floor
-    values, _ = positive_spectrum(weighted_gram(design, lambda weight, _: curvature * weight, ridge).matrix())
+    values, _ = quadratic_spectrum(design.risk)
     return max(float(values[-1]), floor) if len(values) == design.span else floor
 
 
@@ -86,14 +86,14 @@ def _smoothness(design: Design, curvature: float, ridge: float) -> tuple[float, 
     """delta_ms and delta_risk."""
     if not curvature:
         return ridge, ridge
-    delta_risk = _largest(weighted_gram(design, lambda weight, _: curvature * weight, ridge))
+    delta_risk = _largest(_weighted_gram(design, lambda weight, _: curvature * weight, ridge))
     if design.penalised.all():
-        gram = weighted_gram(
+        gram = _weighted_gram(
             design, lambda weight, square: curvature * weight * (2 * ridge + curvature * weight * square)
         )
         return math.sqrt(ridge * ridge + _largest(gram)), delta_risk
     # The penalty skips the intercept, so it does not commute with h h': the two parts are bounded apart.
-    gram = weighted_gram(design, lambda weight, square: (curvature * weight) ** 2 * square)
+    gram = _weighted_gram(design, lambda weight, square: (curvature * weight) ** 2 * square)
     return ridge + math.sqrt(_largest(gram)), delta_risk
 
 

@@ -16,14 +16,14 @@ from .._core.types import ArrayLike, Floats
 from ..analysis.table import Table
 from ..gradients.cloud import squared_norm
 from ..gradients.statistics import moments
-from ..risks.constants import FORMED_SIZE, Constants, weighted_gram
+from ..risks.constants import FORMED_SIZE, Constants
 from ..risks.curvature import Design
 from ..risks.linear import LinearRisk
-from ..risks.spectra import positive_spectrum
-from .premises import Risk, as_point, is_quadratic, require_smooth
+from ..risks.spectra import dense_blocks, hessian_rows
+from .premises import Risk, as_point, hessian_spectrum, is_quadratic, require_smooth
 
 # The forecast aims at this share of the target, and follows the flow down to the next.
-AIM, FLOW_END = 0.9, 0.02
+AIM, FLOW_END = 0.8, 0.02
 # Below this share of the least risk, an excess is lost in rounding.
 RESOLVED = 1e-12
 MOST_FLOW_STEPS = 500
@@ -42,12 +42,14 @@ class Landscape(NamedTuple):
 
 def _quadratic_row_smoothness(risk: LinearRisk, curvatures: Floats, basis: Floats) -> float:
     """The least r with mean(H_i²) <= r H, which an outlying row raises far less than it raises delta."""
-    design, whitening = Design(risk), basis / np.sqrt(curvatures)
-    data = weighted_gram(design, lambda weight, square: (risk._spec.curvature * weight) ** 2 * square).matrix()
+    whitening, data = basis / np.sqrt(curvatures), np.zeros(1)
+    for _, a in dense_blocks(hessian_rows(risk)):
+        scaled = np.linalg.norm(a, axis=1, keepdims=True) * (a @ whitening)
+        data = data + scaled.T @ scaled / risk.n
     # With D the penalty's Hessian, the rest of mean(H_i²) is H D + D H - D².
-    ridged = 2 * risk.l2 * design.penalised[:, None] * whitening
+    ridged = 2 * risk.l2 * Design(risk).penalised[:, None] * whitening
     cross = (basis * np.sqrt(curvatures)).T @ ridged
-    return float(np.linalg.eigvalsh(whitening.T @ data @ whitening + cross + cross.T - ridged.T @ ridged)[-1])
+    return float(np.linalg.eigvalsh(data + cross + cross.T - ridged.T @ ridged)[-1])
 
 
 def _global_row_smoothness(constants: Constants) -> float:
@@ -56,7 +58,7 @@ def _global_row_smoothness(constants: Constants) -> float:
 
 
 def _landscape(risk: Risk, constants: Constants, best: Floats) -> Landscape:
-    curvatures, basis = positive_spectrum(risk._hessian(best)) if best.size <= FORMED_SIZE else (np.empty(0),) * 2
+    curvatures, basis = hessian_spectrum(risk, best) if best.size <= FORMED_SIZE else (np.empty(0),) * 2
     if not len(curvatures):
         variance = moments(risk.gradients(best)).variance
         return Landscape(np.array([constants.delta_risk]), np.array([variance]), _global_row_smoothness(constants))
@@ -73,7 +75,7 @@ def _landscape(risk: Risk, constants: Constants, best: Floats) -> Landscape:
 def _followed_flow(risk: Risk, w: Floats, least: float, first: float, end: float) -> tuple[Floats, Floats]:
     """Times and the excess risk of gradient flow at them. Each stride is exact for the local quadratic model."""
     times, excesses, stride = [0.0], [risk.value(w) - least], first
-    spectrum = positive_spectrum(risk._hessian(w))
+    spectrum = hessian_spectrum(risk, w)
     for _ in range(MOST_FLOW_STEPS):
         if excesses[-1] <= end:
             return np.array(times), np.array(excesses)
@@ -90,7 +92,7 @@ def _followed_flow(risk: Risk, w: Floats, least: float, first: float, end: float
         times.append(times[-1] + stride)
         excesses.append(excess)
         stride = min(2 * stride, max(times[-1] / 2, first))
-        spectrum = spectrum if is_quadratic(risk) else positive_spectrum(risk._hessian(w))
+        spectrum = spectrum if is_quadratic(risk) else hessian_spectrum(risk, w)
     raise ValueError(f"excess_risk is out of reach: gradient descent stalls at {excesses[-1]:.3g}")
 
 
@@ -117,7 +119,7 @@ def _forecast(
     floor, feedback = gain * variances, gain * 2 * row_smoothness * curvatures / curvatures.sum()
     limits = (max(remainders[-1], 0) + floor.sum(1)) / (1 - feedback.sum(1))
     # The feedback at most halves the rate of decay, so this grid outlasts the transient.
-    last = 8 * (times[-1] + safe)
+    last = 8 * (times[-1] + safe) + 40 / curvatures[-1]
     grid = np.geomspace(steps[-1, 0], last, int(40 * math.log(last / steps[-1, 0])))
     curve = np.exp(np.interp(grid, times, np.log(np.maximum(remainders, 1e-9 * aim))))
     built_up, excess = np.zeros_like(floor), np.full(len(steps), remainders[0])

@@ -10,7 +10,7 @@ from .._core.resources import TooLargeError
 from .._core.results import Result
 from ..risks.curvature import Design
 from ..risks.linear import LinearRisk
-from ..risks.spectra import positive_spectrum
+from ..risks.spectra import positive_spectrum, quadratic_spectrum
 from ..sampling.sampler import Sampler
 from .formulas import best_interpolation_step
 from .premises import analysed, require_smooth
@@ -49,11 +49,10 @@ def _least_curvature(risk: LinearRisk) -> float:
     if min(risk.n, design.span) > MOST_WEIGHTS:
         raise TooLargeError(f"pl_constant is needed if X has more than {MOST_WEIGHTS} rows and as many columns")
     if risk.n >= design.span or risk.l2:
-        matrix = risk._hessian(np.zeros(risk.w_shape))
+        curvatures, _ = quadratic_spectrum(risk)
     else:
         X, roots = design.explicit(rows), np.sqrt(risk._spec.curvature * design.weights(rows) / risk.n)
-        matrix = (X @ X.T) @ np.diag(roots) * roots[:, None]
-    curvatures, _ = positive_spectrum(matrix)
+        curvatures, _ = positive_spectrum((X @ X.T) @ np.diag(roots) * roots[:, None])
     if not len(curvatures):
         raise ValueError("X is all zero, so no step changes the risk")
     return float(curvatures[-1])

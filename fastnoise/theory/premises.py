@@ -10,6 +10,7 @@ from ..analysis.exact import require_sampler
 from ..risks.constants import Constants, squared_lengths
 from ..risks.curvature import Design
 from ..risks.linear import LinearRisk
+from ..risks.spectra import positive_spectrum, quadratic_spectrum
 from ..sampling.bound_law import Analysed
 from ..sampling.sampler import Sampler
 
@@ -39,6 +40,11 @@ def require_risk(risk: Risk) -> None:
 def is_quadratic(risk: Risk) -> TypeGuard[LinearRisk]:
     """Whether these are rows whose Hessians do not depend on w."""
     return isinstance(risk, LinearRisk) and risk._spec.affine
+
+
+def hessian_spectrum(risk: Risk, w: Floats) -> tuple[Floats, Floats]:
+    """The Hessian's eigenvalues that are not zero, largest first, and their eigenvectors as columns."""
+    return quadratic_spectrum(risk) if is_quadratic(risk) else positive_spectrum(risk._hessian(w))
 
 
 def require_smooth(risk: Risk, caller: str) -> None:

@@ -11,9 +11,8 @@ from .._core.resources import TooLargeError
 from .._core.results import Result
 from .._core.types import Floats
 from ..analysis.exact import noise
-from ..risks.spectra import positive_spectrum
 from ..sampling.sampler import Sampler
-from .premises import Risk, analysed, is_quadratic, require_smooth
+from .premises import Risk, analysed, hessian_spectrum, is_quadratic, require_smooth
 from .quadratic import ErrorRecursion
 
 # The Hessian is decomposed, which beyond this order takes minutes.
@@ -55,15 +54,16 @@ def steady_state(risk: Risk, sampler: Sampler, step: float) -> SteadyState:
             f"risk has {size} weights, but steady_state takes at most {MOST_WEIGHTS}; measure it with sgd"
         )
     best = risk.minimize()
-    curvatures, basis = positive_spectrum(risk._hessian(best))
+    curvatures, basis = hessian_spectrum(risk, best)
     if not len(curvatures):
         raise ValueError("the risk has no curvature at its minimiser, so SGD has no steady state; add to l2")
-    covariance = np.asarray(noise(risk.gradients(best), sampler, covariance=True).covariance)
+    g = risk.gradients(best)
     if is_quadratic(risk):
         recursion = ErrorRecursion(risk, weighting, curvatures, basis)
         max_step = recursion.max_step()
-        variances = recursion.variances(step, covariance) if step < max_step else np.full(len(curvatures), np.inf)
+        variances = recursion.variances(step, g) if step < max_step else np.full(len(curvatures), np.inf)
         return SteadyState(float(variances.sum()), float(np.sum(curvatures * variances) / 2), max_step, "exact")
+    covariance = np.asarray(noise(g, sampler, covariance=True).covariance)
     variances = first_order_variances(curvatures, basis, covariance, step)
     excess_risk = float(np.sum(curvatures * variances) / 2)
     if len(curvatures) < size and excess_risk < (1 - 1e-6) * step / 4 * np.trace(covariance):
