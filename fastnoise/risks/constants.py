@@ -48,7 +48,11 @@ class Constants(Result):
 
 def squared_lengths(design: Design, rows: range) -> Floats:
     """Each row's ‖h‖², with the intercept's 1."""
-    return Cloud(Gradients(design, None, None), rows).squares()
+    try:
+        return Cloud(Gradients(design, None, None), rows).squares()
+    except ValueError:
+        # The risk's own gradients name the bad row as one of X.
+        design.risk.gradients(np.zeros(design.risk.w_shape))._blame(rows)
 
 
 def _weighted_gram(design: Design, weigh: Weigher, ridge: float = 0.0) -> Hessian:
@@ -59,7 +63,7 @@ def _weighted_gram(design: Design, weigh: Weigher, ridge: float = 0.0) -> Hessia
     def weights(rows: range) -> Floats:
         return weigh(design.weights(rows), squared_lengths(design, rows))[:, None]
 
-    return Hessian(single, weights, ridge * design.penalised[: design.span])
+    return Hessian(single, weights, np.where(design.penalised[: design.span], ridge, 0.0))
 
 
 def _largest(gram: Hessian) -> float:

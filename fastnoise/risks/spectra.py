@@ -82,6 +82,6 @@ def quadratic_spectrum(risk: LinearRisk) -> tuple[Floats, Floats]:
     # A triangular factor of the rows themselves does not square their condition number.
     factor = np.diag(np.sqrt(2 * risk.l2 * risk.n * Design(risk).penalised))
     for _, block in dense_blocks(hessian_rows(risk)):
-        factor = np.linalg.qr(np.vstack([factor, block]), mode="r")
+        factor = np.asarray(np.linalg.qr(np.vstack([factor, block]), mode="r"))
     _, roots, vectors = np.linalg.svd(factor / np.where(scales > 0, scales, 1))
     return _unscaled(scales, roots**2 / risk.n, vectors.T, NULL)

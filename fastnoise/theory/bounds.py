@@ -12,8 +12,9 @@ from .._core.types import Floats
 from ..analysis.exact import noise
 from ..analysis.report import Check, Report
 from ..gradients.cloud import squared_norm
+from ..risks.constants import Constants
 from ..risks.linear import LinearRisk
-from ..sampling.bound_law import Premises, Row
+from ..sampling.bound_law import Analysed, Premises, Row
 from ..sampling.sampler import Sampler
 from .formulas import fourth_moment_bound
 from .premises import Risk, analysed
@@ -41,6 +42,18 @@ class Bound(Result):
     sigma4: float | None = None
 
 
+def _assembled(risk: Risk, scheme: Analysed, c: Constants, minimizer: Floats, fourth: bool) -> Bound:
+    g = risk.gradients(minimizer)
+    row, textbook = scheme._noise_bounds(Premises(c.delta, c.delta2, c.delta_ms, c.delta2_ms, g))
+    exact = risk._exact_bound() if hasattr(risk, "_exact_bound") else None
+    if exact is not None and hasattr(scheme, "variance_factor"):
+        row = Row("stream-bound", *(scheme.variance_factor * float(value) for value in exact))
+    if not fourth:
+        return Bound(*row, minimizer, textbook)
+    gain, at_minimum = scheme._fourth_terms(g)
+    return Bound(*row, minimizer, textbook, *fourth_moment_bound(c.delta, at_minimum, delta2=c.delta2, gain=gain))
+
+
 def bound(risk: Risk, sampler: Sampler, *, fourth: bool = False) -> Bound:
     """The tightest known constants with E‖noise‖² <= beta2 * ‖w - w*‖² + sigma2 at every w.
 
@@ -54,20 +67,14 @@ def bound(risk: Risk, sampler: Sampler, *, fourth: bool = False) -> Bound:
         if not hasattr(sampler, "variance_factor"):
             raise ValueError(f"sampler must be Streaming for a stream of unbounded rows, not {type(sampler).__name__}")
     minimizer = risk.minimize()
-    g = risk.gradients(minimizer)
-    row, textbook = scheme._noise_bounds(
-        Premises(constants.delta, constants.delta2, constants.delta_ms, constants.delta2_ms, g)
-    )
-    exact = risk._exact_bound() if hasattr(risk, "_exact_bound") else None
-    if exact is not None and hasattr(sampler, "variance_factor"):
-        row = Row("stream-bound", *(sampler.variance_factor * float(value) for value in exact))
-    beta4 = sigma4 = None
-    if fourth:
-        gain, at_minimum = scheme._fourth_terms(g)
-        beta4, sigma4 = fourth_moment_bound(constants.delta, at_minimum, delta2=constants.delta2, gain=gain)
-    if not math.isfinite(row.beta2 + row.sigma2 + (beta4 or 0) + (sigma4 or 0)):
-        raise ValueError("the bound overflows float64; rescale X, or raise the sampler's least probability")
-    return Bound(*row, minimizer, textbook, beta4, sigma4)
+    try:
+        with np.errstate(over="ignore", invalid="ignore"):
+            found = _assembled(risk, scheme, constants, minimizer, fourth)
+        if not math.isfinite(found.beta2 + found.sigma2 + (found.beta4 or 0) + (found.sigma4 or 0)):
+            raise OverflowError
+    except OverflowError:
+        raise ValueError("the bound overflows float64; rescale X, or raise the sampler's least probability") from None
+    return found
 
 
 def _probes(risk: Risk, found: Bound) -> Iterator[Floats]:
@@ -79,7 +86,7 @@ def _probes(risk: Risk, found: Bound) -> Iterator[Floats]:
     reach = math.sqrt(found.sigma2 / found.beta2) if found.sigma2 and found.beta2 else 1.0
     # Much nearer than this, the probes would show only the rounding of w.
     reach = max(reach, 1e-4 * math.sqrt(squared_norm(centre)))
-    steep = aimless = rng.normal(size=centre.shape)
+    steep = aimless = np.asarray(rng.normal(size=centre.shape))
     for _ in range(8):
         change = risk.gradient(centre + reach * steep / np.linalg.norm(steep)) - risk.gradient(centre)
         steep = change if squared_norm(change) else steep

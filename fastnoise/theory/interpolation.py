@@ -70,12 +70,11 @@ def interpolation_step(risk: LinearRisk, sampler: Sampler, *, pl_constant: float
     analysed(risk, sampler)
     if not hasattr(sampler, "variance_factor"):
         raise ValueError(f"sampler must be WithReplacement or WithoutReplacement, not {type(sampler).__name__}")
-    constants = risk.constants()
+    constants, minimum = risk.constants(), risk.value(risk.minimize())
+    if minimum > VANISHING * risk.value(np.zeros(risk.w_shape)):
+        raise ValueError(f"the model does not interpolate: its least risk is {minimum:.6g}, not 0; use recommend")
     least = _least_curvature(risk) if pl_constant is None else as_real(pl_constant, "pl_constant", True)
     if pl_constant is not None and least > constants.delta_risk * (1 + 1e-9):
         raise ValueError(f"pl_constant is {least}, but cannot exceed the largest curvature, {constants.delta_risk}")
-    minimum = risk.value(risk.minimize())
-    if minimum > VANISHING * risk.value(np.zeros(risk.w_shape)):
-        raise ValueError(f"the model does not interpolate: its least risk is {minimum:.6g}, not 0; use recommend")
     step = best_interpolation_step(constants.delta, least, sampler.variance_factor)
     return Interpolation(step, max(1 - least * step, 0.0), constants.delta, least)
