@@ -2,12 +2,14 @@
 
 import itertools
 import math
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import fastnoise as fn
 from fastnoise.theory import formulas
+from fastnoise.theory.catalogue import CHECK_NAMES
 
 from . import reference
 from .reference import explicit_gradients, noise_of, problem
@@ -165,3 +167,8 @@ def test_small_formulas_on_the_worked_example(w):
     rate, drive = formulas.msd_recursion(c, found.beta2, found.sigma2, 0.1)
     assert after <= rate * d * d + drive <= formulas.msd_bound(c, found.beta2, found.sigma2, 0.1, 1, d * d)
     assert formulas.msd_bound(c, found.beta2, found.sigma2, 1.0, 1, d * d) == math.inf
+
+
+def test_the_theory_page_states_every_check():
+    page = (Path(__file__).parents[1] / "docs" / "theory.md").read_text(encoding="utf-8")
+    assert [name for name in CHECK_NAMES if f"`{name}`" not in page] == []
