@@ -1,6 +1,7 @@
 """One of two ranks that train a linear model with DistributedDataParallel: `python torch_rank.py FOLDER RANK`."""
 
 import copy
+import gc
 import pickle
 import sys
 from pathlib import Path
@@ -36,6 +37,9 @@ def main(folder, rank):
     samplers = [fn.Reshuffling(23, 5, rng=1), fn.Importance(range(5, 28), 5, rng=1), fn.Poisson(23, 2, rng=1)]
     results = [(risk, sampler, *train(risk, copy.copy(sampler), rank)) for sampler in samplers]
     (folder / f"{rank}.pickle").write_bytes(pickle.dumps(results))
+    # The models keep gloo's threads alive, and one that is still running when Python exits aborts the process.
+    gc.collect()
+    torch.distributed.barrier()
     torch.distributed.destroy_process_group()
 
 
