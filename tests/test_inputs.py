@@ -1,9 +1,9 @@
 """The forms that X comes in: read in place, converted, or refused."""
 
 import pickle
-import tracemalloc
 import subprocess
 import sys
+import tracemalloc
 
 import numpy as np
 import pandas as pd
@@ -107,7 +107,7 @@ def test_a_corrupt_sparse_matrix_is_an_error(layout, field, value):
         (risk.minimize,),
         (fn.moments, risk.gradients(W)),
     ]:
-        with pytest.raises(ValueError, match="sparse matrix"):
+        with pytest.raises(ValueError, match="out of range"):
             call(*arguments)
 
 

@@ -147,7 +147,7 @@ def separable_cases():
     yield X, 0 * y, "poisson", {"l2": 1, "intercept": True}
 
 
-@pytest.mark.parametrize(("X", "y", "loss", "options"), separable_cases())
+@pytest.mark.parametrize(("X", "y", "loss", "options"), list(separable_cases()))
 @pytest.mark.parametrize("tol", [1e-10, 1e-2])
 def test_a_missing_minimiser_is_an_error(X, y, loss, options, tol):
     with pytest.raises(ConvergenceError, match="has no minimiser"):
@@ -163,6 +163,22 @@ def test_distant_minimisers_are_found():
     w = fn.LinearRisk(X, y, "logistic").minimize()
     outlier = fn.LinearRisk(np.vstack([X, 1e12 * w]), [*y, 1], "logistic")
     assert_close(outlier.minimize(), w)
+
+
+@pytest.mark.parametrize("direct", [False, True])
+def test_awkward_small_problems(direct, monkeypatch):
+    """Few rows, tiny penalties and huge targets leave directions with a slope but next to no curvature."""
+    monkeypatch.setattr(curvature, "DIRECT_SIZE", 1000 * direct)
+    for seed in range(15):
+        rng = np.random.default_rng(seed)
+        X = rng.normal(size=(8, 20)) * 10.0 ** rng.integers(-3, 5, 20)
+        for y, loss, options in [
+            (np.arange(8.0) % 3, "poisson", {"l1": 1e-5}),
+            (1e8 * rng.normal(size=8), "huber", {"l1": 1.0, "l2": 1.0}),
+            (np.arange(8) % 3, "softmax", {"l2": 1.0}),
+        ]:
+            w = fn.LinearRisk(X, y, loss, intercept=True, **options).minimize()
+            assert_optimal(X, y, w, loss, intercept=True, **options, tolerance=1e-6)
 
 
 def test_failures_are_errors():

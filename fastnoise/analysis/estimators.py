@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -67,7 +66,7 @@ def _measure(g: Gradients, rows: Indices) -> Moments:
         g._blame(None)
 
 
-def _group_moments(chunks: Iterable[Gradients | ArrayLike]) -> list[Moments]:
+def _group_moments(chunks: ArrayLike) -> list[Moments]:
     """The moments of random groups of rows, which do not depend on how the rows are cut into chunks."""
     groups: dict[int, Moments] = {}
     rng, seen = np.random.default_rng(0), 0

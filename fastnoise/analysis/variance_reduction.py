@@ -48,7 +48,7 @@ def optimal_poisson(g: Gradients | ArrayLike, batch_size: float, *, mix: float) 
     if size > n:
         raise ValueError(f"batch_size is {batch_size}, but there are only {n} rows to draw from")
     norms = g.norms()
-    active = np.count_nonzero(norms)
+    active = int(np.count_nonzero(norms))
     if active <= size:
         best = np.where(norms > 0, 1, (size - active) / max(n - active, 1))
     else:

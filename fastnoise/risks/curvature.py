@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
@@ -25,6 +25,7 @@ CURVATURE = 2
 DIRECT_SIZE = 1500
 # Eigenvalues of a Hessian with a unit diagonal: those that rounding blurs, and those that count as zero.
 BLURRED, NULL = 1e-11, 1e-25
+SHIFT = 1e-12
 
 
 class Design:
@@ -35,10 +36,11 @@ class Design:
         self.n, self.classes, self.span = risk.n, model.classes, model.span
         self._model = Model(model.rows, intercept=model.intercept)
         self._doubling = Model(model.rows, Loss("quadratic"), intercept=model.intercept)
-        self.penalised = np.tile(np.arange(model.span) < model.rows.width, model.classes)
+        self.penalised: Floats = np.tile(np.arange(model.span) < model.rows.width, model.classes).astype(float)
 
-    def _difference(self, w: Floats, anchor: Floats) -> Any:
-        raise NotImplementedError
+    def _difference(self, w: Floats, anchor: Floats) -> NoReturn:
+        # Its rows pass for gradients, so that clouds can weight them.
+        raise ValueError("the rows of X have no points to subtract")
 
     def blocks(self, numbers_per_row: float = 1) -> Iterator[range]:
         height = max(1, int(2 * BLOCK_NUMBERS / numbers_per_row))
@@ -98,7 +100,8 @@ class Hessian:
 
     def __init__(self, design: Design, curvatures: Callable[[range], Floats], ridge: Floats) -> None:
         self.design, self.curvatures, self.ridge = design, functools.lru_cache(1)(curvatures), ridge
-        self.rank = 0  # as far as `solve` saw it
+        # What `solve` found: the rank, and the length of the scaled b's part in the null space.
+        self.rank, self.ignored = 0, 0.0
 
     def _blocks(self) -> Iterator[tuple[range, Floats]]:
         return ((rows, self.curvatures(rows)) for rows in self.design.blocks(self.design.classes))
@@ -151,17 +154,18 @@ class Hessian:
         if matrix is None:
             from scipy.sparse.linalg import LinearOperator, cg
 
-            operator = LinearOperator((len(used),) * 2, scaled_product, dtype=float)
+            # Without a shift, the part of b that rounding puts in the null space would grow without bound.
+            operator = LinearOperator((len(used),) * 2, lambda v: scaled_product(v) + SHIFT * v, dtype=float)
             scaled, self.rank = cg(operator, units * b[used], rtol=accuracy, maxiter=1000)[0], len(used)
         else:
-            scaled, self.rank = _solve_directly(
+            scaled, self.rank, self.ignored = _solve_directly(
                 matrix[np.ix_(used, used)] * units * units[:, None], scaled_product, units * b[used]
             )
         solution[used] = units * scaled
         return solution
 
 
-def _solve_directly(matrix: Floats, product: Callable[[Floats], Floats], b: Floats) -> tuple[Floats, int]:
+def _solve_directly(matrix: Floats, product: Callable[[Floats], Floats], b: Floats) -> tuple[Floats, int, float]:
     values, vectors = np.linalg.eigh(matrix)
     blurred = values < BLURRED
     if blurred.any():
@@ -173,7 +177,8 @@ def _solve_directly(matrix: Floats, product: Callable[[Floats], Floats], b: Floa
         values[blurred], turn = np.linalg.eigh(products @ basis)
         vectors[:, blurred] = basis @ turn
     kept = values > NULL
-    return vectors[:, kept] @ (b @ vectors[:, kept] / values[kept]), int(kept.sum())
+    parts = b @ vectors
+    return vectors[:, kept] @ (parts[kept] / values[kept]), int(kept.sum()), float(np.linalg.norm(parts[~kept]))
 
 
 def hessian(risk: LinearRisk, w: Floats) -> Floats:

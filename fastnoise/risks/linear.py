@@ -98,6 +98,7 @@ class LinearRisk:
         penalties = as_real(l2, "l2"), as_real(l1, "l1")
         self._model = Model(rows, formula, targets.encoded if targets else None, weights, intercept, *penalties)
         self._penalised = any(penalties)
+        self._strongly_penalised = sum(penalties) > 0.25  # else the penalty's gradient cannot overflow
 
     @property
     def n(self) -> int:
@@ -208,7 +209,10 @@ class LinearRisk:
     def gradients(self, w: ArrayLike) -> Gradients:
         """The per-sample gradients at a copy of `w`. They borrow X and take no memory of their own."""
         point = self._model.checked(w, True)
-        return Gradients(self, point, self._model.penalty_gradient(point) if self._penalised else None)
+        penalty = self._model.penalty_gradient(point) if self._penalised else None
+        if penalty is not None and self._strongly_penalised and not np.isfinite(penalty).all():
+            raise ValueError("the gradient of the penalty overflows float64; rescale w, l2 or l1")
+        return Gradients(self, point, penalty)
 
     def minimize(self, *, tol: float = 1e-10, max_iter: int = 1000) -> Floats:
         """A minimiser, found by at most `max_iter` Newton steps. Entries that `l1` switches off are exactly 0.

@@ -6,6 +6,7 @@ multipliers: each round minimises a smooth risk, and the multipliers then move u
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import TYPE_CHECKING
 
@@ -184,7 +185,8 @@ class Solver:
         while self.iterations < self.max_iter:
             self.iterations += 1
             gradient, hessian = self.gradient(self.w), self.hessian()
-            step = -hessian.solve(gradient, min(0.1, max(best**0.5, 1e-3)))
+            accuracy = 1e-8 if self.may_escape and best < 1e-4 else min(0.1, max(best**0.5, 1e-3))
+            step = -hessian.solve(gradient, accuracy)
             descent = -float(gradient @ step)
             if not math.isfinite(descent):
                 raise ValueError("the risk's curvature overflows float64; rescale X or y")
@@ -192,14 +194,19 @@ class Solver:
             stalls, best = (0, remaining) if remaining < best / 2 else (stalls + 1, best)
             stuck = stalls >= 3 and self.is_rounding(gradient, hessian)
             done = remaining <= tol and self.damping <= 1e-6
+            if hessian.ignored > max(tol, remaining) * math.sqrt(self.scale) and not self.is_rounding(
+                gradient, hessian
+            ):
+                # The risk slopes along a direction without curvature, which only damping lets a step follow.
+                done, self.damping = False, self.damping and max(self.damping, 1e-6)
             if self.risk._spec.escape and (done or stuck or remaining < 1e-5):
                 # On an exponential tail, a step that gains nothing can still be long. If it moves no margin by 1,
                 # it proves that a minimiser exists, provided that no direction has lost all its curvature.
                 move = self.largest_move(step)
-                if move > 0.5 or hessian.rank < rank:
+                if move > (1e-3 if stuck else 0.5) or hessian.rank < rank:
                     self.refuse_separable(step)
                 done = done and move <= min(math.sqrt(tol), 0.5)
-            if stuck or not descent:
+            if stuck or not gradient.any():
                 return
             length = self.step_length(step, descent) if descent > 0 else 0.0
             self.w, rank = self.w + length * step, max(rank, hessian.rank)
@@ -218,10 +225,14 @@ class Solver:
             on_corner = self.lasso.curvatures(self.w) > 0 if self.lasso else np.zeros(len(self.w), bool)
             miss = self.loss.advance(self.w)
             if self.lasso:
-                miss = max(miss, (self.lasso.advance(self.w) * self.columns).max() * self.slope / self.scale)
+                # These entries will be set to 0 after the last step, which must not disturb the others.
+                miss = max(miss, 1e4 * (self.lasso.advance(self.w) * self.columns).max() * self.slope / self.scale)
+                # The multipliers converge quickly only if the corners are stiffer than the risk around them.
+                smooth = Hessian(self.design, functools.partial(loss_curvatures, self.design, self.w), self.ridge)
+                self.lasso.stiffness = np.maximum(self.lasso.stiffness, smooth.diagonal())
             if tol <= self.tol and miss <= max(self.tol, 16 * self.margin_rounding() * self.slope / self.scale):
                 return np.where(on_corner, 0.0, self.w)
-            tol = max(self.tol, min(tol, miss * 1e-3))
+            tol = max(self.tol, min(tol, miss * 1e-4))
 
 
 def minimize(risk: LinearRisk, tol: float, max_iter: int) -> Floats:

@@ -13,7 +13,7 @@ from .curvature import Design
 
 # Relative to the row that a direction favours most, how far another may lie on the wrong side.
 SLACK = 1e-9
-SECONDS = 60.0
+SECONDS = 20.0  # for one linear program
 
 
 def encoded_targets(design: Design) -> Floats:
@@ -42,6 +42,26 @@ def _escapes(A: Any, direction: Floats) -> bool:
     return bool(gains.max() > 0 and gains.min() >= -SLACK * gains.max())
 
 
+def _search(A: Any) -> bool | None:
+    """Maximise sum(A d) subject to A d >= 0, imposing only the rows that earlier answers broke."""
+    gain, imposed = A.sum(axis=0), np.zeros(A.shape[0], bool)
+    direction = np.sign(gain)
+    while gain @ direction > 1e-6:
+        if _escapes(A, direction):
+            return True
+        gains = np.where(imposed, 0, A @ direction)
+        if gains.min() >= 0:
+            break
+        worst = np.argsort(gains)[: 4 * A.shape[1] + 100]
+        imposed[worst[gains[worst] < 0]] = True
+        constraints = LinearConstraint(A[np.flatnonzero(imposed)], 0)
+        found = milp(-gain, constraints=constraints, bounds=Bounds(-1, 1), options={"time_limit": SECONDS})
+        if not found.success:
+            return None
+        direction = found.x
+    return False
+
+
 def intercept_escapes(design: Design) -> bool:
     """Whether the intercept alone can lower the risk for ever, which no penalty prevents."""
     escape = design.risk._spec.escape
@@ -68,8 +88,4 @@ def is_separable(design: Design, guesses: list[Floats]) -> bool | None:
         offsets = sparse.csr_array(np.append(offsets.ravel()[:-1], 0)[None])
         A = _conditions(design, X - sparse.csr_array(np.ones((design.n, 1))) @ offsets)
     sizes = abs(A).max(axis=0).toarray().ravel()
-    A = A @ sparse.diags_array(1 / np.where(sizes > 0, sizes, 1))
-    found = milp(
-        -A.sum(axis=0), constraints=LinearConstraint(A, 0), bounds=Bounds(-1, 1), options={"time_limit": SECONDS}
-    )
-    return bool(-found.fun > 1e-6 and _escapes(A, found.x)) if found.success else None
+    return _search(A @ sparse.diags_array(1 / np.where(sizes > 0, sizes, 1)))
