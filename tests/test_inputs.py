@@ -219,6 +219,7 @@ def mapped():
 n, m = 100_000, 120
 work(np.ones((2000, m)))
 makers = [lambda t=t, o=o: np.ones((n, m), t, o) for t in "fd" for o in "CF"]
+makers.append(lambda: np.ones((n, 2 * m))[::-1, ::2])
 for make in [*makers, mapped, lambda: csr("d", np.int32), lambda: csr("f", np.int64)]:
     X = make()
     with open("/proc/self/clear_refs", "w") as file:
@@ -234,5 +235,5 @@ for make in [*makers, mapped, lambda: csr("d", np.int32), lambda: csr("f", np.in
 def test_peak_memory_stays_far_below_the_size_of_x(tmp_path):
     command = [sys.executable, "-c", PEAK_MEMORY, str(tmp_path / "X.npy")]
     shares = [float(line) for line in subprocess.check_output(command, text=True).split()]
-    assert len(shares) == 7
+    assert len(shares) == 8
     assert max(shares) < 0.25, shares

@@ -33,8 +33,10 @@ def _tuned(estimator: Any, name: str) -> float:
 
 
 def _l1_share(estimator: Any) -> float:
-    if estimator.penalty in ("l1", "l2", None):
-        return float(estimator.penalty == "l1")
+    # LogisticRegression is giving up `penalty` for `l1_ratio` and `C`.
+    penalty = getattr(estimator, "penalty", "elasticnet")
+    if penalty in ("l1", "l2", None):
+        return float(penalty == "l1")
     return float(estimator.l1_ratio or 0)
 
 
@@ -64,7 +66,7 @@ def _logistic(estimator: Any, n: int, total: float) -> Objective:
     scheme = getattr(estimator, "multi_class", None)
     if (scheme == "multinomial") if binary else (scheme == "ovr" or liblinear):
         raise _refuse(estimator, "it is neither one binary model nor a softmax of three or more classes")
-    strength = 0.0 if estimator.penalty is None else 1 / estimator.C
+    strength = 0.0 if getattr(estimator, "penalty", "l2") is None else 1 / estimator.C
     loss = "logistic" if binary else "softmax"
     return Objective(loss, strength, _l1_share(estimator), bias_column=liblinear, balances_weights=True)
 
