@@ -13,7 +13,7 @@ import numpy as np
 from .._core import passes
 from .._core.losses import Loss
 from .._core.model import Model
-from .._core.types import Floats
+from .._core.types import Array, Floats
 from ..gradients.cloud import Cloud, require_covariance
 from ..gradients.lazy import BLOCK_NUMBERS, SLOPE, Gradients, blocks
 
@@ -36,7 +36,7 @@ class Design:
         self.n, self.classes, self.span = risk.n, model.classes, model.span
         self._model = Model(model.rows, intercept=model.intercept)
         self._doubling = Model(model.rows, Loss("quadratic"), intercept=model.intercept)
-        self.penalised: Floats = np.tile(np.arange(model.span) < model.rows.width, model.classes).astype(float)
+        self.penalised: Array = np.tile(np.arange(model.span) < model.rows.width, model.classes)
 
     def _difference(self, w: Floats, anchor: Floats) -> NoReturn:
         # Its rows pass for gradients, so that clouds can weight them.
