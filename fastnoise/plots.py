@@ -1,5 +1,5 @@
-"""Figures of the noise, drawn with matplotlib (the `plot` extra)."""
+"""Figures of the noise, of its bounds and of SGD, drawn with matplotlib (the `plot` extra)."""
 
-from .cli.plots import plot_noise
+from .cli.plots import plot_bound, plot_noise, plot_sgd
 
-__all__ = ["plot_noise"]
+__all__ = ["plot_bound", "plot_noise", "plot_sgd"]

@@ -91,7 +91,8 @@ def test_the_seed_alone_decides_the_numbers():
 def test_batches_that_a_scheme_cannot_draw_are_noted():
     found = result("report", "--schemes", "stratified", "--batch-sizes", "1,2,5000")
     assert [row["batch_size"] for row in found["noise"]] == [2]
-    assert found["notes"] == ["stratified has no batch of 1 or 5000"]
+    assert ["2 strata" in note for note in found["notes"]] == [True, False]
+    assert "only 4096 rows" in found["notes"][1]
 
 
 @pytest.mark.parametrize(
@@ -103,7 +104,7 @@ def test_batches_that_a_scheme_cannot_draw_are_noted():
         (["report", "--batch-sizes", "nan"], "'nan' is not a whole number"),
         (["report", "--l2", "-1"], "--l2"),
         (["report", "--schemes", "random"], "'random' is not one of"),
-        (["report", "--schemes", "poisson", "--batch-sizes", "1e9"], "--batch-sizes"),
+        (["report", "--schemes", "poisson", "--batch-sizes", "1e9"], "no poisson batches"),
         (["report", "--target", "y"], "--target needs a FILE"),
         (["report", "--features", "1e15"], "GiB"),
         (["report", "--plot", "noise.txt"], ".png"),
@@ -132,7 +133,7 @@ def test_a_closed_pipe_is_quiet():
 
 
 def test_ctrl_c_is_quiet(monkeypatch):
-    def interrupt(*arguments):
+    def interrupt(*arguments, **options):
         raise KeyboardInterrupt
 
     monkeypatch.setattr("fastnoise.cli.report.verify", interrupt)

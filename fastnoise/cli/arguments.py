@@ -24,6 +24,11 @@ def count(text: str) -> int:
     return whole(text, 1)
 
 
+def several(text: str) -> int:
+    """A standard error takes two samples."""
+    return whole(text, 2)
+
+
 def counts(text: str) -> list[int]:
     return sorted({count(word) for word in text.split(",")})
 

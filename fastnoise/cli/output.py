@@ -33,11 +33,13 @@ class Output:
         self.fields |= fields
 
     def note(self, text: str) -> None:
-        self.line("note", text, notes=[*self.fields.get("notes", []), text])
+        if text not in (notes := self.fields.get("notes", [])):
+            self.line("note", text, notes=[*notes, text])
 
     def table(self, title: str, rows: Sequence[Mapping[str, Any]]) -> None:
         header = [name.replace("_", " ") for name in rows[0]]
-        self.blocks.append(f"{title}\n{format_table(header, (list(row.values()) for row in rows))}")
+        cells = ([None if cell != cell else cell for cell in row.values()] for row in rows)
+        self.blocks.append(f"{title}\n{format_table(header, cells)}")
 
     def show(self, as_json: bool) -> None:
         engine = {"version": __version__, "instruction_set": ISA, "threads": thread_count()}

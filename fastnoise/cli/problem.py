@@ -2,7 +2,9 @@
 
 import argparse
 import codecs
+import math
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -35,7 +37,8 @@ def _encoding(text: str) -> str:
     return text
 
 
-def add_problem(parser: argparse.ArgumentParser, *, point: bool = True) -> None:
+def add_problem(parser: argparse.ArgumentParser) -> Any:
+    """Returns the group of the model's options."""
     parser.add_argument(
         "file", nargs="?", type=Path, metavar="FILE", help="LIBSVM, CSV, Parquet or .npy (default: generated rows)"
     )
@@ -56,13 +59,15 @@ def add_problem(parser: argparse.ArgumentParser, *, point: bool = True) -> None:
     model.add_argument("--l2", type=amount, default=0.0, help="the factor of the squared norm of w (default: 0)")
     model.add_argument("--l1", type=amount, default=0.0, help="the factor of the 1-norm of w (default: 0)")
     model.add_argument("--intercept", action="store_true", help="end w with an intercept, which is not penalised")
+    parser.add_argument("--seed", type=whole, default=0, help="of the batches and of generated rows (default: 0)")
+    return model
+
+
+def add_point(model: Any, *, minimize: bool = True) -> None:
     where = model.add_mutually_exclusive_group()
     where.add_argument("--weights", type=Path, metavar="FILE", help="w, from a .npy or text file (default: zero)")
-    if point:
+    if minimize:
         where.add_argument("--minimize", "--minimise", action="store_true", help="take the minimiser as w")
-    else:
-        parser.set_defaults(minimize=False)
-    parser.add_argument("--seed", type=whole, default=0, help="of the batches and of generated rows (default: 0)")
 
 
 def refuse_file_options(options: argparse.Namespace) -> None:
@@ -77,7 +82,7 @@ def _generated(options: argparse.Namespace) -> Dataset:
     n, width, rng = GENERATED_ROWS, options.features or GENERATED_FEATURES, np.random.default_rng(options.seed)
     require_memory(3.0 * n * width, f"{n} x {width} generated numbers")
     y = (rng.random(n) < 0.25).astype(np.int8)
-    centres = 1 + 0.3 * rng.normal(size=(2, width))
+    centres = 1 + 0.12 * rng.normal(size=(2, width))
     X = (centres[y] + 0.7 * rng.normal(size=(n, width))) * rng.lognormal(sigma=0.5, size=(n, 1))
     return Dataset(X / np.sqrt(width), y, "generated labels")
 
@@ -144,27 +149,36 @@ def load_risk(options: argparse.Namespace, output: Output) -> LinearRisk:
 
 
 def minimizer(risk: LinearRisk) -> Floats:
+    from ..risks.minimization import ConvergenceError
+
     try:
         return risk.minimize()
-    except (ValueError, RuntimeError) as error:
-        raise ValueError(f"no minimiser was found; a penalty such as --l2 1e-3 may help: {error}") from None
+    except ConvergenceError as error:
+        raise ValueError(f"{error} (a penalty such as --l2 1e-3 may help)") from None
 
 
-def load_point(risk: LinearRisk, options: argparse.Namespace, output: Output, label: str = "w") -> Floats:
-    """The weights that the options ask for."""
-    shape, size = risk.w_shape, int(np.prod(risk.w_shape))
+def _read_points(path: Path, risk: Any, many: bool) -> Floats:
+    given, shape = read_numbers(path), risk.w_shape
+    if given.dtype.kind not in "biuf" or not np.isfinite(given).all():
+        raise ValueError(f"{path}: every weight must be a finite real number")
+    forms = (shape, (math.prod(shape),))
+    is_one = given.squeeze().shape in [tuple(length for length in form if length > 1) for form in forms]
+    if not (is_one or (many and given.size and given.shape[1:] in forms)):
+        hint = ", the intercept last" if getattr(risk, "intercept", False) else "; --intercept adds one at the end"
+        raise ValueError(f"{path} has shape {given.shape}, but w must have shape {shape}{hint}")
+    return np.array(given, np.float64).reshape(-1, *shape)
+
+
+def load_points(risk: Any, options: argparse.Namespace, output: Output, label: str = "w", many: bool = False) -> Floats:
+    """The w that the options ask for, along a first axis. With `many`, a file may hold several."""
+    size = math.prod(risk.w_shape)
     require_memory(16.0 * size, f"working with {plural(size, 'weight')}")
-    if options.minimize:
-        w, source = minimizer(risk), "the minimiser"
+    if getattr(options, "minimize", False):
+        points, source = minimizer(risk)[None], "the minimiser"
     elif options.weights is None:
-        w, source = np.zeros(shape), "zero"
+        points, source = np.zeros((1, *risk.w_shape)), "zero"
     else:
-        given, source = read_numbers(options.weights), str(options.weights)
-        if given.dtype.kind not in "biuf" or not np.isfinite(given).all():
-            raise ValueError(f"{source}: every weight must be a finite real number")
-        if given.squeeze().shape not in (tuple(length for length in shape if length > 1), (size,)):
-            hint = "; with --intercept, the intercept comes last" if not risk.intercept else ", with the intercept last"
-            raise ValueError(f"{source} has shape {given.shape}, but w must have shape {shape}{hint}")
-        w = np.array(given, np.float64).reshape(shape)
-    output.line(label, source + (f", of norm {np.linalg.norm(w):.6g}" if w.any() else ""), w_source=source)
-    return w
+        points, source = _read_points(options.weights, risk, many), str(options.weights)
+    detail = f", {len(points):,} points" if len(points) > 1 else f", of norm {math.hypot(*points.ravel()):.6g}"
+    output.line(label, source + detail * bool(points.any()), w_source=source)
+    return points

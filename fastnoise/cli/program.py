@@ -3,16 +3,17 @@
 import argparse
 import contextlib
 import os
+import re
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
 from .._core.config import threads
 from .._core.version import __version__
-from . import report
+from . import bound, report, sgd, sweep, verify
 from .arguments import count
 
-COMMANDS = {"report": report}
+COMMANDS = {"report": report, "sweep": sweep, "bound": bound, "sgd": sgd, "verify": verify}
 EXTRAS = {"sklearn": "files", "duckdb": "files", "matplotlib": "plot"}
 # The last two are what a shell reports for SIGINT and SIGPIPE.
 MISTAKE, INTERRUPTED, PIPE_CLOSED = 2, 130, 141
@@ -51,11 +52,13 @@ def _explanation(error: Exception) -> str:
         return f'this needs {library}: run pip install ".[{EXTRAS[library]}]" in the fastnoise checkout'
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}"
-    return " ".join(str(error).splitlines()) or type(error).__name__
+    text = " ".join(str(error).splitlines()) or type(error).__name__
+    # The options count columns from 1, but the library counts as NumPy does.
+    return text + " (counting from 0)" * bool(re.match(r"X has .* row \d", text))
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Run a command line. Returns 0, or 1 if a check or a point of a sweep failed, or 2 after a mistake."""
+    """Run a command line. Returns 0, or 1 if a check, a point or a run failed, or 2 after a mistake."""
     try:
         status = _run(arguments)
         sys.stdout.flush()

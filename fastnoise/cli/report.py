@@ -10,22 +10,23 @@ from ..analysis.table import Table
 from ..analysis.verification import verify
 from ..gradients.cloud import squared_norm
 from ..gradients.statistics import moments
-from .arguments import add_plot, add_schemes, counts, whole
+from .arguments import add_plot, add_schemes, counts, several
 from .output import Output, Row
 from .plots import plot_noise, save
-from .problem import add_problem, load_point, load_risk
+from .problem import add_point, add_problem, load_points, load_risk
 from .schemes import SCHEMES, Samplers
 
 BATCH_SIZES = (4, 16, 64, 256)
+BATCHES, FEWEST_BATCHES = 2000, 50
+# Each batch's noise is as long as w, so by default a very long w gets fewer batches.
+MEASURED_NUMBERS = 1e8
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_problem(parser)
+    add_point(add_problem(parser))
     add_schemes(parser, SCHEMES)
     parser.add_argument("--batch-sizes", type=counts, metavar="A,B", help="default: 4,16,64,256, as far as they fit")
-    parser.add_argument(
-        "--batches", type=lambda text: whole(text, 2), default=2000, metavar="N", help="to measure on (default: 2000)"
-    )
+    parser.add_argument("--batches", type=several, metavar="N", help="to measure and check on (default: enough)")
     add_plot(parser, "noise against batch size")
 
 
@@ -43,7 +44,7 @@ def _add_checks(output: Output, checks: list[Row], sizes: list[int]) -> None:
 def run(options: argparse.Namespace) -> int:
     output = Output()
     risk = load_risk(options, output)
-    w = load_point(risk, options, output)
+    (w,) = load_points(risk, options, output)
     g, samplers = risk.gradients(w), Samplers(risk, w, options.seed)
     known = moments(g)
     signal = squared_norm(known.mean)
@@ -55,26 +56,21 @@ def run(options: argparse.Namespace) -> int:
         noise_scale=known.noise_scale,
     )
     sizes = options.batch_sizes or [size for size in BATCH_SIZES if size <= risk.n] or [risk.n]
+    batches = options.batches or int(min(max(MEASURED_NUMBERS / w.size, FEWEST_BATCHES), BATCHES))
+    checked_batches = batches if options.batches or batches < BATCHES else None
     rows, checks, verdicts = [], [], []
-    for scheme in options.schemes:
-        if unfit := [size for size in sizes if not samplers.fits(scheme, size)]:
-            output.note(f"{scheme} has no batch of {' or '.join(map(str, unfit))}")
-        for size in (size for size in sizes if size not in unfit):
-            sampler, case = samplers.of(scheme, size), {"scheme": scheme, "batch_size": size}
-            exact, found = noise(g, sampler).second_moment, simulate(g, sampler, batches=options.batches)
-            rows.append(case | {"exact": exact, "measured": found.second_moment, "error": found.second_moment_error})
-            for check in verify(g, sampler).checks:
-                verdicts.append(check)
-                checks.append(case | dataclasses.asdict(check))
-    if not rows:
-        raise ValueError(f"none of these schemes can draw such batches from {risk.n} rows; see --batch-sizes")
+    for scheme, sampler in samplers.each(options.schemes, sizes, output):
+        case: Row = {"scheme": scheme, "batch_size": int(sampler.batch_size)}
+        exact, found = noise(g, sampler).second_moment, simulate(g, sampler, batches=batches)
+        rows.append(case | {"exact": exact, "measured": found.second_moment, "error": found.second_moment_error})
+        for check in verify(g, sampler, batches=checked_batches).checks:
+            verdicts.append(check)
+            checks.append(case | dataclasses.asdict(check))
     report = Report(tuple(verdicts))
-    output.table(
-        f"Mean squared norm of the noise, measured on {options.batches:,} batches with its standard error", rows
-    )
+    output.table(f"Mean squared norm of the noise, measured on {batches:,} batches with its standard error", rows)
     _add_checks(output, checks, sizes)
     output.blocks.append(report.summary())
-    output.fields |= {"seed": options.seed, "batches": options.batches, "noise": rows, "checks": checks}
+    output.fields |= {"seed": options.seed, "batches": batches, "noise": rows, "checks": checks}
     output.fields["passed"] = report.passed
     output.show(options.json)
     if options.plot:

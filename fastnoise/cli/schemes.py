@@ -1,40 +1,52 @@
 """A sampler of each scheme, with the parameters that the commands choose for it."""
 
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 import numpy as np
 
-import fastnoise as fn
-
 from .._core.types import Array, Floats
+from ..analysis.swept_schemes import SWEPT, Design
+from ..risks.linear import LinearRisk
+from ..sampling.sampler import Sampler
+from .output import Output
 
-SCHEMES = ("with-replacement", "without-replacement", "reshuffling", "poisson", "importance", "stratified")
+SCHEMES = tuple(SWEPT)
 UNIFORM_SHARE = 0.1
 
 
+def strata_of(risk: LinearRisk) -> Array:
+    """The classes, or else the quarters of the target."""
+    y = np.asarray(risk.y)
+    return y if risk.classes is not None else np.searchsorted(np.quantile(y, [0.25, 0.5, 0.75]), y)
+
+
 class Samplers:
-    def __init__(self, risk: fn.LinearRisk, w: Floats, seed: int) -> None:
-        self.risk, self.w, self.seed = risk, w, seed
+    """Importance sampling follows the gradients at `w`."""
+
+    def __init__(self, risk: LinearRisk, w: Floats, seed: int) -> None:
+        self.risk, self.g, self.seed = risk, risk.gradients(w), seed
 
     @cached_property
-    def weights(self) -> Floats:
-        return fn.optimal_weights(self.risk.gradients(self.w), mix=UNIFORM_SHARE)
+    def _strata(self) -> Array:
+        return strata_of(self.risk)
 
-    @cached_property
-    def strata(self) -> Array:
-        y = np.asarray(self.risk.y)
-        return y if self.risk.classes is not None else np.searchsorted(np.quantile(y, [0.25, 0.5, 0.75]), y)
+    def _of(self, scheme: str, size: int) -> Sampler:
+        design = Design(UNIFORM_SHARE, self._strata if SWEPT[scheme].needs_strata else None)
+        rng = np.random.default_rng([self.seed, SCHEMES.index(scheme), size])
+        return SWEPT[scheme].sampler(self.g, size, design, rng)
 
-    def of(self, scheme: str, size: int) -> fn.Sampler:
-        n, rng = self.risk.n, np.random.default_rng([self.seed, SCHEMES.index(scheme), size])
-        if scheme == "importance":
-            return fn.Importance(self.weights, size, rng=rng)
-        if scheme == "stratified":
-            return fn.Stratified(self.strata, size, rng=rng)
-        kinds = (fn.WithReplacement, fn.WithoutReplacement, fn.Reshuffling, fn.Poisson)
-        return kinds[SCHEMES.index(scheme)](n, size, rng=rng)
-
-    def fits(self, scheme: str, size: int) -> bool:
-        if scheme == "stratified" and size < len(np.unique(self.strata)):
-            return False
-        return size <= self.risk.n or scheme in ("with-replacement", "importance")
+    def each(self, schemes: Sequence[str], sizes: Sequence[int], output: Output) -> Iterator[tuple[str, Sampler]]:
+        """The samplers that exist. Why the others do not is noted in `output`."""
+        refusals = []
+        for scheme in schemes:
+            for size in sizes:
+                try:
+                    sampler = self._of(scheme, size)
+                except ValueError as error:
+                    refusals.append(f"no {scheme} batches: {error}")
+                    output.note(refusals[-1])
+                else:
+                    yield scheme, sampler
+        if len(refusals) == len(schemes) * len(sizes):
+            raise ValueError(refusals[0])

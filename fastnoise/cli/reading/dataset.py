@@ -19,7 +19,7 @@ class Header:
     """The names of a table's columns, which are empty where it has none. Users count columns from 1."""
 
     def __init__(self, names: Sequence[str]) -> None:
-        self.names = [name.strip() for name in names]
+        self.names = [" ".join(name.split()) for name in names]
 
     def label(self, column: int) -> str:
         return f"column {column + 1}" + (f" ({self.names[column]!r})" if self.names[column] else "")

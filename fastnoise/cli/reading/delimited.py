@@ -7,6 +7,7 @@ import argparse
 import collections
 import csv
 import itertools
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -41,7 +42,7 @@ class DelimitedFile:
             else:
                 yield number, "\t".join(text.split()) + "\n" if self.by_blanks else text
 
-    def records(self) -> Iterator[Record]:
+    def records(self, strict: bool = False) -> Iterator[Record]:
         """The slow way through the file, for its head and to find the place of a fault."""
         numbers: list[int] = []
 
@@ -51,11 +52,11 @@ class DelimitedFile:
                 yield text
 
         try:
-            for cells in csv.reader(texts(), delimiter=self.delimiter, skipinitialspace=True):
+            for cells in csv.reader(texts(), delimiter=self.delimiter, skipinitialspace=True, strict=strict):
                 yield Record(numbers[0], numbers[-1], [cell.strip() for cell in cells])
                 numbers.clear()
         except csv.Error:
-            raise ValueError(f"line {numbers[0]} has a quote that is never closed, or a huge cell") from None
+            raise ValueError(f"line {numbers[0]} has a quote that does not close its cell, or a huge cell") from None
 
     def head(self) -> list[Record]:
         return list(itertools.islice(self.records(), HEAD_LINES))
@@ -118,12 +119,15 @@ def _has_header(head: list[Record]) -> bool:
     first, rest = head[0].cells, [record.cells for record in head[1:]]
     numbers = [cell for cell in first if _is_number(cell)]
     words = [j for j, cell in enumerate(first) if not _is_number(cell) and cell.lower() not in MISSING]
-    if words and not numbers:
+    above_numbers = [first[j] for j in words if any(_is_number(cells[j]) for cells in rest)]
+    # A row of data can have no number too, if it holds a spreadsheet's errors or only its label.
+    is_damaged = any(re.fullmatch(r"#[A-Z/0]+[!?]", cell) for cell in first)
+    if words and not numbers and not is_damaged and (above_numbers or len(words) == len(first)):
         return True
     # Columns may be named 0, 1, 2, ... or by years.
     counting = len(numbers) > 2 and all(cell.isdecimal() for cell in numbers)
     counting = counting and all(int(b) - int(a) == 1 for a, b in itertools.pairwise(numbers))
-    if counting or any(_is_number(cells[j]) for cells in rest[:1] for j in words):
+    if counting or above_numbers:
         raise ValueError(
             f"line {head[0].first_line} ({quoted(' '.join(first))}) could be the names of the columns or a row of "
             "data; pass --header or --no-header"
@@ -167,5 +171,5 @@ def read_delimited(path: Path, options: argparse.Namespace) -> Dataset:
             header = Header(head[0].cells if has_header else [""] * width)
             return table_dataset(Cells(relation, header, place, bool(options.decimal_comma)), options, notes)
     except UnreadableTable:
-        _refuse_ragged(file.records(), width)
+        _refuse_ragged(file.records(strict=True), width)
         raise

@@ -19,7 +19,7 @@ BLOCK_LINES = 1000
 
 
 def looks_like_libsvm(file: TextFile) -> bool:
-    # Many rows may have no features at all. A time of day in a table matches too, but then so does a separator.
+    # Many rows may have no features at all. A date and a time of day look like a label and a feature.
     texts = (text for _, text in itertools.islice(_rows(file), BLOCK_LINES))
     return any(ROW.match(text) and not re.match(r"\s*\d+[-/]\d+[-/]", text) for text in texts)
 

@@ -1,6 +1,7 @@
 """NumPy's .npy files, which are mapped and not loaded."""
 
 import argparse
+import tokenize
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +17,7 @@ NPY_MAGIC = b"\x93NUMPY"
 def open_npy(path: Path) -> Array:
     try:
         array: Array = np.lib.format.open_memmap(path, "r")
-    except (ValueError, SyntaxError, TypeError) as error:
+    except (ValueError, SyntaxError, TypeError, tokenize.TokenError) as error:
         raise ValueError(f"this is not a whole .npy array of numbers ({error})") from None
     return array
 

@@ -37,7 +37,8 @@ def database() -> Iterator[tuple[Any, Path]]:
             try:
                 yield connection, Path(folder, "table")
             except duckdb.Error as error:
-                cause = str(error).splitlines()[0].replace(f"{folder}/table", "")
+                # Its path and its line numbers are not those of the user's file.
+                cause = re.sub(rf"{re.escape(folder)}/table| on Line: \d+", "", str(error).partition("\n")[0])
                 raise UnreadableTable(f"the table cannot be read ({cause:.200})") from None
 
 

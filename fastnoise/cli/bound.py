@@ -1,0 +1,43 @@
+"""The bound on each scheme's noise at every w, and how near the exact noise comes to it."""
+
+import argparse
+
+from ..analysis.report import Report
+from .arguments import add_plot, add_schemes, count
+from .output import Output
+from .plots import plot_bound, save
+from .problem import add_problem, load_risk, minimizer
+from .schemes import SCHEMES, Samplers
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_problem(parser)
+    add_schemes(parser, SCHEMES)
+    parser.add_argument("--batch-size", type=count, default=16, metavar="B", help="default: 16")
+    add_plot(parser, "each bound above the exact noise")
+
+
+def run(options: argparse.Namespace) -> int:
+    from ..theory.bounds import bound, verify_bounds
+
+    output = Output()
+    risk = load_risk(options, output)
+    output.line("w*", "the minimiser", w_source="the minimiser")
+    samplers = dict(Samplers(risk, minimizer(risk), options.seed).each(options.schemes, [options.batch_size], output))
+    bounds, checks, verdicts = [], [], []
+    for scheme, sampler in samplers.items():
+        found = bound(risk, sampler)
+        bounds.append({"scheme": scheme, "name": found.name, "beta2": found.beta2, "sigma2": found.sigma2})
+        for check in verify_bounds(risk, sampler).checks:
+            verdicts.append(check)
+            figures = {"bound": check.expected, "noise": check.observed, "status": check.status}
+            checks.append({"scheme": scheme, "name": check.name} | figures)
+    report = Report(tuple(verdicts))
+    output.table(f"Mean squared norm of the noise <= beta2 |w - w*|^2 + sigma2, at B = {options.batch_size}", bounds)
+    output.table("Where the exact noise came nearest to each bound", checks)
+    output.blocks.append(report.summary())
+    output.fields |= {"batch_size": options.batch_size, "bounds": bounds, "checks": checks, "passed": report.passed}
+    output.show(options.json)
+    if options.plot:
+        save(options.plot, plot_bound, risk, list(samplers.values()))
+    return 0 if report.passed else 1

@@ -1,0 +1,86 @@
+"""Runs of SGD with a constant step, beside the steady state that the theory predicts."""
+
+import argparse
+import math
+
+from ..analysis.descent import Runs, sgd
+from ..risks.linear import LinearRisk
+from .arguments import add_plot, add_schemes, amount, count, counts, several
+from .output import Output, Row
+from .plots import plot_sgd, save, scheme_label
+from .problem import add_point, add_problem, load_points, load_risk, minimizer
+from .schemes import SCHEMES, Samplers
+
+RECORDS = 100
+# The default step, over the inverse of a batch's expected smoothness. First-order predictions need a small one.
+STEP_SHARE = 0.25
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_point(add_problem(parser), minimize=False)
+    add_schemes(parser, SCHEMES[:1])
+    parser.add_argument("--batch-sizes", type=counts, default=[4, 16, 64], metavar="A,B", help="default: 4,16,64")
+    parser.add_argument("--step", type=amount, help="default: a small one, from the risk's smoothness")
+    parser.add_argument("--steps", type=count, default=25_000, metavar="N", help="in each run (default: 25000)")
+    parser.add_argument("--runs", type=several, default=16, metavar="N", help="to average over (default: 16)")
+    add_plot(parser, "the distance to the minimiser against the steps")
+
+
+def _small_step(risk: LinearRisk, batch_size: int) -> float:
+    constants = risk.constants()
+    smoothness = constants.delta_risk + (constants.delta - constants.delta_risk) / batch_size
+    if constants.delta2 or not 0 < smoothness < math.inf:
+        raise ValueError("this risk is not smooth, or is flat, so no step follows from it; pass --step")
+    return STEP_SHARE / smoothness
+
+
+def _summary(runs: Runs) -> Row:
+    late = runs.steps >= 0.75 * runs.steps[-1]
+    return {
+        "msd": float(runs.msd[late].mean()),
+        # However the records are correlated, the error of their mean is no larger.
+        "msd_error": float(runs.msd_error[late].mean()),
+        "excess_risk": float(runs.excess_risk[late].mean()),
+        "diverged": int(runs.diverged.sum()),
+    }
+
+
+def _is_falling(runs: Runs) -> bool:
+    """Whether the last quarter of the steps lies clearly below the quarter before."""
+    before, late = (runs.steps >= share * runs.steps[-1] for share in (0.5, 0.75))
+    before &= ~late
+    return bool(before.any() and runs.msd[before].mean() > runs.msd[late].mean() + 2 * runs.msd_error[late].mean())
+
+
+def run(options: argparse.Namespace) -> int:
+    from ..theory.steady import steady_state
+
+    output = Output()
+    risk = load_risk(options, output)
+    (start,) = load_points(risk, options, output, "start")
+    step = _small_step(risk, options.batch_sizes[0]) if options.step is None else options.step
+    output.line("runs", f"{options.runs:,} of {options.steps:,} steps of size {step:.6g}", runs=options.runs, step=step)
+    samplers, every = Samplers(risk, minimizer(risk), options.seed), math.ceil(options.steps / RECORDS)
+    rows, curves, predictions = [], {}, {}
+    for scheme, sampler in samplers.each(options.schemes, options.batch_sizes, output):
+        label = f"{scheme_label(scheme)}, $B$ = {sampler.batch_size:g}"
+        curves[label] = sgd(risk, start, sampler, step, steps=options.steps, runs=options.runs, record_every=every)
+        predicted: Row = dict.fromkeys(("predicted_msd", "predicted_excess_risk", "method"))
+        try:
+            predictions[label] = steady = steady_state(risk, sampler, step)
+            predicted = dict(zip(predicted, (steady.msd, steady.excess_risk, steady.method), strict=True))
+        except ValueError as error:
+            output.note(f"no prediction for {scheme}: {error}")
+        rows.append({"scheme": scheme, "batch_size": int(sampler.batch_size)} | _summary(curves[label]) | predicted)
+    if any(map(_is_falling, curves.values())):
+        output.note("some runs have not settled; raise --steps, --step or --l2")
+    output.table("Means over the last quarter of the steps, and the steady state; msd is |w - w*|^2", rows)
+    records = (
+        {name: getattr(runs, name) for name in ("steps", "msd", "msd_error", "excess_risk")} for runs in curves.values()
+    )
+    output.fields |= {"seed": options.seed, "steps": options.steps}
+    output.fields["results"] = [row | {"curve": record} for row, record in zip(rows, records, strict=True)]
+    output.show(options.json)
+    if options.plot:
+        save(options.plot, plot_sgd, curves, predictions)
+    return int(any(row["diverged"] for row in rows))

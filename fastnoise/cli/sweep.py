@@ -1,0 +1,116 @@
+"""The noise over numbers of rows, schemes and batch sizes, in a sweep that can be stopped and resumed."""
+
+import argparse
+import math
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .._core.resources import require_memory
+from ..analysis.swept_schemes import SWEPT
+from ..analysis.table import Table
+from .arguments import add_plot, add_schemes, counts, several
+from .output import Output, plural
+from .plots import plot_noise, save
+from .problem import add_point, add_problem, describe_model, load_points, load_risk, minimizer, refuse_file_options
+from .schemes import SCHEMES, UNIFORM_SHARE, strata_of
+
+SIZES, FEATURES = (10**3, 10**4, 10**5, 10**6), 10
+# Measuring costs the rows of every batch, so by default it stops at this size.
+LARGEST_MEASURED = 1000
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_point(add_problem(parser))
+    parser.add_argument("--sizes", type=counts, metavar="A,B", help="of generated data (default: 1e3,1e4,1e5,1e6)")
+    add_schemes(parser, SCHEMES[:2])
+    parser.add_argument("--batch-sizes", type=counts, metavar="A,B", help="default: 1,2,5,10,20,50 and so on")
+    parser.add_argument("--batches", type=several, metavar="N", help="also measure each row, on this many batches")
+    parser.add_argument("--checkpoint", type=Path, metavar="FILE", help="keep finished work here, and resume from it")
+    add_plot(parser, "noise against batch size")
+
+
+def _stream(options: argparse.Namespace, sizes: list[int], output: Output) -> Any:
+    """Where generated rows come from."""
+    from ..risks.gaussian import GaussianClassification, GaussianRegression
+
+    refuse_file_options(options)
+    if options.intercept:
+        raise ValueError("--intercept needs a FILE")
+    if needy := [scheme for scheme in options.schemes if SWEPT[scheme].needs_strata]:
+        raise ValueError(f"{needy[0]} sampling needs a FILE, since generated labels are not stored; see --schemes")
+    width, loss = options.features or FEATURES, options.loss or "logistic"
+    require_memory(16.0 * width, plural(width, "feature"))
+    w_true, penalties = np.full(width, 1 / math.sqrt(width)), {"l2": options.l2, "l1": options.l1}
+    output.line(
+        "data",
+        f"standard normal rows generated with seed {options.seed}, {plural(width, 'feature')}",
+        file=None,
+        format="generated",
+        rows=sizes,
+        features=width,
+        notes=[],
+    )
+    target = "a linear function plus standard normal noise" if loss == "quadratic" else "labels of a logistic model"
+    output.line("target", target, target=target)
+    describe_model(output, loss, "", options)
+    if loss == "quadratic":
+        return GaussianRegression(w_true, 1.0, 1.0, **penalties)
+    try:
+        return GaussianClassification(w_true, 1.0, loss=loss, **penalties)
+    except ValueError:
+        raise ValueError(f"--loss {loss} needs a FILE; generated rows take quadratic and the binary losses") from None
+
+
+def _round_numbers(largest: int) -> list[int]:
+    return [size for power in range(19) for digit in (1, 2, 5) if (size := digit * 10**power) <= largest]
+
+
+def run(options: argparse.Namespace) -> int:
+    from ..analysis.noise_sweeps import noise_sweep
+    from ..analysis.tasks import SweepWarning
+
+    output = Output()
+    if options.file is None:
+        sizes = options.sizes or list(SIZES)
+        model = _stream(options, sizes, output)
+        data: dict[str, Any] = {"risk": lambda n: model.sample(n, rng=options.seed), "sizes": sizes}
+    elif options.sizes:
+        raise ValueError("--sizes is for generated rows; a FILE is swept whole")
+    else:
+        model = load_risk(options, output)
+        data, sizes = {"risk": model, "strata": strata_of}, [model.n]
+    if options.minimize and options.file is None:
+        output.line("w", "the minimiser of each data set", w_source="the minimiser")
+        w: Any = minimizer
+    else:
+        w = load_points(model, options, output, many=True)
+        if options.plot and len(w) > 1 and len(sizes) > 1:
+            raise ValueError("--plot shows several --sizes or several points of --weights, but not both")
+    largest = min(sizes[-1], LARGEST_MEASURED) if options.batches else sizes[-1]
+    batch_sizes = options.batch_sizes or _round_numbers(largest)
+    with warnings.catch_warnings(action="ignore", category=SweepWarning):
+        table = noise_sweep(
+            **data,
+            w=w,
+            batch_sizes=batch_sizes,
+            schemes=options.schemes,
+            batches=options.batches,
+            mix=UNIFORM_SHARE,
+            path=options.checkpoint,
+            rng=options.seed,
+        )
+    points = int(table["point"].max()) + 1
+    if table.height < len(sizes) * points * len(options.schemes) * len(batch_sizes):
+        output.note("a batch size that a scheme cannot draw has no row")
+    shown = Table({name: column for name, column in table.items() if name != "point" or points > 1})
+    measured = f", measured on {options.batches:,} batches with its standard error" if options.batches else ""
+    output.table(f"Mean squared norm of the noise{measured}", shown.rows())
+    output.fields |= {"seed": options.seed, "batches": options.batches, "noise": table.rows()}
+    output.show(options.json)
+    if options.plot:
+        x = "batch_size" if len(batch_sizes) > 1 else "n" if len(sizes) > 1 else "point" if points > 1 else "batch_size"
+        save(options.plot, plot_noise, table, x=x)
+    return int("failure" in table)
