@@ -1,4 +1,4 @@
-"""`fastnoise sweep`, `bound` and `sgd`."""
+"""`fastnoise sweep`, `bound`, `sgd` and `verify`."""
 
 import json
 import signal
@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import fastnoise as fn
+from fastnoise.theory.catalogue import CHECK_NAMES
 
 from .cli_support import complaint, result, run, start
 from .reference import explicit_gradients, problem
@@ -102,9 +103,25 @@ def test_sgd_says_when_it_has_not_settled_or_has_diverged(regression, tmp_path):
     assert [(row["diverged"], row["msd"]) for row in json.loads(out)["results"]] == [(16, None)] * 3
 
 
+def test_verify_lists_and_runs_named_checks():
+    names = run("verify", "--list")[1].split()
+    assert names == result("verify", "--list")["names"] == list(CHECK_NAMES)
+    found = result("verify", "without-replacement-variance", "unbiased")
+    assert {check["name"] for check in found["checks"]} == {"without-replacement-variance", "unbiased"}
+    assert found["passed"]
+
+
+def test_verify_fails_for_a_wrong_formula(monkeypatch):
+    monkeypatch.setattr(fn.WithoutReplacement, "variance_factor", property(lambda self: 1 / self.batch_size))
+    status, out, _ = run("verify", "without-replacement-variance")
+    assert status == 1
+    assert "0 passed, 1 failed" in out
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
+        (["verify", "unbaised"], "unbiased"),
         (["sweep", "--schemes", "all"], "stratified sampling needs a FILE"),
         (["sweep", "--loss", "softmax"], "needs a FILE"),
         (["sweep", "--intercept"], "needs a FILE"),

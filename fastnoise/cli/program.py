@@ -70,8 +70,5 @@ def main(arguments: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return PIPE_CLOSED
     except (ValueError, TypeError, OSError, MemoryError, ArithmeticError, RuntimeError, ImportError) as error:
-        # DuckDB wraps Ctrl-C in an error of its own.
-        if isinstance(error.__context__, KeyboardInterrupt):
-            return INTERRUPTED
         print(f"fastnoise: {_explanation(error)}", file=sys.stderr)
         return MISTAKE

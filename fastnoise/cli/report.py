@@ -67,6 +67,8 @@ def run(options: argparse.Namespace) -> int:
             verdicts.append(check)
             checks.append(case | dataclasses.asdict(check))
     report = Report(tuple(verdicts))
+    if any(check.status == "inconclusive" for check in verdicts):
+        output.note("where a check is inconclusive, rare rows may make `measured` and `error` too low; raise --batches")
     output.table(f"Mean squared norm of the noise, measured on {batches:,} batches with its standard error", rows)
     _add_checks(output, checks, sizes)
     output.blocks.append(report.summary())

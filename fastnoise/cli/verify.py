@@ -2,7 +2,6 @@
 
 import argparse
 import dataclasses
-import difflib
 import json
 
 from .output import Output
@@ -10,19 +9,14 @@ from .output import Output
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("names", nargs="*", metavar="NAME", help="the results to check (default: all)")
-    parser.add_argument("--list", action="store_true", help="print the names instead")
+    parser.add_argument("--list", action="store_true", help="print all the names instead")
 
 
 def run(options: argparse.Namespace) -> int:
     from ..theory.catalogue import CHECK_NAMES, verify_all
 
-    for name in options.names:
-        if name not in CHECK_NAMES:
-            near = "".join(f"did you mean {guess}? " for guess in difflib.get_close_matches(name, CHECK_NAMES, 1))
-            raise ValueError(f"there is no check {name!r}; {near}--list names them all")
     if options.list:
-        names = options.names or list(CHECK_NAMES)
-        print(json.dumps({"names": names}, indent=1) if options.json else "\n".join(names))
+        print(json.dumps({"names": list(CHECK_NAMES)}, indent=1) if options.json else "\n".join(CHECK_NAMES))
         return 0
     report = verify_all(options.names or None)
     fields = {"checks": [dataclasses.asdict(check) for check in report.checks], "passed": report.passed}

@@ -34,9 +34,13 @@ def database() -> Iterator[tuple[Any, Path]]:
         config: dict[str, Any] = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
         with duckdb.connect(config=config | {"threads": thread_count(), "temp_directory": folder}) as connection:
             connection.execute("SET enable_progress_bar = false")
+            # These queries are plain scans, and optimising them takes time quadratic in the columns.
+            connection.execute("PRAGMA disable_optimizer")
             try:
                 yield connection, Path(folder, "table")
-            except duckdb.Error as error:
+            except (duckdb.Error, RuntimeError) as error:
+                if str(error) == "Query interrupted":
+                    raise KeyboardInterrupt from None
                 # Its path and its line numbers are not those of the user's file.
                 cause = re.sub(rf"{re.escape(folder)}/table| on Line: \d+", "", str(error).partition("\n")[0])
                 raise UnreadableTable(f"the table cannot be read ({cause:.200})") from None
