@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from fastnoise.cli.program import _parser
+from fastnoise.cli.program import _parser, main
 from fastnoise.cli.reading import read_dataset
 
 from .cli_support import QUICK, complaint, result
@@ -114,6 +114,7 @@ MENDED = {
     "title": ("Prices\n\n" + CLEAN, "line 1 ('Prices')", "--skip-lines 2"),
     "padded title": ("Prices,,\n,,\n" + CLEAN, "line 1 ('Prices')", "--skip-lines 2"),
     "title, no header": ("Prices\n" + BODY, "line 1 ('Prices')", "--skip-lines 1"),
+    "padded title, no header": ("Prices,,\n" + BODY, "line 1 ('Prices')", "--skip-lines 1"),
     "units": (CLEAN.replace("\n", "\nm,years,EUR\n", 1), "lines 1 and 2", "--skip-lines 1"),
     "decimal comma": (DECIMAL_COMMAS, "line 2, column 1 ('size'): '1,5'", "--decimal-comma"),
     "decimal comma, no header": (DECIMAL_COMMAS.partition("\n")[2], "line 1, column 1", "--decimal-comma"),
@@ -172,6 +173,8 @@ REFUSED = {
     "second header": (CLEAN + CLEAN, "line 6, column 1"),
     "constant target": ("1,2,1\n3,5,1\n", "--target"),
     "names as target": ("a,b\n1,x\n2,y\n3,z\n", "--target"),
+    "labels in two cases": ("1,cat\n2,dog\n3,Dog\n" * 2, "both 'Dog' and 'dog'"),
+    "misspelt label": ("1,cat\n2,dog\n" * 9 + "3,dgo\n", "'dgo' in only one row"),
     "libsvm word": (SPARSE * 600 + "1 1:x\n", "line 2401 ('1 1:x')"),
     "libsvm order": (SPARSE + "1 2:1 1:1\n", "line 5"),
     "libsvm nan": (SPARSE + "\n1 2:nan\n", "line 6"),
@@ -263,6 +266,16 @@ def test_weights_in_any_form_and_wrong_ones(saved):
         assert found["variance"] == pytest.approx((r[:, None] * TABLE[:, :2]).var(0).sum())
     for content, cause in [("1 2 3", "--intercept"), ("1 nan", "finite"), ("a b", "'a'"), ("0,5\n1,5", "(2, 2)")]:
         assert cause in complaint("report", path, "--weights", saved(content, "w"))
+
+
+def test_an_empty_last_column_is_reported(saved):
+    assert "passed over column 4, which is empty" in read(saved(BODY.replace("\n", ",\n"))).notes
+
+
+def test_names_that_the_terminal_cannot_show(saved, monkeypatch):
+    monkeypatch.setattr("sys.stdout", terminal := io.TextIOWrapper(io.BytesIO(), "ascii"))
+    assert main(["report", str(saved(CLEAN.replace("price", "€"))), *QUICK]) == 0
+    assert rb"column 3 ('\u20ac')" in terminal.buffer.getvalue()
 
 
 def test_libsvm_can_be_widened(saved):

@@ -6,7 +6,7 @@ from ..analysis.report import Report
 from .arguments import add_plot, add_schemes, count
 from .output import Output
 from .plots import plot_bound, save
-from .problem import add_problem, load_risk, minimizer
+from .problem import add_problem, load_risk
 from .schemes import SCHEMES, Samplers
 
 
@@ -23,7 +23,7 @@ def run(options: argparse.Namespace) -> int:
     output = Output()
     risk = load_risk(options, output)
     output.line("w*", "the minimiser", w_source="the minimiser")
-    samplers = dict(Samplers(risk, minimizer(risk), options.seed).each(options.schemes, [options.batch_size], output))
+    samplers = dict(Samplers(risk, risk.minimize(), options.seed).each(options.schemes, [options.batch_size], output))
     bounds, checks, verdicts = [], [], []
     for scheme, sampler in samplers.items():
         found = bound(risk, sampler)

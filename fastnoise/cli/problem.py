@@ -3,6 +3,7 @@
 import argparse
 import codecs
 import math
+import unicodedata
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from .arguments import amount, count, whole
 from .output import Output, plural
 from .reading import FORMATS_OF_OPTION, READERS, flag, read_dataset, read_numbers
 from .reading.dataset import Dataset
+from .reading.text import quoted
 
 GENERATED_ROWS, GENERATED_FEATURES = 4096, 16
 MOST_CLASSES = 100
@@ -87,6 +89,20 @@ def _generated(options: argparse.Namespace) -> Dataset:
     return Dataset(X / np.sqrt(width), y, "generated labels")
 
 
+def _refuse_stray_labels(y: Array) -> None:
+    """A misspelt label would become a class of its own, and a column of names a class for each row."""
+    labels, sizes = np.unique(y, return_counts=True)
+    mend = "correct it or choose another --target, or pass --loss softmax if every value is a class"
+    if len(labels) > MOST_CLASSES:
+        raise ValueError(f"the target is text with {len(labels):,} different values; {mend}")
+    spellings: dict[str, str] = {}
+    for label in labels.tolist():
+        if (other := spellings.setdefault(unicodedata.normalize("NFKC", label).casefold(), label)) != label:
+            raise ValueError(f"the target has both {other!a} and {label!a}; {mend}")
+    if sizes.min() == 1:
+        raise ValueError(f"the target is {quoted(labels[sizes.argmin()].item())} in only one row; {mend}")
+
+
 def _suited_loss(y: Array) -> tuple[str, str]:
     """The loss that a target suggests, and why."""
     is_text = y.dtype.kind not in "biuf"
@@ -97,12 +113,8 @@ def _suited_loss(y: Array) -> tuple[str, str]:
             raise ValueError(f"the target is {labels[0].item()!r} in every row; choose another --target, or a --loss")
         if len(labels) == 2:
             return "logistic", "the target has two values"
-        if is_text and len(labels) > min(MOST_CLASSES, len(y) / 2):
-            raise ValueError(
-                f"the target is text with {len(labels)} different values, such as {labels[0].item()!r}; choose another "
-                "--target, or pass --loss softmax if they are classes"
-            )
         if is_text:
+            _refuse_stray_labels(y)
             return "softmax", "the target is text"
         if labels[0] in (0, 1) and (np.diff(labels) == 1).all() and len(labels) <= min(MOST_CLASSES, len(y) / 2):
             return "softmax", f"the target counts from {labels[0]:g} to {labels[-1]:g}, as classes do"
@@ -148,15 +160,6 @@ def load_risk(options: argparse.Namespace, output: Output) -> LinearRisk:
     return risk
 
 
-def minimizer(risk: LinearRisk) -> Floats:
-    from ..risks.minimization import ConvergenceError
-
-    try:
-        return risk.minimize()
-    except ConvergenceError as error:
-        raise ValueError(f"{error} (a penalty such as --l2 1e-3 may help)") from None
-
-
 def _read_points(path: Path, risk: Any, many: bool) -> Floats:
     given, shape = read_numbers(path), risk.w_shape
     if given.dtype.kind not in "biuf" or not np.isfinite(given).all():
@@ -174,7 +177,7 @@ def load_points(risk: Any, options: argparse.Namespace, output: Output, label: s
     size = math.prod(risk.w_shape)
     require_memory(16.0 * size, f"working with {plural(size, 'weight')}")
     if getattr(options, "minimize", False):
-        points, source = minimizer(risk)[None], "the minimiser"
+        points, source = risk.minimize()[None], "the minimiser"
     elif options.weights is None:
         points, source = np.zeros((1, *risk.w_shape)), "zero"
     else:

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import io
 import os
 import re
 import sys
@@ -53,12 +54,16 @@ def _explanation(error: Exception) -> str:
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}"
     text = " ".join(str(error).splitlines()) or type(error).__name__
-    # The options count columns from 1, but the library counts as NumPy does.
+    # The library speaks of its keywords and counts as NumPy does; the options count columns from 1.
+    text = re.sub(r"\b(l[12])=", r"--\1 ", text.removeprefix("TooLargeError: "))
     return text + " (counting from 0)" * bool(re.match(r"X has .* row \d", text))
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command line. Returns 0, or 1 if a check, a point or a run failed, or 2 after a mistake."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A name that the terminal cannot show must not cost the result.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         status = _run(arguments)
         sys.stdout.flush()

@@ -8,7 +8,7 @@ from ..risks.linear import LinearRisk
 from .arguments import add_plot, add_schemes, amount, count, counts, several
 from .output import Output, Row
 from .plots import plot_sgd, save, scheme_label
-from .problem import add_point, add_problem, load_points, load_risk, minimizer
+from .problem import add_point, add_problem, load_points, load_risk
 from .schemes import SCHEMES, Samplers
 
 RECORDS = 100
@@ -60,7 +60,7 @@ def run(options: argparse.Namespace) -> int:
     (start,) = load_points(risk, options, output, "start")
     step = _small_step(risk, options.batch_sizes[0]) if options.step is None else options.step
     output.line("runs", f"{options.runs:,} of {options.steps:,} steps of size {step:.6g}", runs=options.runs, step=step)
-    samplers, every = Samplers(risk, minimizer(risk), options.seed), math.ceil(options.steps / RECORDS)
+    samplers, every = Samplers(risk, risk.minimize(), options.seed), math.ceil(options.steps / RECORDS)
     rows, curves, predictions = [], {}, {}
     for scheme, sampler in samplers.each(options.schemes, options.batch_sizes, output):
         label = f"{scheme_label(scheme)}, $B$ = {sampler.batch_size:g}"

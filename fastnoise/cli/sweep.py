@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import operator
 import warnings
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from ..analysis.table import Table
 from .arguments import add_plot, add_schemes, counts, several
 from .output import Output, plural
 from .plots import plot_noise, save
-from .problem import add_point, add_problem, describe_model, load_points, load_risk, minimizer, refuse_file_options
+from .problem import add_point, add_problem, describe_model, load_points, load_risk, refuse_file_options
 from .schemes import SCHEMES, UNIFORM_SHARE, strata_of
 
 SIZES, FEATURES = (10**3, 10**4, 10**5, 10**6), 10
@@ -84,7 +85,7 @@ def run(options: argparse.Namespace) -> int:
         data, sizes = {"risk": model, "strata": strata_of}, [model.n]
     if options.minimize and options.file is None:
         output.line("w", "the minimiser of each data set", w_source="the minimiser")
-        w: Any = minimizer
+        w: Any = operator.methodcaller("minimize")
     else:
         w = load_points(model, options, output, many=True)
         if options.plot and len(w) > 1 and len(sizes) > 1:

@@ -107,7 +107,9 @@ def _refuse_titles(head: list[Record], width: int) -> None:
             f"lines {above[-2].first_line} and {above[-1].first_line} both hold text above the numbers, such as names "
             f"and units; pass --skip-lines {above[-1].first_line - 1} to take the names from the second"
         )
-    titles = above[:-1] if above and len(above[-1].cells) == width else above
+    # A spreadsheet pads a title with empty cells.
+    ends_in_names = above and len(above[-1].cells) == width and any(above[-1].cells[1:])
+    titles = above[:-1] if ends_in_names else above
     if titles:
         raise ValueError(
             f"line {titles[0].first_line} ({quoted(' '.join(titles[0].cells))}) is not a row of the table below it; "

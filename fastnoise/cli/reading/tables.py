@@ -132,7 +132,7 @@ def table_dataset(cells: Cells, options: argparse.Namespace, notes: Sequence[str
         trailing.append(last)
         last -= 1
     features, target, dropped = header.split(options, trailing)
-    notes = [*notes, *dropped]
+    notes = [*notes, *dropped, *(f"passed over {header.label(j)}, which is empty" for j in trailing[::-1])]
     for j in (*features, target) if any(header.names) else ():
         if re.fullmatch(r"|Unnamed: 0|__index_level_\d+__", header.names[j]) and (j != target or not options.target):
             raise ValueError(
