@@ -176,6 +176,7 @@ def load_points(risk: Any, options: argparse.Namespace, output: Output, label: s
     """The w that the options ask for, along a first axis. With `many`, a file may hold several."""
     size = math.prod(risk.w_shape)
     require_memory(16.0 * size, f"working with {plural(size, 'weight')}")
+    points: Floats
     if getattr(options, "minimize", False):
         points, source = risk.minimize()[None], "the minimiser"
     elif options.weights is None:
