@@ -30,7 +30,7 @@ if platform.machine().lower() in ("x86_64", "amd64"):
 DRAW_KERNELS = {"generator", "shuffle", "subset", "bijection", "weight_tree"}
 ROW_KERNELS = {"rows", "row_major", "column_major", "sparse", "gaussian", "losses", "model", "tile_math", "steps"}
 
-FLAGS = ["-g0", "-fno-math-errno", "-fno-strict-aliasing", "-fvisibility=hidden", "-Wno-psabi"]
+FLAGS = ["-g0", "-fno-math-errno", "-fno-strict-aliasing", "-fno-wrapv", "-fvisibility=hidden", "-Wno-psabi"]
 SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"] if SANITIZE else []
 # Vectors stay in registers, and constant flags specialise a kernel, only if inlining is certain.
 KERNEL_FLAGS = ["-O3", "-DCYTHON_INLINE=inline __attribute__((always_inline))"]
@@ -63,7 +63,7 @@ def extensions() -> list[Extension]:
         source = Path(module.sources[0])
         contraction = "-ffp-contract=" + ("fast" if name in ROW_KERNELS else "off")
         if name not in DRAW_KERNELS | ROW_KERNELS:
-            result.append(compiled(module.name, source, ["-O2", contraction], []))
+            result.append(compiled(module.name, source, ["-O3", contraction], []))
             continue
         for isa, isa_flags in INSTRUCTION_SETS.items():
             # Object files are named after their source, so each variant needs a source of its own.

@@ -23,6 +23,7 @@ from .sampling.without_replacement import WithoutReplacement
 
 # These load on first use, which keeps `import fastnoise` quick.
 _LAZY = {
+    "Interpolation": "theory.interpolation",
     "SweepWarning": "analysis.sweeps",
     "moments_along": "analysis.paths",
     "ConvergenceError": "risks.minimization",
@@ -84,7 +85,7 @@ if TYPE_CHECKING:
     from .theory.advice import recommend
     from .theory.bounds import Bound, bound, verify_bounds
     from .theory.catalogue import verify_all
-    from .theory.interpolation import interpolation_step
+    from .theory.interpolation import Interpolation, interpolation_step
     from .theory.steady import SteadyState, steady_state
 else:
 
@@ -111,6 +112,7 @@ __all__ = [
     "GaussianRegression",
     "Gradients",
     "Importance",
+    "Interpolation",
     "LazyPermutation",
     "LinearRisk",
     "Moments",

@@ -66,7 +66,7 @@ cdef int64_t fill_batch(SamplerHandle sampler, int64_t t, int64_t* rows, double*
     if team.failure:
         return OUT_OF_MEMORY
     if corrections:
-        (<Scheme>sampler._scheme).correct(rows, size, corrections)
+        (<Scheme>sampler._scheme).correct(rows, size, size, corrections)
     return size
 
 

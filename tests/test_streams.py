@@ -279,6 +279,9 @@ def test_nothing_walks_a_whole_stream(risk):
     g = risk.gradients(w)
     calls = [g.norms, g.toarray, lambda: np.asarray(g), lambda: fn.optimal_weights(g, mix=0.1)]
     calls += [lambda: risk.gradient(w, correction=[1.0]), (g - risk.gradients(-w)).norms]
+    others = fn.WithoutReplacement(risk.n, 2), fn.Poisson(risk.n, 2), fn.Reshuffling(risk.n, 2)
+    calls += [lambda s=s: fn.noise(g, s, fourth=True) for s in others] + [lambda: fn.verify(g, others[0])]
+    calls += [lambda: fn.moments([g, g]), lambda: fn.bound(risk, others[2])]
     for call in calls:
         with pytest.raises(ValueError, match="stream"):
             call()

@@ -6,6 +6,8 @@ from libc.math cimport isfinite
 from libc.stdint cimport INT64_MAX, int64_t, uint64_t
 from numpy.random cimport bitgen_t
 
+from .tile_math cimport all_below, all_finite
+
 import operator
 
 import numpy as np
@@ -65,12 +67,17 @@ cpdef cnp.ndarray as_numbers(object values, str name):
             raise type(error)(f"{name} is not an array of numbers: {error}") from None
     cdef char kind = array.descr.kind
     if kind == b"O":
+        # NumPy would parse the one and drop the imaginary part of the other.
+        for value in array.flat:
+            if isinstance(value, (str, bytes, complex, np.complexfloating)):
+                raise TypeError(f"{name} must hold real numbers, not text or complex ones such as {value!r:.40}")
         try:
             return array.astype(np.float64)
         except (TypeError, ValueError, OverflowError) as error:
             raise TypeError(f"{name} must hold real numbers: {error}") from None
     if kind not in b"fiub":
-        raise TypeError(f"{name} must hold real numbers, not {'text' if kind in b'SUT' else array.dtype}")
+        found = "text" if kind in b"SUT" else str(array.dtype)
+        raise TypeError(f"{name} must hold real numbers, not {found}")
     return array
 
 
@@ -94,7 +101,7 @@ cpdef cnp.ndarray as_floats(object values, str name, bint copy=False):
         array = cnp.PyArray_NewCopy(array, cnp.NPY_CORDER)
     cdef const double* data = doubles(array)
     cdef int64_t i
-    for i in range(cnp.PyArray_SIZE(array)):
+    for i in range(0 if all_finite(data, cnp.PyArray_SIZE(array)) else cnp.PyArray_SIZE(array)):
         if not isfinite(data[i]):
             fault = "infinite" if data[i] == data[i] else "NaN"
             raise ValueError(f"{place(array, i, name)} is {fault}")
@@ -111,7 +118,7 @@ cpdef cnp.ndarray as_indices(object values, int64_t n, str name="indices"):
         array = np.array(array, dtype=np.int64, order="C")
     cdef const int64_t* data = integers(array)
     cdef int64_t i
-    for i in range(cnp.PyArray_SIZE(array)):
+    for i in range(0 if all_below(data, cnp.PyArray_SIZE(array), n) else cnp.PyArray_SIZE(array)):
         if <uint64_t>data[i] >= <uint64_t>n:
             raise ValueError(f"{place(array, i, name)} is {given.flat[i]}, out of range for {n} rows")
     return array

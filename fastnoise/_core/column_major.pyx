@@ -5,6 +5,7 @@ from libc.stdint cimport int64_t
 from .simd cimport (
     LANES,
     MAX_LANES,
+    add_to,
     load,
     load_doubles,
     prefetch_far,
@@ -67,31 +68,35 @@ cdef enum Mode:
 cdef inline void sum_columns(const real* first, Tile* tile, int64_t j, int count, const Terms* terms, Mode mode,
                              double* total, double* squares) noexcept nogil:
     cdef const real* columns[GROUP]
-    cdef vec[GROUP] shifts, sums
-    cdef vec scale, deviation, square = splat(0)
-    cdef int64_t rows = tile.count, ahead = tile.ahead_step * rows, i
+    cdef vec[GROUP] shifts, sums, column_squares
+    cdef vec scale, deviation
+    cdef bint only_reading = tile.ahead_step > 1
+    cdef int64_t rows = tile.count, ahead = rows if tile.ahead_step else 0, i
     cdef int c
     for c in range(count):
         columns[c] = column(first, tile, j + c)
         shifts[c] = splat(0 if mode == SUM_ONLY else terms.centre.shift[j + c])
-        sums[c] = splat(0)
+        sums[c] = column_squares[c] = splat(0)
     for i from 0 <= i < rows by LANES:
         scale = load_doubles(terms.scale + i)
-        if mode != SUM_ONLY:
-            square = load_doubles(squares + i)
         for c in range(count):
             deviation = scale * load(columns[c] + i) - shifts[c]
             if mode == GENERAL:
                 deviation += load_doubles(terms.share + i) * terms.centre.offset[j + c]
                 sums[c] += load_doubles(terms.weight + i) * deviation
+                add_to(squares + i, deviation * deviation)
             else:
                 sums[c] += deviation
-            square += deviation * deviation
-        if mode != SUM_ONLY:
-            store(squares + i, square)
+                column_squares[c] += deviation * deviation
         look_ahead(columns, count, 1, i + ahead)
+        if only_reading:
+            look_ahead(columns, count, 0, i + ahead)
     for c in range(count):
         total[j + c] += sum_lanes(sums[c])
+    if mode == PLAIN:
+        for c in range(1, count):
+            column_squares[0] += column_squares[c]
+        squares[0] += sum_lanes(column_squares[0])
 
 
 cdef inline void sum_all(const real* first, Tile* tile, Terms terms, Mode mode, double* total,
@@ -143,4 +148,4 @@ cdef void any_expand(Tile* tile, double* out, int64_t step) noexcept nogil:
         expand(<const double*>tile.first_column, tile, out, step)
 
 
-COLUMN_MAJOR = Kernels(any_margins, NULL, any_add_rows, any_deviate, any_expand)
+COLUMN_MAJOR = Kernels(any_margins, NULL, any_add_rows, NULL, any_deviate, any_expand)

@@ -2,10 +2,11 @@
 
 cimport numpy as cnp
 from libc.math cimport isfinite
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uint64_t
 
 from .arguments cimport as_floats, as_indices, as_integer, checked_out, doubles, integers, new_array
 from .schemes cimport Scheme, Weighted, batch_offsets, fill_batches
+from .tile_math cimport all_finite
 from .weight_tree cimport WeightTree
 
 import numpy as np
@@ -23,10 +24,12 @@ cdef class Cursor:
 
     cdef object make(self, Scheme scheme, int64_t first, int64_t count, bint many, object out):
         cdef cnp.ndarray rows, offsets = None
+        # Another thread may load a state while the GIL is released.
+        cdef uint64_t key = self._key
         if scheme.ragged:
             if out is not None:
                 raise TypeError("out cannot be used here, because this sampler's batches can differ in size")
-            offsets = batch_offsets(scheme, self._key, first, count)
+            offsets = batch_offsets(scheme, key, first, count)
             rows = new_array(cnp.NPY_INT64, integers(offsets)[count])
         elif out is not None:
             shape = [count, scheme.capacity] if many else [scheme.capacity]
@@ -35,7 +38,7 @@ cdef class Cursor:
             rows = new_array(cnp.NPY_INT64, count, scheme.capacity)
         else:
             rows = new_array(cnp.NPY_INT64, scheme.capacity)
-        fill_batches(scheme, self._key, first, count, integers(offsets), integers(rows))
+        fill_batches(scheme, key, first, count, integers(offsets), integers(rows))
         return Batches(rows, offsets) if many and scheme.ragged else rows
 
     def draw(self, k=None, *, out=None):
@@ -88,13 +91,14 @@ cdef class Cursor:
             raise ValueError(f"indices must be a batch or a matrix of batches, not {rows.ndim}-dimensional")
         cdef cnp.ndarray factors = cnp.PyArray_EMPTY(rows.ndim, rows.shape, cnp.NPY_DOUBLE, 0)
         cdef const int64_t* bounds = integers(offsets)
-        cdef int64_t total = cnp.PyArray_SIZE(rows), start = 0, stop, i = 0
+        cdef int64_t total = cnp.PyArray_SIZE(rows), start = 0, stop, size, i = 0
         while start < total:
             i += 1
-            stop = bounds[i] if bounds else start + rows.shape[rows.ndim - 1]
-            scheme.correct(integers(rows) + start, stop - start, doubles(factors) + start)
+            stop = bounds[i] if bounds else total
+            size = stop - start if bounds else rows.shape[rows.ndim - 1]
+            scheme.correct(integers(rows) + start, stop - start, size, doubles(factors) + start)
             start = stop
-        for i in range(total):
+        for i in range(0 if all_finite(doubles(factors), total) else total):
             if not isfinite(doubles(factors)[i]):
                 raise ValueError(f"indices holds row {integers(rows)[i]}, which this sampler cannot draw")
         return factors

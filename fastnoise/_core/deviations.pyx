@@ -6,16 +6,17 @@ is what keeps one pass accurate.
 
 cimport cython
 cimport numpy as cnp
-from libc.math cimport sqrt
+from libc.math cimport isfinite, sqrt
 from libc.stdint cimport int32_t, int64_t
 from libc.string cimport memcpy, memset
 
 from .arguments cimport as_floats, doubles, integers, new_array
+from .losses cimport SLOPE
 from .model cimport Model, Worker
 from .passes cimport Pass
 from .simd cimport MAX_LANES, round_up
 from .tile cimport Centre, Terms
-from .tile_math cimport add_outer_products, add_scaled, scale_and_centre, weighted_sum
+from .tile_math cimport add_outer_products, add_scaled, divide, scale_and_centre, weighted_squares, weighted_sum
 
 import numpy as np
 
@@ -23,11 +24,13 @@ cnp.import_array()
 
 cdef enum:
     PILOT_ROWS = 32
-    MOST_PASSES = 4
-    # After each point's sum of deviations come these three sums.
-    SQUARES = 0
-    WEIGHT = 1
-    SHARE = 2
+    MOST_PASSES = 3
+    MANY_VECTORS = 3
+    MANY_TILE_ROWS = 32
+
+# One for each point, after the sums of all points' deviations.
+cdef struct Tally:
+    double squares, weight, share
 
 # A pass is repeated about its own mean if that lay so far, squared and in variances, from the shift.
 cdef double TOLERATED_DRIFT = 8
@@ -56,12 +59,12 @@ cdef class Deviations(Pass):
 
     cdef cnp.ndarray points, anchor, centres, shifts, offset
     cdef list kept
-    cdef int64_t point_count, block, stride
+    cdef int64_t point_count, tally_at, stride
     cdef const double* w
     cdef const double* v
     cdef const double* arrays[3]
     cdef double[3] constants
-    cdef bint general
+    cdef bint general, centred, unshifted
     cdef Centre* centre
     cdef double* out
 
@@ -70,24 +73,16 @@ cdef class Deviations(Pass):
         self.select(model, rows)
         self.points, self.anchor, self.w, self.v = points, anchor, doubles(points), doubles(anchor)
         self.point_count = 1 if points is None else cnp.PyArray_SIZE(points) // model.size
-        self.block = round_up(model.size, MAX_LANES) + 2 * MAX_LANES
+        self.tally_at = round_up(self.point_count * model.size, MAX_LANES) + 2 * MAX_LANES
         self.kept = []
-        cdef int i = 0
-        for given in (scale, share, weight):
-            if type(given) is float:
-                self.constants[i] = given
-            else:
-                given = as_floats(given, "a row's factor")
-                if given.shape != (self.count,):
-                    raise ValueError(f"{self.count} rows cannot take factors of shape {given.shape}")
-                self.kept.append(given)
-                self.arrays[i] = doubles(given)
-            i += 1
+        self.take_factors(0, scale)
+        self.take_factors(1, share)
+        self.take_factors(2, weight)
         self.general = self.arrays[1] or self.arrays[2] or self.constants[1] != 0 or self.constants[2] != 1
         # Zeros that are never written cost no memory, which matters for wide sparse data.
         cdef cnp.npy_intp[2] shape = [self.point_count + 1, model.size]
         self.shifts = cnp.PyArray_ZEROS(2, shape, cnp.NPY_DOUBLE, 0)
-        self.offset = offset
+        self.offset, self.centred = offset, offset is not None
         shape[0] = self.point_count * model.classes * sizeof(Centre)
         self.centres = cnp.PyArray_ZEROS(1, shape, cnp.NPY_UINT8, 0)
         self.centre = <Centre*>cnp.PyArray_DATA(self.centres)
@@ -96,6 +91,17 @@ cdef class Deviations(Pass):
         for k in range(self.point_count * model.classes):
             self.centre[k].shift = doubles(self.shifts) + k * model.span
             self.centre[k].offset = offsets + k % model.classes * model.span
+
+    cdef int take_factors(self, int which, object given) except -1:
+        if isinstance(given, float):
+            self.constants[which] = given
+            return 0
+        given = as_floats(given, "a row's factor")
+        if given.shape != (self.count,):
+            raise ValueError(f"{self.count} rows cannot take factors of shape {given.shape}")
+        self.kept.append(given)
+        self.arrays[which] = doubles(given)
+        return 0
 
     cdef inline double* shift_of(self, int64_t point) noexcept:
         return doubles(self.shifts) + point * self.model.size
@@ -125,7 +131,7 @@ cdef class Deviations(Pass):
     def about(self, cnp.ndarray shift):
         """Set the one point's shift; None stands for zero. Returns self."""
         if shift is not None:
-            self.shifts[0] = shift
+            self.shifts[0], self.centred = shift, True
         return self
 
     cdef Terms prepare(self, Worker* worker, int64_t position, int64_t point) noexcept nogil:
@@ -145,109 +151,164 @@ cdef class Deviations(Pass):
             self.model.scale_residuals(worker, factors[0])
         return Terms(NULL, factors[1], factors[2], self.centre + point * self.model.classes)
 
+    cdef inline Tally* tally(self, double* total, int64_t point) noexcept nogil:
+        return <Tally*>(total + self.tally_at) + point
+
     cdef void consume(self, Worker* worker, int64_t position, double* total) noexcept nogil:
         cdef int64_t count = worker.tile.count, point
         cdef double* squares = worker.extra
-        cdef double* sums
+        cdef Tally* tally
         cdef Terms terms
+        if self.unshifted:
+            self.consume_unshifted(worker, position, total)
+            return
         worker.tile.heavy_values = worker.extra + 4 * self.stride
         for point in range(self.point_count):
-            terms = self.prepare(worker, position, point)
-            if not self.general:
-                terms.share = terms.weight = NULL
-            memset(squares, 0, count * sizeof(double))
-            self.model.deviate(worker, terms, total, squares)
-            total += self.block
-            sums = total - MAX_LANES
-            sums[SQUARES] += weighted_sum(squares, terms.weight, count)
-            sums[WEIGHT] += weighted_sum(terms.weight, NULL, count) if self.general else count
-            sums[SHARE] += weighted_sum(terms.share, terms.weight, count) if self.general else 0
+            terms, tally = self.prepare(worker, position, point), self.tally(total, point)
+            if self.general:
+                memset(squares, 0, count * sizeof(double))
+                self.model.deviate(worker, terms, total + point * self.model.size, squares)
+                tally.squares += weighted_sum(squares, terms.weight, count)
+                tally.weight += weighted_sum(terms.weight, NULL, count)
+                tally.share += weighted_sum(terms.share, terms.weight, count)
+            else:
+                terms.share, terms.weight, squares[0] = NULL, NULL, 0
+                self.model.deviate(worker, terms, total + point * self.model.size, squares)
+                tally.squares += squares[0]
+                tally.weight += count
             worker.tile.ahead_step = 0
         if self.out:
             memcpy(self.out + position, squares, count * sizeof(double))
 
+    cdef void consume_unshifted(self, Worker* worker, int64_t position, double* total) noexcept nogil:
+        """About zero, a square is residual^2 * |row|^2, so many classes or points share one reading of a row."""
+        cdef int64_t count = worker.tile.count, classes = self.model.classes, stride = worker.stride, point, k, i
+        cdef double* norms = worker.extra
+        cdef double* ones = worker.extra + self.stride
+        cdef double* zeros = ones + self.stride
+        cdef double* residuals = worker.extra + 4 * self.stride
+        cdef double* unused = residuals + self.point_count * classes * self.stride
+        cdef Terms terms = Terms(ones, zeros, zeros, self.centre)
+        self.model.margins(worker, self.point_count, self.w, residuals)
+        for point in range(self.point_count):
+            self.model.apply_loss(worker, SLOPE, 0, count, residuals + point * classes * stride)
+        self.model.add_gradients(worker, 0, count, self.point_count, residuals, total)
+        for i in range(count):
+            norms[i], ones[i] = self.model.intercept, 1
+        worker.tile.ahead_step = 0
+        worker.tile.kernels.deviate(&worker.tile, &terms, unused, norms)
+        for point in range(self.point_count):
+            self.tally(total, point).weight += count
+            for k in range(point * classes, (point + 1) * classes):
+                self.tally(total, point).squares += weighted_squares(residuals + k * stride, norms, count)
+
     cdef cnp.ndarray add_up(self):
-        cdef int64_t size = self.model.size, span = self.model.span, point, k, j
+        cdef int64_t span = self.model.span, heavy_count = 0, point, k, j
         cdef const Centre* centre
         cdef double* total
-        cdef double* sums
+        cdef Tally* tally
+        for point in range(self.point_count if self.model.rows.sparse and self.centred else 0):
+            self.split_columns(point)
+            heavy_count = max(heavy_count, self.centre[point * self.model.classes].heavy_count)
         self.stride = round_up(self.tile_rows, MAX_LANES) + MAX_LANES
-        self.extra = 4 * self.stride
-        for point in range(self.point_count if self.model.rows.sparse else 0):
-            if self.offset is not None or weighted_sum(self.shift_of(point), self.shift_of(point), size):
-                self.split_columns(point)
-                self.extra = max(self.extra, 4 * self.stride + self.centre[point * self.model.classes].heavy_count)
-        cdef cnp.ndarray totals = self.run(self.point_count * self.block, self.point_count)
+        self.extra = 4 * self.stride + heavy_count
+        if self.unshifted:
+            self.extra += self.point_count * self.model.classes * self.stride + span
+        cdef cnp.ndarray totals = self.run(self.tally_at + 3 * self.point_count, self.point_count)
         # Sparse rows left the light columns' part of the centre out of their sums.
-        for point in range(self.point_count):
-            sums = doubles(totals) + (point + 1) * self.block - MAX_LANES
-            for k in range(self.model.classes):
-                centre = self.centre + point * self.model.classes + k
-                total = doubles(totals) + point * self.block + k * span
-                for j in range(self.model.rows.width if centre.slots else 0):
-                    if centre.slots[j] < 0:
-                        total[j] += sums[SHARE] * centre.offset[j] - sums[WEIGHT] * centre.shift[j]
+        for k in range(self.point_count * self.model.classes):
+            centre, total = self.centre + k, doubles(totals) + k * span
+            tally = self.tally(doubles(totals), k // self.model.classes)
+            for j in range(self.model.rows.width if centre.slots else 0):
+                if centre.slots[j] < 0:
+                    total[j] += tally.share * centre.offset[j] - tally.weight * centre.shift[j]
         return totals
 
     def sums(self):
         """The weighted sums of the deviations and of their squared norms."""
         cdef cnp.ndarray totals = self.add_up()
-        return totals[:self.model.size], doubles(totals)[self.block - MAX_LANES + SQUARES]
+        return totals[:self.model.size], self.tally(doubles(totals), 0).squares
 
     def squares(self):
         """Each deviation's squared norm, without its weight."""
         cdef cnp.ndarray squares = new_array(cnp.NPY_DOUBLE, self.count)
-        self.out = doubles(squares)
+        self.out, self.general = doubles(squares), True
         try:
             self.add_up()
         finally:
             self.out = NULL
         return squares
 
+    cdef cnp.ndarray drifts(self):
+        """The totals, with each point's sums turned into means."""
+        cdef cnp.ndarray totals = self.add_up()
+        cdef int64_t size = self.model.size, point
+        cdef Tally* tally
+        for point in range(self.point_count):
+            tally = self.tally(doubles(totals), point)
+            if tally.weight:
+                divide(doubles(totals) + point * size, tally.weight, size)
+                tally.squares /= tally.weight
+        return totals
+
+    cdef void move_shifts(self, cnp.ndarray totals) noexcept:
+        add_scaled(doubles(self.shifts), 1, doubles(totals), 1, self.point_count * self.model.size)
+        self.centred = True
+
+    cdef list accurate_spreads(self, cnp.ndarray totals, bint last):
+        """The result of `spreads`, or None if a pass about the means found would be more accurate."""
+        cdef int64_t size = self.model.size, point
+        cdef double second, drift
+        cdef double* mean
+        cdef list found = []
+        for point in range(self.point_count):
+            mean, second = doubles(totals) + point * size, self.tally(doubles(totals), point).squares
+            drift = weighted_sum(mean, mean, size)
+            if drift > TOLERATED_DRIFT * (second - drift) and not (last or is_absorbed(self.shift_of(point), mean, size)):
+                return None
+            if not isfinite(second) and not self.centred:
+                return None
+            found.append((
+                view(self.shifts, self.shift_of(point), size),
+                view(totals, mean, size),
+                # What is left of equal rows is only the rounding of this subtraction.
+                0.0 if second - drift < 64 * EPSILON * second else second - drift,
+            ))
+        return found
+
     def spreads(self):
         """For each point, the weighted mean as the sum of a shift and a small drift, and the variance.
 
-        The variance is NaN or infinite if the data is. Dense rows start from the mean of their first few.
+        The variance is NaN or infinite if the data is. Sparse rows, and many classes or points, are much faster
+        about zero, which is tried first. Otherwise the first shift is the mean of the first few rows.
         """
-        cdef int64_t size = self.model.size, count = self.count, point, attempt
-        cdef bint pilot = not self.model.rows.sparse, settled = False
-        cdef double weight, second, drift
-        cdef cnp.ndarray totals
-        cdef double* total
-        for attempt in range(MOST_PASSES):
-            self.count = min(count, PILOT_ROWS) if pilot else count
-            try:
-                totals = self.add_up()
-            finally:
-                self.count = count
-            settled, variances = not pilot, []
-            for point in range(self.point_count):
-                total = doubles(totals) + point * self.block
-                weight = total[self.block - MAX_LANES + WEIGHT]
-                second = total[self.block - MAX_LANES + SQUARES] / weight if weight else 0
-                divide(total, weight or 1, size)
-                if not pilot:
-                    drift = weighted_sum(total, total, size)
-                    # What is left of equal rows is only the rounding of this subtraction.
-                    variances.append(0.0 if second - drift < 64 * EPSILON * second else second - drift)
-                    settled &= not drift > TOLERATED_DRIFT * (second - drift) or is_absorbed(
-                        self.shift_of(point), total, size
-                    )
-            if settled or attempt == MOST_PASSES - 1:
-                break
-            for point in range(self.point_count):
-                add_scaled(self.shift_of(point), 1, doubles(totals) + point * self.block, 1, size)
-            pilot = False
-        return [
-            (self.shifts[point], totals[point * self.block:point * self.block + size], variances[point])
-            for point in range(self.point_count)
-        ]
+        cdef int64_t count = self.count, attempt
+        cdef bint plain = not (self.general or self.v or self.arrays[0] or self.constants[0] != 1)
+        self.unshifted = plain and self.point_count * self.model.classes >= MANY_VECTORS
+        if self.unshifted:
+            self.tile_rows = max(self.tile_rows, min(MANY_TILE_ROWS, round_up(2**15 // self.model.span + 1, MAX_LANES)))
+        if self.unshifted or self.model.rows.sparse:
+            found = self.accurate_spreads(self.drifts(), False)
+            if found is not None:
+                return found
+            self.unshifted = False
+        self.count = min(count, PILOT_ROWS)
+        try:
+            self.move_shifts(self.drifts())
+        finally:
+            self.count = count
+        for attempt in range(1, MOST_PASSES + 1):
+            totals = self.drifts()
+            found = self.accurate_spreads(totals, attempt == MOST_PASSES)
+            if found is not None:
+                return found
+            self.move_shifts(totals)
 
 
-cdef inline void divide(double* values, double divisor, int64_t count) noexcept:
-    cdef int64_t j
-    for j in range(count):
-        values[j] /= divisor
+cdef cnp.ndarray view(cnp.ndarray owner, double* start, cnp.npy_intp size):
+    cdef cnp.ndarray part = cnp.PyArray_SimpleNewFromData(1, &size, cnp.NPY_DOUBLE, start)
+    cnp.set_array_base(part, owner)
+    return part
 
 
 cdef bint is_absorbed(const double* shift, const double* drift, int64_t size) noexcept:

@@ -56,7 +56,7 @@ cdef class BatchSums(Pass):
             if self.offsets[batch] == position + begin:
                 memcpy(worker.extra, self.start, size * sizeof(double))
             end = min(self.offsets[batch + 1] - position, count)
-            self.model.add_gradients(worker, begin, end, worker.extra)
+            self.model.add_gradients(worker, begin, end, 1, worker.residuals, worker.extra)
             if self.offsets[batch + 1] == position + end:
                 memcpy(self.out + batch * size, worker.extra, size * sizeof(double))
             begin = end

@@ -23,7 +23,7 @@ from .simd cimport (
     vec,
     where,
 )
-from .vector_math cimport exp, log1p
+from .vector_math cimport exp, exp_below_overflow, log1p
 
 
 cdef enum Kind:
@@ -72,7 +72,7 @@ cdef inline vec poisson(Order order, vec margin, vec y) noexcept nogil:
 
 cdef inline vec logistic(Order order, vec margin, vec y) noexcept nogil:
     cdef vec agreement = y * margin
-    cdef vec small = exp(-magnitude(margin))
+    cdef vec small = exp_below_overflow(-magnitude(margin))
     cdef vec total = 1.0 + small
     cdef vec slope = where(less(agreement, splat(0)), -y, -y * small) / total
     return pick(order, log1p(small) - minimum(agreement, splat(0)), slope, small / (total * total))
@@ -134,10 +134,10 @@ cdef void softmax(Order order, int64_t classes, const double* targets, double* m
         # Summing the other classes apart keeps 1 - p exact when the right class is nearly certain.
         rivals = poison
         for k in range(classes):
-            weight = exp(load_doubles(margins + k * stride + i) - top)
+            weight = exp_below_overflow(load_doubles(margins + k * stride + i) - top)
             store(margins + k * stride + i, weight)
             rivals += unless(is_class(y, k), weight)
-        weight = exp(own - top)
+        weight = exp_below_overflow(own - top)
         if order == VALUE:
             rest = where(less(own, top), (rivals - 1.0) + weight, rivals)
             store(margins + i, (top - own) + log1p(maximum(rest, splat(0))) + poison)

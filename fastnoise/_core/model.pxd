@@ -35,11 +35,13 @@ cdef class Model:
 
     cdef bint open(self, Worker* worker, Team* team, int64_t tile_rows, bint gather, int64_t extra) noexcept nogil
     cdef bint load(self, Worker* worker, int64_t first, const int64_t* indices, int64_t remaining) noexcept nogil
-    cdef void margins(self, Worker* worker, int64_t begin, int64_t end, const double* w, double* out) noexcept nogil
+    cdef void margins(self, Worker* worker, int64_t points, const double* w, double* out) noexcept nogil
     cdef void apply_loss(self, Worker* worker, Order order, int64_t begin, int64_t end, double* margins) noexcept nogil
     cdef void residuals(self, Worker* worker, const double* w, const double* anchor) noexcept nogil
     cdef void scale_residuals(self, Worker* worker, const double* factors) noexcept nogil
-    cdef void add_gradients(self, Worker* worker, int64_t begin, int64_t end, double* total) noexcept nogil
+    cdef void add_gradients(
+        self, Worker* worker, int64_t begin, int64_t end, int64_t points, double* residuals, double* total
+    ) noexcept nogil
     cdef void deviate(self, Worker* worker, Terms terms, double* total, double* squares) noexcept nogil
     cdef void add_penalty(self, const double* w, double factor, double* total) noexcept nogil
     cpdef cnp.ndarray checked(self, object w, bint copy=*, str name=*)

@@ -12,6 +12,7 @@ from libc.string cimport memset
 from .arguments cimport as_floats, doubles, new_array
 from .losses cimport SLOPE, Loss, Order
 from .parallel cimport BROKEN_MATRIX, Team, allocate
+from .row_major cimport ROW_MAJOR, Vectors, add_to_many, many_margins
 from .rows cimport Request, Rows
 from .simd cimport CACHE_LINE, MAX_LANES, prefetch, round_up
 from .tile cimport Terms, Tile
@@ -91,17 +92,20 @@ cdef class Model:
             fetch(self.sample_weights, request, worker.sample_weights)
         return True
 
-    cdef void margins(self, Worker* worker, int64_t begin, int64_t end, const double* w, double* out) noexcept nogil:
-        cdef int64_t _, i
+    cdef void margins(self, Worker* worker, int64_t points, const double* w, double* out) noexcept nogil:
+        """The tile's margins for each class of each of `points` consecutive w."""
+        cdef int64_t vectors = points * self.classes, count = worker.tile.count, k, i
+        cdef bint together = vectors > 1 and worker.tile.kernels == &ROW_MAJOR
         cdef double bias
-        for _ in range(self.classes):
-            worker.tile.kernels.margins(&worker.tile, begin, end, w, out)
+        if together:
+            many_margins(&worker.tile, 0, count, Vectors(<double*>w, self.span, vectors), Vectors(out, worker.stride, 0))
+        for k in range(vectors):
+            if not together:
+                worker.tile.kernels.margins(&worker.tile, 0, count, w + k * self.span, out + k * worker.stride)
             if self.intercept:
-                bias = w[self.span - 1]
-                for i in range(begin, end):
-                    out[i] += bias
-            w += self.span
-            out += worker.stride
+                bias = w[(k + 1) * self.span - 1]
+                for i in range(count):
+                    out[k * worker.stride + i] += bias
 
     cdef void apply_loss(self, Worker* worker, Order order, int64_t begin, int64_t end, double* margins) noexcept nogil:
         """Replace the margins of rows `begin` to `end`, and spoil those of the next few rows."""
@@ -118,12 +122,12 @@ cdef class Model:
             for i in range(count):
                 worker.residuals[i] = 1
             # No margins are taken, so the one reading of the tile must prefetch all of the next.
-            worker.tile.ahead_step *= 2 if worker.tile.rows else 1
+            worker.tile.ahead_step *= 2
             return
-        self.margins(worker, 0, count, w, worker.residuals)
+        self.margins(worker, 1, w, worker.residuals)
         self.apply_loss(worker, SLOPE, 0, count, worker.residuals)
         if anchor:
-            self.margins(worker, 0, count, anchor, worker.spare)
+            self.margins(worker, 1, anchor, worker.spare)
             self.apply_loss(worker, SLOPE, 0, count, worker.spare)
             for k in range(self.classes):
                 for i in range(k * worker.stride, k * worker.stride + count):
@@ -135,12 +139,18 @@ cdef class Model:
             for i in range(count):
                 worker.residuals[k * worker.stride + i] *= factors[i]
 
-    cdef void add_gradients(self, Worker* worker, int64_t begin, int64_t end, double* total) noexcept nogil:
-        """Add the data terms of rows `begin` to `end`."""
-        cdef const double* residuals = worker.residuals
-        cdef int64_t _
-        for _ in range(self.classes):
-            worker.tile.kernels.add_rows(&worker.tile, begin, end, residuals, total)
+    cdef void add_gradients(self, Worker* worker, int64_t begin, int64_t end, int64_t points, double* residuals,
+                            double* total) noexcept nogil:
+        """Add the data terms of rows `begin` to `end`, for `points` consecutive residuals and totals."""
+        cdef int64_t vectors = points * self.classes, k
+        cdef bint together = vectors > 1 and worker.tile.kernels == &ROW_MAJOR
+        if together:
+            add_to_many(&worker.tile, begin, end, Vectors(residuals, worker.stride, 0), Vectors(total, self.span, vectors))
+        for k in range(vectors):
+            if end - begin == 1 and not together:
+                worker.tile.kernels.add_row(&worker.tile, begin, residuals[begin], total)
+            elif not together:
+                worker.tile.kernels.add_rows(&worker.tile, begin, end, residuals, total)
             if self.intercept:
                 total[self.span - 1] += weighted_sum(residuals + begin, NULL, end - begin)
             total += self.span
@@ -158,7 +168,11 @@ cdef class Model:
                 shift, offset = terms.centre.shift[last], terms.centre.offset[last]
                 for i in range(count):
                     deviations[i] = (terms.scale[i] - shift) + (terms.share[i] * offset if terms.share else 0)
-                    squares[i] += deviations[i] * deviations[i]
+                if terms.share:
+                    for i in range(count):
+                        squares[i] += deviations[i] * deviations[i]
+                else:
+                    squares[0] += weighted_sum(deviations, deviations, count)
                 total[last] += weighted_sum(deviations, terms.weight, count)
             total += self.span
             terms.centre += 1

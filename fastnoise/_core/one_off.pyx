@@ -62,7 +62,7 @@ def choice(n, size=None, *, replace=True, p=None, rng=None):
     cdef WeightTree tree = None
     cdef Scheme scheme
     shape = None
-    if isinstance(size, (tuple, list)):
+    if isinstance(size, (tuple, list)) or (isinstance(size, cnp.ndarray) and size.ndim):
         shape = [as_integer(length, "size") for length in size]
         count = as_integer(math.prod(shape), "size")
     elif size is not None:

@@ -19,7 +19,13 @@ cdef extern from * nogil:
     #define omp_get_max_threads() 1
     #define HAS_OPENMP 0
     #endif
+    #include <sys/mman.h>
+    #ifndef MADV_HUGEPAGE
+    #define MADV_HUGEPAGE MADV_NORMAL
+    #endif
     """
+    const int MADV_HUGEPAGE
+    int madvise(void* memory, size_t size, int advice)
     const bint HAS_OPENMP
     int omp_get_max_threads()
 
@@ -29,6 +35,7 @@ cdef extern from "pythread.h" nogil:
 # Waking sleeping threads takes tens of microseconds.
 cdef double THREADED_NANOSECONDS = 40_000
 cdef double POLL_SECONDS = 0.1
+cdef size_t HUGE_PAGE = 2 << 20
 
 OPENMP = HAS_OPENMP
 
@@ -92,9 +99,12 @@ cdef void for_each(Team* team, int64_t count, Task task, void* job) noexcept nog
 cdef void* allocate(Team* team, size_t size) noexcept nogil:
     """Memory aligned to a cache line, for `free`; or NULL, with the failure recorded."""
     cdef void* memory
-    if posix_memalign(&memory, 64, size + 1):
+    if posix_memalign(&memory, HUGE_PAGE if size >= HUGE_PAGE else 64, size + 1):
         team.failure = OUT_OF_MEMORY
         return NULL
+    # Large working space is hit at random, where small pages would miss the TLB every time.
+    if size >= HUGE_PAGE:
+        madvise(memory, size, MADV_HUGEPAGE)
     return memory
 
 

@@ -6,8 +6,7 @@ added in order, so the result is the same on any number of threads.
 
 cimport cython
 cimport numpy as cnp
-from libc.math cimport isfinite
-from libc.stdint cimport int64_t
+from libc.stdint cimport INT64_MAX, int64_t
 from libc.stdlib cimport free
 from libc.string cimport memset
 
@@ -16,7 +15,7 @@ from .losses cimport VALUE, Order
 from .model cimport Model, Worker, close
 from .parallel cimport allocate, assemble, for_each, raise_failure, stopped
 from .simd cimport MAX_LANES, ceil_div, round_up
-from .tile_math cimport add_scaled, weighted_sum
+from .tile_math cimport add_scaled, all_finite, weighted_sum
 
 cnp.import_array()
 
@@ -43,6 +42,8 @@ cdef class Pass:
 
     cdef int select(self, Model model, object rows) except -1:
         """`rows` is None for all, a range with step 1, or row numbers."""
+        if rows is None and model.rows.n == INT64_MAX:
+            raise ValueError("this needs every row, and a stream has no end; use risk.sample(n)")
         self.model, self.count, self.tile_rows = model, model.rows.n, model.rows.tile_rows
         if type(rows) is range and rows.step == 1 and 0 <= rows.start <= rows.stop <= model.rows.n:
             self.first, self.count = rows.start, len(rows)
@@ -121,7 +122,7 @@ cdef class GradientSum(Pass):
         self.model.residuals(worker, self.w, NULL)
         if self.factors:
             self.model.scale_residuals(worker, self.factors + position)
-        self.model.add_gradients(worker, 0, worker.tile.count, total)
+        self.model.add_gradients(worker, 0, worker.tile.count, 1, worker.residuals, total)
 
 
 def gradient(Model model not None, w, indices, correction, out):
@@ -129,7 +130,6 @@ def gradient(Model model not None, w, indices, correction, out):
     cdef GradientSum walk = GradientSum.__new__(GradientSum)
     cdef cnp.ndarray point = model.checked(w), factors = None, result
     cdef double share = 1, scale = 1
-    cdef int64_t j
     walk.select(model, indices)
     if out is not None:
         result = checked_out(out, cnp.NPY_DOUBLE, (<object>point).shape)
@@ -149,9 +149,8 @@ def gradient(Model model not None, w, indices, correction, out):
     cdef double* total = doubles(sums)
     add_scaled(total, 0, total, scale, model.size)
     model.add_penalty(walk.w, share, total)
-    for j in range(model.size):
-        if not isfinite(total[j]):
-            return None
+    if not all_finite(total, model.size):
+        return None
     add_scaled(doubles(result), 0, total, 1, model.size)
     return result
 
@@ -164,7 +163,7 @@ cdef class LossPass(Pass):
 
     cdef void consume(self, Worker* worker, int64_t position, double* total) noexcept nogil:
         cdef int64_t count = worker.tile.count, columns = 1 if self.order == VALUE else self.model.classes, i, k
-        self.model.margins(worker, 0, count, self.w, worker.residuals)
+        self.model.margins(worker, 1, self.w, worker.residuals)
         self.model.apply_loss(worker, self.order, 0, count, worker.residuals)
         total[0] += weighted_sum(worker.residuals, NULL, count)
         for k in range(columns if self.out else 0):

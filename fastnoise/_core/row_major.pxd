@@ -1,4 +1,17 @@
-from .tile cimport Kernels
+from libc.stdint cimport int64_t
+
+from .tile cimport Kernels, Tile
+
+
+# `count` vectors, `step` numbers apart.
+cdef struct Vectors:
+    double* first
+    int64_t step, count
 
 
 cdef Kernels ROW_MAJOR
+
+cdef void many_margins(Tile* tile, int64_t begin, int64_t end, Vectors weights, Vectors out) noexcept nogil
+cdef void add_to_many(Tile* tile, int64_t begin, int64_t end, Vectors scales, Vectors totals) noexcept nogil
+cdef void paired_margins(Tile* tile, int64_t begin, Vectors weights, double* out) noexcept nogil
+cdef void add_paired(Tile* tile, int64_t begin, const double* scales, Vectors totals) noexcept nogil

@@ -1,4 +1,8 @@
-"""Kernels for rows that are contiguous. They take LANES rows at a time, so one vector holds their row sums."""
+"""Kernels for rows that are contiguous. They take LANES rows at a time, so one vector holds their row sums.
+
+The inline functions are specialised by constant arguments: how many rows, vectors of weights or columns they
+hold in registers, and how many lanes `n` of a vector are columns.
+"""
 
 from libc.stdint cimport int64_t
 
@@ -17,26 +21,35 @@ from .simd cimport (
     sum_lanes,
     vec,
 )
-from .tile cimport Kernels, Terms, Tile
+from .tile cimport Kernels, Terms, Tile, fetch_upcoming
 
 
 cdef enum:
     CHAINS = 4  # independent sums, to cover the latency of an addition
+    MOST_TOGETHER = 3
+    TOGETHER = 2 + LANES // 8  # vectors of weights that share each load, as registers allow
+    ADDED_ROWS = 16
+
+# Where to prefetch next. A tile is read twice, so a reading usually fetches half of the next one.
+cdef struct Ahead:
+    const char* line
+    int64_t halves
 
 
-cdef inline void look_ahead(const char** ahead, int64_t step, int size) noexcept nogil:
-    """Prefetch half as much as the `size` bytes just read: each row is read twice. `step` is 1, or 0 to idle."""
+cdef inline void look_ahead(Ahead* ahead, int size, int64_t used) noexcept nogil:
+    """Prefetch after reading `size` bytes of vectors, of which `used` were columns."""
     cdef int line
-    for line from 0 <= line < size // 2 by CACHE_LINE:
-        prefetch(ahead[0] + line)
-    ahead[0] += step * (size // 2)
+    if ahead.halves:
+        for line from 0 <= line < size // 2 by CACHE_LINE:
+            prefetch(ahead.line + line)
+    if ahead.halves > 1:
+        for line from size // 2 <= line < size by CACHE_LINE:
+            prefetch(ahead.line + line)
+    ahead.line += ahead.halves * (used // 2)
 
 
-cdef inline void dot_block(const real** rows, int64_t j, int n, const double* w, vec* dots) noexcept nogil:
-    cdef vec weights = load_some(w + j, n)
-    cdef int i
-    for i in range(LANES):
-        dots[i] += load_some(rows[i] + j, n) * weights
+cdef inline Vectors one(const double* vector) noexcept nogil:
+    return Vectors(<double*>vector, 0, 1)
 
 
 cdef inline double dot(const real* row, const double* w, int64_t width) noexcept nogil:
@@ -44,7 +57,7 @@ cdef inline double dot(const real* row, const double* w, int64_t width) noexcept
     cdef int64_t j = 0
     cdef int i
     for i in range(CHAINS):
-        sums[i] = splat(0)
+        sums[i] = splat(-0.0)
     while j + CHAINS * LANES <= width:
         for i in range(CHAINS):
             sums[i] += load_some(row + j + i * LANES, LANES) * load_doubles(w + j + i * LANES)
@@ -54,64 +67,128 @@ cdef inline double dot(const real* row, const double* w, int64_t width) noexcept
             sums[i] += load_some(row + j, LANES) * load_doubles(w + j)
             j += LANES
     if j < width:
-        sums[CHAINS - 1] += load_some(row + j, width - j) * load_some(w + j, width - j)
+        sums[CHAINS - 1] += load_some(row + j, width & (LANES - 1)) * load_some(w + j, width & (LANES - 1))
     return sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]))
 
 
-cdef inline void margins(const real** table, Tile* tile, int64_t begin, int64_t end, const double* w,
-                         double* out) noexcept nogil:
+cdef inline void dot_block(const real** rows, int64_t j, int n, const double* w, int64_t w_step, int together,
+                           int64_t row_w_step, vec* dots) noexcept nogil:
+    cdef vec values
+    cdef int i, k
+    for i in range(LANES):
+        values = load_some(rows[i] + j, n)
+        for k in range(together):
+            dots[k * MAX_LANES + i] += values * load_some(w + k * w_step + i * row_w_step + j, n)
+
+
+cdef inline void dot_rows(const real** table, int64_t width, const double* w, int64_t w_step, int together,
+                          int64_t row_w_step, double* out, int64_t out_step, Ahead* ahead) noexcept nogil:
+    """LANES rows times `together` vectors. With a `row_w_step`, each row has weights of its own."""
     cdef const real* rows[MAX_LANES]
-    cdef vec[MAX_LANES] dots
-    cdef const char* ahead = tile.ahead
-    cdef int64_t width = tile.width, whole = width & -LANES, step = tile.ahead_step, i, j
+    cdef vec[MOST_TOGETHER * MAX_LANES] dots
+    cdef int64_t whole = width & -LANES, j
+    cdef int size = LANES * LANES * sizeof(real), i, k
+    for i in range(LANES):
+        rows[i] = table[i]
+        for k in range(together):
+            dots[k * MAX_LANES + i] = splat(0)
+    for j from 0 <= j < whole by LANES:
+        dot_block(rows, j, LANES, w, w_step, together, row_w_step, dots)
+        look_ahead(ahead, size, size)
+    if whole < width:
+        dot_block(rows, whole, width & (LANES - 1), w, w_step, together, row_w_step, dots)
+        look_ahead(ahead, size, (width - whole) * (size // LANES))
+    for k in range(together):
+        store(out + k * out_step, sum_each(dots + k * MAX_LANES))
+
+
+cdef inline void margins(const real** table, Tile* tile, int64_t begin, int64_t end, Vectors w,
+                         Vectors out) noexcept nogil:
+    cdef Ahead ahead = Ahead(tile.ahead, tile.ahead_step), idle = Ahead(NULL, 0)
+    cdef int64_t width = tile.width, i, k
     while begin + LANES <= end:
-        for i in range(LANES):
-            rows[i] = table[begin + i]
-            dots[i] = splat(0)
-        for j from 0 <= j < whole by LANES:
-            dot_block(rows, j, LANES, w, dots)
-            look_ahead(&ahead, step, LANES * LANES * sizeof(real))
-        if whole < width:
-            dot_block(rows, whole, width & (LANES - 1), w, dots)
-            look_ahead(&ahead, step, LANES * LANES * sizeof(real))
-            ahead -= step * (whole + LANES - width) * (LANES * sizeof(real) // 2)
-        store(out + begin, sum_each(dots))
+        fetch_upcoming(tile, LANES // 2)
+        for k in range(w.count % TOGETHER):
+            dot_rows(
+                table + begin, width, w.first + k * w.step, 0, 1, 0, out.first + k * out.step + begin, 0,
+                &ahead if k == 0 else &idle,
+            )
+        for k from w.count % TOGETHER <= k < w.count by TOGETHER:
+            dot_rows(
+                table + begin, width, w.first + k * w.step, w.step, TOGETHER, 0, out.first + k * out.step + begin,
+                out.step, &ahead if k == 0 else &idle,
+            )
         begin += LANES
     for i in range(begin, end):
-        out[i] = dot(table[i], w, width)
-    tile.ahead = ahead
+        for k in range(w.count):
+            out.first[k * out.step + i] = dot(table[i], w.first + k * w.step, width)
+    tile.ahead = ahead.line
 
 
 cdef inline void add_block(const real** table, int64_t begin, int64_t end, int64_t j, int vectors, int n,
-                           const double* scale, double* total, const char** ahead, int64_t step) noexcept nogil:
-    cdef vec[CHAINS] sums
-    cdef vec factor
+                           Vectors scales, Vectors totals, int together, Ahead* ahead) noexcept nogil:
+    cdef vec[MOST_TOGETHER][CHAINS] sums
+    cdef vec values
     cdef int64_t i
-    cdef int v
-    for v in range(vectors):
-        sums[v] = load_doubles(total + j + v * LANES)
-    for i in range(begin, end):
-        factor = splat(scale[i])
+    cdef int v, k
+    for k in range(together):
         for v in range(vectors):
-            sums[v] += factor * load_some(table[i] + j + v * LANES, n)
-        look_ahead(ahead, step, vectors * LANES * sizeof(real))
-    for v in range(vectors):
-        store(total + j + v * LANES, sums[v])
+            sums[k][v] = splat(-0.0)
+    for i in range(begin, end):
+        for v in range(vectors):
+            values = load_some(table[i] + j + v * LANES, n if v == vectors - 1 else LANES)
+            for k in range(together):
+                sums[k][v] += scales.first[k * scales.step + i] * values
+        look_ahead(ahead, vectors * LANES * sizeof(real), ((vectors - 1) * LANES + n) * sizeof(real))
+    for k in range(together):
+        for v in range(vectors):
+            add_to(totals.first + k * totals.step + j + v * LANES, sums[k][v])
 
 
-cdef inline void add_rows(const real** table, Tile* tile, int64_t begin, int64_t end, const double* scale,
-                          double* total) noexcept nogil:
-    cdef const char* ahead = tile.ahead
-    cdef int64_t width = tile.width, step = tile.ahead_step, j = 0
+cdef inline void add_some(const real** table, int64_t begin, int64_t end, int64_t width, Vectors scales,
+                          Vectors totals, int together, Ahead* ahead) noexcept nogil:
+    cdef int64_t j = 0
     while j + CHAINS * LANES <= width:
-        add_block(table, begin, end, j, CHAINS, LANES, scale, total, &ahead, step)
+        add_block(table, begin, end, j, CHAINS, LANES, scales, totals, together, ahead)
         j += CHAINS * LANES
-    while j + LANES <= width:
-        add_block(table, begin, end, j, 1, LANES, scale, total, &ahead, step)
-        j += LANES
-    if j < width:
-        add_block(table, begin, end, j, 1, width & (LANES - 1), scale, total, &ahead, step)
-    tile.ahead = ahead
+    cdef int rest = width - j, last = (rest - 1) % LANES + 1
+    if rest > 3 * LANES:
+        add_block(table, begin, end, j, 4, last, scales, totals, together, ahead)
+    elif rest > 2 * LANES:
+        add_block(table, begin, end, j, 3, last, scales, totals, together, ahead)
+    elif rest > LANES:
+        add_block(table, begin, end, j, 2, last, scales, totals, together, ahead)
+    elif rest:
+        add_block(table, begin, end, j, 1, last, scales, totals, together, ahead)
+
+
+cdef inline Vectors after(Vectors vectors, int64_t k) noexcept nogil:
+    return Vectors(vectors.first + k * vectors.step, vectors.step, vectors.count - k)
+
+
+cdef inline void add_rows(const real** table, Tile* tile, int64_t begin, int64_t end, Vectors scales,
+                          Vectors totals) noexcept nogil:
+    cdef Ahead ahead = Ahead(tile.ahead, tile.ahead_step), idle = Ahead(NULL, 0)
+    cdef int64_t width = tile.width, stop, k
+    while begin < end:
+        stop = min(end, begin + ADDED_ROWS * totals.count)
+        fetch_upcoming(tile, (stop - begin + 1) // 2)
+        for k in range(totals.count % TOGETHER):
+            add_some(table, begin, stop, width, after(scales, k), after(totals, k), 1, &ahead if k == 0 else &idle)
+        for k from totals.count % TOGETHER <= k < totals.count by TOGETHER:
+            add_some(
+                table, begin, stop, width, after(scales, k), after(totals, k), TOGETHER, &ahead if k == 0 else &idle
+            )
+        begin = stop
+    tile.ahead = ahead.line
+
+
+cdef inline void add_row(const real* row, int64_t width, double scale, double* total) noexcept nogil:
+    cdef int64_t whole = width & -LANES, j
+    for j from 0 <= j < whole by LANES:
+        add_to(total + j, scale * load_some(row + j, LANES))
+    if whole < width:
+        add_to(total + whole, scale * load_some(row + whole, width & (LANES - 1)))
 
 
 cdef inline void deviate_block(const real** rows, int height, int64_t j, int n, const Terms* terms, int64_t first,
@@ -121,73 +198,80 @@ cdef inline void deviate_block(const real** rows, int height, int64_t j, int n, 
     cdef int i
     if general:
         offset = load_some(terms.centre.offset + j, n)
-    sums[0], sums[1] = splat(0), splat(0)
+    sums[0], sums[1] = splat(-0.0), splat(-0.0)
     for i in range(height):
         deviation = scales[i] * load_some(rows[i] + j, n) - shift
         if general:
             deviation += terms.share[first + i] * offset
             sums[i % 2] += terms.weight[first + i] * deviation
-        elif i < 2:
-            sums[i] = deviation
         else:
             sums[i % 2] += deviation
         squares[i] += deviation * deviation
     add_to(total + j, sums[0] + sums[1])
 
 
-cdef inline void deviate_rows(const real** table, int64_t first, int height, int64_t width, const Terms* terms,
-                              bint general, double* total, double* out, const char** ahead,
-                              int64_t step) noexcept nogil:
+cdef inline void deviate_rows(const real** table, Tile* tile, int64_t begin, int64_t end, int height, Terms terms,
+                              bint general, double* total, double* out) noexcept nogil:
     cdef const real* rows[MAX_LANES]
     cdef vec[MAX_LANES] scales, squares
-    cdef int64_t whole = width & -LANES, j
-    cdef int i
-    for i in range(height):
-        rows[i] = table[first + i]
-        scales[i] = splat(terms.scale[first + i])
+    cdef Ahead ahead = Ahead(tile.ahead, tile.ahead_step)
+    cdef int64_t width = tile.width, whole = width & -LANES, first, j
+    cdef int size = height * LANES * sizeof(real), i
+    for i in range(LANES):
         squares[i] = splat(0)
-    for j from 0 <= j < whole by LANES:
-        deviate_block(rows, height, j, LANES, terms, first, scales, general, total, squares)
-        look_ahead(ahead, step, height * LANES * sizeof(real))
-    if whole < width:
-        deviate_block(rows, height, whole, width & (LANES - 1), terms, first, scales, general, total, squares)
-        look_ahead(ahead, step, height * LANES * sizeof(real))
-        ahead[0] -= step * (whole + LANES - width) * (height * sizeof(real) // 2)
-    if height == 1:
-        out[first] += sum_lanes(squares[0])
-    else:
-        add_to(out + first, sum_each(squares))
+    for first from begin <= first < end by height:
+        fetch_upcoming(tile, height // 2)
+        for i in range(height):
+            rows[i] = table[first + i]
+            scales[i] = splat(terms.scale[first + i])
+        for j from 0 <= j < whole by LANES:
+            deviate_block(rows, height, j, LANES, &terms, first, scales, general, total, squares)
+            look_ahead(&ahead, size, size)
+        if whole < width:
+            deviate_block(rows, height, whole, width & (LANES - 1), &terms, first, scales, general, total, squares)
+            look_ahead(&ahead, size, (width - whole) * (size // LANES))
+        if general:
+            add_to(out + first, sum_each(squares))
+            for i in range(LANES):
+                squares[i] = splat(0)
+    if not general:
+        out[0] += sum_lanes(sum_each(squares))
+    tile.ahead = ahead.line
 
 
-cdef inline void deviate(const real** table, Tile* tile, const Terms* given, double* total,
-                         double* squares) noexcept nogil:
-    cdef Terms terms = given[0]
-    cdef const char* ahead = tile.ahead
-    cdef int64_t width = tile.width, step = tile.ahead_step, whole = tile.count & -LANES, i
+cdef inline void deviate(const real** table, Tile* tile, Terms terms, double* total, double* squares) noexcept nogil:
+    cdef int64_t whole = tile.count & -LANES
     if terms.share:
-        for i from 0 <= i < whole by LANES:
-            deviate_rows(table, i, LANES, width, &terms, True, total, squares, &ahead, step)
+        deviate_rows(table, tile, 0, whole, LANES, terms, True, total, squares)
     else:
-        for i from 0 <= i < whole by LANES:
-            deviate_rows(table, i, LANES, width, &terms, False, total, squares, &ahead, step)
-    for i in range(whole, tile.count):
-        deviate_rows(table, i, 1, width, &terms, terms.share != NULL, total, squares, &ahead, 0)
-    tile.ahead = ahead
+        deviate_rows(table, tile, 0, whole, LANES, terms, False, total, squares)
+    if whole < tile.count:
+        deviate_rows(table, tile, whole, tile.count, 1, terms, terms.share != NULL, total, squares)
 
 
 cdef inline void expand(const real** table, Tile* tile, double* out, int64_t step) noexcept nogil:
+    cdef Ahead ahead = Ahead(tile.ahead, tile.ahead_step)
     cdef int64_t width = tile.width, i, j
     for i in range(tile.count):
         for j from 0 <= j < width by LANES:
             store(out + i * step + j, load_some(table[i] + j, min(width - j, LANES)))
-            look_ahead(&tile.ahead, tile.ahead_step, LANES * sizeof(real))
+            look_ahead(&ahead, LANES * sizeof(real), min(width - j, LANES) * sizeof(real))
+
+
+cdef inline void own_margins(const real** table, int64_t width, Vectors w, double* out) noexcept nogil:
+    cdef Ahead idle = Ahead(NULL, 0)
+    cdef int64_t whole = w.count & -LANES, i
+    for i from 0 <= i < whole by LANES:
+        dot_rows(table + i, width, w.first + i * w.step, 0, 1, w.step, out + i, 0, &idle)
+    for i in range(whole, w.count):
+        out[i] = dot(table[i], w.first + i * w.step, width)
 
 
 cdef void any_margins(Tile* tile, int64_t begin, int64_t end, const double* w, double* out) noexcept nogil:
     if tile.single:
-        margins(<const float**>tile.rows, tile, begin, end, w, out)
+        margins(<const float**>tile.rows, tile, begin, end, one(w), one(out))
     else:
-        margins(<const double**>tile.rows, tile, begin, end, w, out)
+        margins(<const double**>tile.rows, tile, begin, end, one(w), one(out))
 
 
 cdef double any_margin(Tile* tile, int64_t row, const double* w) noexcept nogil:
@@ -198,16 +282,24 @@ cdef double any_margin(Tile* tile, int64_t row, const double* w) noexcept nogil:
 
 cdef void any_add_rows(Tile* tile, int64_t begin, int64_t end, const double* scale, double* total) noexcept nogil:
     if tile.single:
-        add_rows(<const float**>tile.rows, tile, begin, end, scale, total)
+        add_rows(<const float**>tile.rows, tile, begin, end, one(scale), one(total))
     else:
-        add_rows(<const double**>tile.rows, tile, begin, end, scale, total)
+        add_rows(<const double**>tile.rows, tile, begin, end, one(scale), one(total))
+
+
+cdef inline void any_add_row(Tile* tile, int64_t row, double scale, double* total) noexcept nogil:
+    fetch_upcoming(tile, 1)
+    if tile.single:
+        add_row(<const float*>tile.rows[row], tile.width, scale, total)
+    else:
+        add_row(<const double*>tile.rows[row], tile.width, scale, total)
 
 
 cdef void any_deviate(Tile* tile, const Terms* terms, double* total, double* squares) noexcept nogil:
     if tile.single:
-        deviate(<const float**>tile.rows, tile, terms, total, squares)
+        deviate(<const float**>tile.rows, tile, terms[0], total, squares)
     else:
-        deviate(<const double**>tile.rows, tile, terms, total, squares)
+        deviate(<const double**>tile.rows, tile, terms[0], total, squares)
 
 
 cdef void any_expand(Tile* tile, double* out, int64_t step) noexcept nogil:
@@ -217,4 +309,35 @@ cdef void any_expand(Tile* tile, double* out, int64_t step) noexcept nogil:
         expand(<const double**>tile.rows, tile, out, step)
 
 
-ROW_MAJOR = Kernels(any_margins, any_margin, any_add_rows, any_deviate, any_expand)
+ROW_MAJOR = Kernels(any_margins, any_margin, any_add_rows, any_add_row, any_deviate, any_expand)
+
+
+cdef void many_margins(Tile* tile, int64_t begin, int64_t end, Vectors weights, Vectors out) noexcept nogil:
+    """`margins` for several classes or points, which share the loads of X."""
+    if tile.single:
+        margins(<const float**>tile.rows, tile, begin, end, weights, out)
+    else:
+        margins(<const double**>tile.rows, tile, begin, end, weights, out)
+
+
+cdef void add_to_many(Tile* tile, int64_t begin, int64_t end, Vectors scales, Vectors totals) noexcept nogil:
+    """`add_rows` likewise."""
+    if tile.single:
+        add_rows(<const float**>tile.rows, tile, begin, end, scales, totals)
+    else:
+        add_rows(<const double**>tile.rows, tile, begin, end, scales, totals)
+
+
+cdef void paired_margins(Tile* tile, int64_t begin, Vectors weights, double* out) noexcept nogil:
+    """out[r] = x[begin + r] . weights[r], for runs of SGD that advance in step."""
+    if tile.single:
+        own_margins(<const float**>tile.rows + begin, tile.width, weights, out)
+    else:
+        own_margins(<const double**>tile.rows + begin, tile.width, weights, out)
+
+
+cdef void add_paired(Tile* tile, int64_t begin, const double* scales, Vectors totals) noexcept nogil:
+    """totals[r] += scales[r] * x[begin + r]."""
+    cdef int64_t r
+    for r in range(totals.count):
+        any_add_row(tile, begin + r, scales[r], totals.first + r * totals.step)

@@ -16,7 +16,7 @@ cdef class Rows:
     cdef readonly int64_t n, width
     cdef readonly double entries_per_row
     cdef readonly bint sparse
-    cdef int64_t tile_rows, gather_rows
+    cdef public int64_t tile_rows, gather_rows
 
     cdef size_t scratch_size(self, int64_t rows, bint gather) noexcept nogil
     cdef void load(self, Tile* tile, Request request, char* scratch, double* targets) noexcept nogil
@@ -28,7 +28,7 @@ cdef class DenseRows(Rows):
     cdef int64_t row_step, column_step, item_size
     cdef bint by_row, by_column
 
-    cdef void prefetch_rows(self, Request request) noexcept nogil
+    cdef void plan_gather(self, Tile* tile, Request request) noexcept nogil
 
 
 cdef void copy_rows(

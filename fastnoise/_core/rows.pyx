@@ -7,18 +7,19 @@ from libc.stdint cimport INT32_MAX, int32_t, int64_t, uint8_t, uint32_t, uint64_
 from .column_major cimport COLUMN_MAJOR
 from .parallel cimport Team, assemble, raise_failure, stopped
 from .row_major cimport ROW_MAJOR
-from .simd cimport CACHE_LINE, MAX_LANES, prefetch_far, real
+from .simd cimport MAX_LANES, prefetch_far, real
 from .sparse cimport SPARSE
-from .tile cimport Tile
+from .tile cimport Tile, Upcoming, fetch_upcoming, prefetch_span
 
 import numpy as np
 
 cnp.import_array()
 
 cdef enum:
-    ROW_TILE_BYTES = 8 << 10
-    COLUMN_TILE_BYTES = 128 << 10
-    GATHER_TILE_BYTES = 4 << 10
+    ROW_TILE_BYTES = 16 << 10
+    COLUMN_TILE_BYTES = 256 << 10
+    GATHER_TILE_BYTES = 16 << 10
+    GATHER_LEAD = 16
     PREFETCHED_BYTES = 256 << 10  # a larger tile would push itself out of cache
     SPARSE_TILE_ENTRIES = 1024
 
@@ -29,13 +30,6 @@ ctypedef fused index:
 
 cdef inline int64_t rows_in(int64_t size, double row_size, int64_t least, int64_t most) noexcept:
     return min(max(<int64_t>(size / max(row_size, 1)) & -MAX_LANES, least), most)
-
-
-cdef inline void prefetch_span(const char* start, int64_t size) noexcept nogil:
-    cdef const char* line = <const char*>(<size_t>start & ~<size_t>(CACHE_LINE - 1))
-    while line < start + size:
-        prefetch_far(line)
-        line += CACHE_LINE
 
 
 cdef class Rows:
@@ -87,23 +81,29 @@ cdef class DenseRows(Rows):
         self.by_row = self.column_step == self.item_size or self.width == 1
         self.by_column = self.row_step == self.item_size and (self.width == 1 or not self.by_row)
         cdef int64_t row_size = self.width * self.item_size
-        self.gather_rows = rows_in(GATHER_TILE_BYTES, row_size, MAX_LANES, 32)
+        self.gather_rows = rows_in(GATHER_TILE_BYTES, row_size, MAX_LANES, 64)
         if self.by_column:
-            self.tile_rows = rows_in(COLUMN_TILE_BYTES, row_size, 64, 256)
+            self.tile_rows = rows_in(COLUMN_TILE_BYTES, row_size, 64, 512)
         else:
-            self.tile_rows = rows_in(ROW_TILE_BYTES, row_size, MAX_LANES, 128)
+            self.tile_rows = rows_in(ROW_TILE_BYTES, row_size, MAX_LANES, 192)
 
     cdef size_t scratch_size(self, int64_t rows, bint gather) noexcept nogil:
         if self.by_row:
             return rows * sizeof(char*)
         return copy_size(min(rows, MAX_LANES) if self.by_column and not gather else rows, self.width)
 
-    cdef void prefetch_rows(self, Request request) noexcept nogil:
-        """Start fetching the gathered rows of the next tile."""
-        cdef int64_t row_size = self.width * self.item_size, i
-        if request.count * row_size <= PREFETCHED_BYTES:
-            for i in range(request.count, min(2 * request.count, request.remaining)):
-                prefetch_span(self.data + request.indices[i] * self.row_step, row_size)
+    cdef void plan_gather(self, Tile* tile, Request request) noexcept nogil:
+        """Fetch what is still missing of this tile and a little more, and leave the next to the kernels."""
+        cdef int64_t row_size = self.width * self.item_size, lead = min(request.count, GATHER_LEAD)
+        cdef const int64_t* next = tile.upcoming.next
+        if request.count * row_size > PREFETCHED_BYTES:
+            return
+        if not request.indices <= next <= request.indices + min(2 * request.count, request.remaining):
+            next = request.indices
+        tile.upcoming = Upcoming(
+            next, request.indices + min(2 * request.count + lead, request.remaining), self.data, self.row_step, row_size
+        )
+        fetch_upcoming(tile, request.indices + request.count + lead - next)
 
     cdef void load(self, Tile* tile, Request request, char* scratch, double* targets) noexcept nogil:
         cdef int64_t row_size = self.width * self.item_size, step = self.row_step, i
@@ -122,7 +122,7 @@ cdef class DenseRows(Rows):
             if request.indices:
                 for i in range(request.count):
                     rows[i] = self.data + request.indices[i] * step
-                self.prefetch_rows(request)
+                self.plan_gather(tile, request)
                 return
             for i in range(request.count):
                 rows[i] = start + i * step

@@ -16,7 +16,7 @@ cdef class Scheme:
     cdef int64_t size(self, uint64_t key, int64_t t, Team* team) noexcept nogil
     cdef int64_t fill_one(self, uint64_t key, int64_t t, int64_t* out, Team* team) noexcept nogil
     cdef int64_t fill(self, uint64_t key, int64_t first, int64_t count, int64_t* out, Team* team) noexcept nogil
-    cdef void correct(self, const int64_t* rows, int64_t count, double* out) noexcept nogil
+    cdef void correct(self, const int64_t* rows, int64_t count, int64_t size, double* out) noexcept nogil
 
 
 cdef class Sequence(Scheme):

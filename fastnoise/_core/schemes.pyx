@@ -60,11 +60,11 @@ cdef class Scheme:
             rows += self.fill_one(key, t, out + rows, team)
         return rows
 
-    cdef void correct(self, const int64_t* rows, int64_t count, double* out) noexcept nogil:
-        """The factors that turn one batch's gradients into the estimate; infinite for undrawable rows."""
+    cdef void correct(self, const int64_t* rows, int64_t count, int64_t size, double* out) noexcept nogil:
+        """The factors that turn gradients into the estimate, for rows of batches of `size`; infinite if undrawable."""
         cdef int64_t i
         for i in range(count):
-            out[i] = 1.0 / count
+            out[i] = 1.0 / size
 
 
 cdef void fill_span_task(void* draws, int64_t task, int _worker) noexcept nogil:
@@ -116,7 +116,7 @@ cdef class Independent(Sequence):
 
     def __init__(self, int64_t n, int64_t batch_size):
         super().__init__(n, batch_size)
-        self.nanoseconds = 0.4 * batch_size
+        self.nanoseconds = (0.8 if n >> 24 else 0.4) * batch_size
 
 
 cdef class Weighted(Sequence):
@@ -129,7 +129,7 @@ cdef class Weighted(Sequence):
     cdef void fill_span(self, uint64_t key, int64_t start, int64_t count, int64_t* out) noexcept nogil:
         self.tree.fill(key, shared_stream(0), start, count, out)
 
-    cdef void correct(self, const int64_t* rows, int64_t count, double* out) noexcept nogil:
+    cdef void correct(self, const int64_t* rows, int64_t count, int64_t size, double* out) noexcept nogil:
         cdef double draws = <double>self.n * self.capacity
         cdef int64_t i
         for i in range(count):
@@ -239,7 +239,7 @@ cdef class Grouped(Scheme):
             out[i] += self.bounds[group]
             prefetch(self.members + out[i])
 
-    cdef void correct(self, const int64_t* rows, int64_t count, double* out) noexcept nogil:
+    cdef void correct(self, const int64_t* rows, int64_t count, int64_t size, double* out) noexcept nogil:
         cdef int64_t i
         for i in range(count):
             out[i] = self.factors[rows[i] if self.members else 0]

@@ -147,7 +147,7 @@ cdef void scatter_shuffle(uint64_t key, int64_t n, int64_t count, int64_t* out, 
     cdef Scatter job = Scatter(key, n, count, 0, 0, 0, NULL, NULL, out, NULL)
     cdef int64_t stripes, stripe, bucket, size
     cdef int64_t* target
-    job.buckets = <int64_t>1 << min(bit_length(n) // 2 - 4, 14)
+    job.buckets = <int64_t>1 << min(bit_length(n) // 2 - 3, 14)
     job.stripe_rows = round_up(min(ceil_div(n, 4 * team.threads), <int64_t>STRIPE_ROWS), LABEL_TILE)
     stripes = ceil_div(n, job.stripe_rows)
     size = ((stripes + 1) * job.buckets + 1) * sizeof(int64_t)

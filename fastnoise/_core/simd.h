@@ -18,6 +18,9 @@
 #define load_some_floats(p, n) _mm512_cvtps_pd(_mm256_maskz_loadu_ps((1u << (n)) - 1, p))
 #define multiply_halves(a, b) ((uvec)_mm512_mul_epu32((__m512i)(a), (__m512i)(b)))
 #define square_root(a) _mm512_sqrt_pd(a)
+#define maximum _mm512_max_pd
+#define minimum _mm512_min_pd
+#define times_power_of_two _mm512_scalef_pd
 #define count_below(p, x) \
     __builtin_popcount(_mm512_cmplt_epi16_mask(_mm512_loadu_si512(p), _mm512_set1_epi16(x)))
 #elif defined(__AVX2__)
@@ -32,6 +35,8 @@
     _mm256_cvtps_pd(_mm_maskload_ps(p, _mm_cmpgt_epi32(_mm_set1_epi32(n), _mm_setr_epi32(0, 1, 2, 3))))
 #define multiply_halves(a, b) ((uvec)_mm256_mul_epu32((__m256i)(a), (__m256i)(b)))
 #define square_root(a) _mm256_sqrt_pd(a)
+#define maximum _mm256_max_pd
+#define minimum _mm256_min_pd
 #define BELOW(p, x) _mm256_cmpgt_epi16(_mm256_set1_epi16(x), _mm256_loadu_si256((const __m256i *)(p)))
 #define count_below(p, x) \
     __builtin_popcount(_mm256_movemask_epi8(_mm256_packs_epi16(BELOW(p, x), BELOW((p) + 16, x))))
@@ -71,6 +76,20 @@ static inline vec splat(double x) { return x - (vec){0}; }
 static inline uvec splat_word(uint64_t x) { return x + (uvec){0}; }
 static inline uvec lane_numbers(void) { return load_words((const uint64_t[]){0, 1, 2, 3, 4, 5, 6, 7}); }
 static inline vec add_pairs(vec a, vec b) { return SHUFFLE(a, b, EVEN_LANES) + SHUFFLE(a, b, ODD_LANES); }
+
+static inline vec where(uvec mask, vec a, vec b) { return (vec)(((uvec)a & mask) | ((uvec)b & ~mask)); }
+
+#if LANES == 2
+static inline vec maximum(vec a, vec b) { return where((uvec)(a > b), a, b); }
+static inline vec minimum(vec a, vec b) { return where((uvec)(a < b), a, b); }
+#endif
+#if LANES < 8
+/* In two factors, so that the result underflows and overflows as it should. */
+static inline vec times_power_of_two(vec a, vec k) {
+    uvec biased = (uvec)(k + (0x1.8p52 + 2046)), half = biased >> 1;
+    return a * (vec)(half << 52) * (vec)((biased - half) << 52);
+}
+#endif
 
 #define lane(a, i) ((a)[i])
 #define as_doubles(a) ((vec)(a))

@@ -32,6 +32,12 @@ cdef extern from "simd.h" nogil:
     # The 64-bit products of the lanes' low halves.
     uvec multiply_halves(uvec a, uvec b)
     vec square_root(vec a)
+    vec where(uvec mask, vec a, vec b)
+    # These give b if either is NaN.
+    vec maximum(vec a, vec b)
+    vec minimum(vec a, vec b)
+    # For whole numbers k between -2000 and 2000.
+    vec times_power_of_two(vec a, vec k)
     # How many of 32 numbers are below x.
     int count_below(const int16_t* p, int16_t x)
     uint64_t multiply_high(uint64_t a, uint64_t b)
@@ -66,18 +72,6 @@ cdef inline vec load_some(const real* p, int n) noexcept nogil:
 
 cdef inline void add_to(double* p, vec a) noexcept nogil:
     store(p, load_doubles(p) + a)
-
-
-cdef inline vec where(uvec mask, vec a, vec b) noexcept nogil:
-    return as_doubles((as_words(a) & mask) | (as_words(b) & ~mask))
-
-
-cdef inline vec maximum(vec a, vec b) noexcept nogil:
-    return where(less(a, b), b, a)
-
-
-cdef inline vec minimum(vec a, vec b) noexcept nogil:
-    return where(less(b, a), b, a)
 
 
 cdef inline vec magnitude(vec a) noexcept nogil:

@@ -88,17 +88,18 @@ cdef double deviate_centred(Tile* tile, int64_t row, double scale, double share,
 
 
 cdef void deviate(Tile* tile, const Terms* terms, double* total, double* squares) noexcept nogil:
-    cdef double share = 0, weight = 1
+    cdef double share = 0, weight = 1, square
     cdef int64_t row, start
     for row in range(tile.count):
         if terms.share:
             share, weight = terms.share[row], terms.weight[row]
         if terms.centre.slots:
-            squares[row] += deviate_centred(tile, row, terms.scale[row], share, weight, terms.centre, total)
+            square = deviate_centred(tile, row, terms.scale[row], share, weight, terms.centre, total)
         else:
             start = tile.starts[row]
             add_row(tile, row, weight * terms.scale[row], total)
-            squares[row] += scaled_square(tile.values + start, tile.starts[row + 1] - start, terms.scale[row])
+            square = scaled_square(tile.values + start, tile.starts[row + 1] - start, terms.scale[row])
+        squares[row if terms.share else 0] += square
 
 
 cdef void expand(Tile* tile, double* out, int64_t step) noexcept nogil:
@@ -108,4 +109,4 @@ cdef void expand(Tile* tile, double* out, int64_t step) noexcept nogil:
         add_row(tile, row, 1, out + row * step)
 
 
-SPARSE = Kernels(margins, margin, add_rows, deviate, expand)
+SPARSE = Kernels(margins, margin, add_rows, add_row, deviate, expand)

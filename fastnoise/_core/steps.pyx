@@ -16,7 +16,8 @@ from .arguments cimport doubles, new_array
 from .losses cimport SLOPE
 from .model cimport Model, Worker, close
 from .parallel cimport Team, allocate, assemble, for_each, raise_failure, stopped
-from .schemes cimport Scheme
+from .row_major cimport Vectors, add_paired, paired_margins
+from .schemes cimport Scheme, Sequence
 from .simd cimport MAX_LANES, ceil_div, round_up
 from .tile cimport Tile
 from .tile_math cimport add_scaled, weighted_sum
@@ -28,8 +29,8 @@ from .resources import require_memory
 cnp.import_array()
 
 cdef enum:
-    MOST_GROUPED = 8
-    CHUNK_ROWS = 2048
+    MOST_GROUPED = 16
+    CHUNK_ROWS = 4096
     WHOLE_BATCH_ROWS = 128  # larger batches are read twice, a tile at a time
 
 # The sum of the iterates so far is `scale_sum * v + rest`, which cancels more as the scale shrinks.
@@ -56,7 +57,8 @@ cdef class Descent:
     cdef Model model
     cdef Scheme scheme
     cdef cnp.ndarray keys, weights, sums
-    cdef int64_t runs, padded, grouped, chunk_steps, tile_rows
+    cdef int64_t runs, padded, grouped, chunk_steps
+    cdef bint single_rows  # every batch is one row, and a step needs nothing unusual
     cdef readonly double step_nanoseconds
     cdef Team team
     # One call's work.
@@ -73,13 +75,13 @@ cdef class Descent:
         self.sums = aligned_zeros(self.runs, self.padded) if average else None
         # The grouping changes the rounding, so it must not depend on the number of threads.
         self.grouped = 1
-        if self.runs >= 2 * MOST_GROUPED and scheme.capacity < MAX_LANES and model.size <= 512:
-            self.grouped = MOST_GROUPED
-        cdef int64_t step_rows = self.grouped * max(scheme.capacity, 1)
-        self.chunk_steps = max(1, CHUNK_ROWS // step_rows)
-        self.tile_rows = model.rows.gather_rows
-        if step_rows <= WHOLE_BATCH_ROWS:
-            self.tile_rows = round_up(self.tile_rows, step_rows)
+        if self.runs >= 2 * MAX_LANES and scheme.capacity < MAX_LANES and model.size <= 512:
+            self.grouped = MOST_GROUPED if self.runs >= 8 * MOST_GROUPED and model.size <= 64 else MAX_LANES
+        self.single_rows = (
+            scheme.capacity == 1 and (not scheme.ragged or isinstance(scheme, Sequence)) and model.classes == 1
+            and not (model.l1 or average or (self.grouped > 1 and model.rows.sparse))
+        )
+        self.chunk_steps = max(1, CHUNK_ROWS // (self.grouped * max(scheme.capacity, 1)))
         self.step_nanoseconds = 50 + self.grouped * (
             scheme.capacity * model.classes * (20 + model.rows.entries_per_row * (3 if model.rows.sparse else 1))
             + (model.size if model.l1 else 0)
@@ -121,7 +123,10 @@ cdef class Descent:
             if self.sums is not None:
                 runs[r].rest = <double*>cnp.PyArray_DATA(self.sums) + (first_run + r) * self.padded
         chunk.rows = <int64_t*>allocate(&self.team, 8 * (3 * rows + batches + 1 + held))
-        if chunk.rows and self.model.open(&worker, &self.team, self.tile_rows, True, 0):
+        cdef int64_t step_rows = count * max(self.scheme.capacity, 1), tile_rows = self.model.rows.gather_rows
+        if step_rows <= WHOLE_BATCH_ROWS:
+            tile_rows = round_up(tile_rows, step_rows)
+        if chunk.rows and self.model.open(&worker, &self.team, tile_rows, True, 0):
             chunk.drawn = chunk.rows + rows
             chunk.starts = chunk.drawn + rows
             chunk.factors = <double*>(chunk.starts + batches + 1)
@@ -130,7 +135,11 @@ cdef class Descent:
             while done < self.count and not stopped(&self.team):
                 batches = min(self.chunk_steps, self.count - done)
                 self.draw(&chunk, first_run, count, self.first + done, batches)
-                if not self.team.failure:
+                if self.team.failure:
+                    break
+                if self.single_rows:
+                    self.take_single_steps(&worker, &chunk, runs, first_run, count, done, batches)
+                else:
                     self.take_steps(&worker, &chunk, runs, first_run, count, done, batches)
                 done += batches
             close(&worker)
@@ -145,6 +154,12 @@ cdef class Descent:
         for r in range(runs):
             unread[r] = chunk.drawn + r * steps * capacity if runs > 1 else chunk.rows
             self.scheme.fill(keys[r], first, steps, unread[r], &self.team)
+        if self.single_rows and not self.team.failure:
+            for r in range(runs if runs > 1 else 0):
+                for step in range(steps):
+                    chunk.rows[step * runs + r] = unread[r][step]
+            self.scheme.correct(chunk.rows, steps * runs, 1, chunk.factors)
+            return
         for step in range(0 if self.team.failure else steps):
             for r in range(runs):
                 if self.scheme.ragged:
@@ -153,7 +168,7 @@ cdef class Descent:
                     chunk.rows[filled + i] = unread[r][i]
                 unread[r] += size
                 chunk.starts[step * runs + r] = filled
-                self.scheme.correct(chunk.rows + filled, size, chunk.factors + filled)
+                self.scheme.correct(chunk.rows + filled, size, size, chunk.factors + filled)
                 filled += size
         chunk.starts[steps * runs] = filled
 
@@ -177,8 +192,6 @@ cdef class Descent:
             elif starts[count] == starts[0]:
                 for r in range(count):
                     self.shrink(&runs[r], 0)
-            elif count == 1 and starts[1] - starts[0] == 1 and self.model.classes == 1:
-                self.step_on_one_row(worker, runs, starts[0] - base, chunk.factors[starts[0]], size)
             else:
                 for r in range(count):
                     self.margins(worker, &runs[r], starts[r] - base, starts[r + 1] - base)
@@ -193,16 +206,86 @@ cdef class Descent:
                 for r in range(count):
                     self.record(&runs[r], (first_run + r) * self.records + step // self.record_every)
 
-    cdef inline void step_on_one_row(self, Worker* worker, Run* run, int64_t row, double factor,
-                                     double size) noexcept nogil:
-        """Each stage waits for the last, so the margin and its slope stay in registers."""
+    cdef void take_single_steps(self, Worker* worker, Chunk* chunk, Run* runs, int64_t first_run, int64_t count,
+                                int64_t done, int64_t steps) noexcept nogil:
+        """Steps on one row each, as many at a time as a tile holds and no record interrupts."""
+        cdef int64_t step = 0, row = 0, loaded = 0, size, r, i
+        cdef double* sizes = worker.spare
+        while step < steps:
+            if row == loaded:
+                if not self.model.load(worker, 0, chunk.rows + step * count, (steps - step) * count):
+                    return
+                row, loaded = 0, worker.tile.count
+            size = min((loaded - row) // count, self.record_every - (done + step) % self.record_every)
+            for i in range(size):
+                for r in range(count):
+                    sizes[row + i * count + r] = self.sizes[done + step + i] * chunk.factors[(step + i) * count + r]
+            if count == 1:
+                self.step_alone(worker, runs, row, row + size, sizes)
+            else:
+                self.step_together(worker, runs, count, row, row + size * count, sizes)
+            row += size * count
+            step += size
+            for r in range(0 if (done + step) % self.record_every else count):
+                self.record(&runs[r], (first_run + r) * self.records + (done + step) // self.record_every - 1)
+
+    cdef void step_alone(self, Worker* worker, Run* run, int64_t begin, int64_t end, const double* sizes) noexcept nogil:
+        """Each step waits for the last, so what matters is the latency from one slope to the next.
+
+        For float64 rows, the next row's product is taken before this step moves v, and mended afterwards.
+        """
+        cdef Tile* tile = &worker.tile
+        cdef bint early = tile.rows != NULL and not tile.single
         cdef double bias = run.v[self.model.span - 1] if self.model.intercept else 0
-        cdef double margin = run.scale * worker.tile.kernels.margin(&worker.tile, row, run.v) + bias
-        cdef double slope = self.model.loss.slope(margin, worker.targets[row])
-        cdef double move = -size * factor * (worker.sample_weights[row] if self.model.sample_weights else 1)
-        self.shrink(run, size * factor)
-        worker.residuals[row] = slope * (move * run.inverse)
-        self.add_class(&worker.tile, run, 0, row, row + 1, worker.residuals, slope * move)
+        cdef double product = tile.kernels.margin(tile, begin, run.v), overlap = 0, slope, move
+        cdef int64_t row
+        for row in range(begin, end):
+            slope = self.model.loss.slope(run.scale * product + bias, worker.targets[row])
+            move = -sizes[row] * (worker.sample_weights[row] if self.model.sample_weights else 1)
+            self.shrink(run, sizes[row])
+            if self.model.intercept:
+                bias += slope * move
+            move *= run.inverse
+            if early and row + 1 < end:
+                product = tile.kernels.margin(tile, row + 1, run.v)
+                overlap = tile.kernels.margin(tile, row + 1, <const double*>tile.rows[row])
+                product += slope * (move * overlap)
+            tile.kernels.add_row(tile, row, slope * move, run.v)
+            if not early and row + 1 < end:
+                product = tile.kernels.margin(tile, row + 1, run.v)
+        if self.model.intercept:
+            run.v[self.model.span - 1] = bias
+
+    cdef void step_together(self, Worker* worker, Run* runs, int64_t count, int64_t begin, int64_t end,
+                            const double* sizes) noexcept nogil:
+        """Dense steps of several runs, which have a lane each."""
+        cdef double[MOST_GROUPED] scales, biases, moves
+        cdef Vectors weights = Vectors(runs[0].v, self.padded, count)
+        cdef double ridge = 2 * self.model.l2
+        cdef double* slopes
+        cdef int64_t row, r, extreme
+        for r in range(count):
+            scales[r], biases[r] = runs[r].scale, runs[r].v[self.model.span - 1] if self.model.intercept else 0
+        for row from begin <= row < end by count:
+            slopes, extreme = worker.residuals + row, 0
+            paired_margins(&worker.tile, row, weights, slopes)
+            for r in range(count):
+                slopes[r] = scales[r] * slopes[r] + biases[r]
+                scales[r] *= 1 - ridge * sizes[row + r]
+                extreme |= (fabs(scales[r]) <= LEAST_SCALE) | (fabs(scales[r]) >= 1 / LEAST_SCALE)
+            for r in range(count if extreme else 0):
+                add_scaled(runs[r].v, 0, runs[r].v, scales[r], self.model.rows.width)
+                scales[r] = 1
+            self.model.apply_loss(worker, SLOPE, row, row + count, worker.residuals)
+            for r in range(count):
+                moves[r] = slopes[r] * (-sizes[row + r] / scales[r])
+            add_paired(&worker.tile, row, moves, weights)
+            for r in range(count if self.model.intercept else 0):
+                biases[r] -= sizes[row + r] * slopes[r]
+        for r in range(count):
+            runs[r].scale, runs[r].inverse = scales[r], 1 / scales[r]
+            if self.model.intercept:
+                runs[r].v[self.model.span - 1] = biases[r]
 
     cdef void step_across_tiles(self, Worker* worker, Chunk* chunk, Run* run, int64_t start, int64_t stop,
                                 int64_t total, double size) noexcept nogil:
@@ -285,7 +368,10 @@ cdef class Descent:
     cdef inline void add_class(self, Tile* tile, Run* run, int64_t offset, int64_t begin, int64_t end,
                                double* moves, double bias_move) noexcept nogil:
         cdef int64_t i
-        tile.kernels.add_rows(tile, begin, end, moves, run.v + offset)
+        if end - begin == 1:
+            tile.kernels.add_row(tile, begin, moves[begin], run.v + offset)
+        else:
+            tile.kernels.add_rows(tile, begin, end, moves, run.v + offset)
         if self.model.intercept:
             run.v[offset + self.model.span - 1] += bias_move
         if run.scale_sum:

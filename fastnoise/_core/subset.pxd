@@ -6,7 +6,7 @@ from .parallel cimport Team
 
 cdef inline bint is_dense(int64_t n, int64_t count) noexcept nogil:
     """Whether so many rows are wanted that shuffling beats redrawing repeats."""
-    return count > n // 8
+    return count > n // 4
 
 
 cdef void redraw_repeats(Stream* stream, int64_t n, int64_t count, int64_t* rows, Team* team) noexcept nogil

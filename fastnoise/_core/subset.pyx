@@ -71,23 +71,27 @@ cdef inline void release(Positions* positions) noexcept nogil:
 cdef void keep_true_repeats(const int64_t* rows, int64_t count, Positions* suspects, Team* team) noexcept nogil:
     """Replace the suspects by the positions whose row occurs earlier. Every repeated row has a suspect."""
     cdef int64_t[STACK_WORDS] stack
-    cdef int64_t slots = <int64_t>32 << bit_length(suspects.count), mask = slots - 1, i, slot, row
-    cdef int64_t* table = &stack[0] if slots <= STACK_WORDS else <int64_t*>allocate(team, slots * sizeof(int64_t))
+    cdef int64_t slots = <int64_t>4 << bit_length(suspects.count), mask = slots - 1, i, slot, row
+    cdef int64_t* table = &stack[0] if 2 * slots <= STACK_WORDS else <int64_t*>allocate(team, 16 * slots)
     if not table:
         return
     # A slot holds 0, or row + 1, which is negated once the scan has met that row.
-    memset(table, 0, slots * sizeof(int64_t))
+    memset(table, 0, 16 * slots)
+    # A sparse bitmap in front of the table spares the scan its unpredictable branches.
+    cdef uint64_t* marked = <uint64_t*>table + slots
+    cdef int shift = bit_length(mask)
     for i in range(suspects.count):
         row = rows[suspects.items[i]] + 1
         slot = row & mask
         while table[slot] and table[slot] != row:
             slot = (slot + 1) & mask
         table[slot] = row
+        marked[row & mask] |= <uint64_t>1 << (row >> shift & 63)
     suspects.count = 0
     for i in range(count):
         row = rows[i] + 1
         slot = row & mask
-        while table[slot]:
+        while marked[row & mask] >> (row >> shift & 63) & 1 and table[slot]:
             if table[slot] == row:
                 table[slot] = -row
                 break

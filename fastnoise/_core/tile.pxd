@@ -2,6 +2,8 @@
 # is composed. Per-row arrays are indexed from the tile's first row, and all buffers are padded by a vector.
 from libc.stdint cimport int32_t, int64_t
 
+from .simd cimport CACHE_LINE, prefetch
+
 
 # Row i's deviation is scale[i] * x[i] + share[i] * offset - shift.
 cdef struct Centre:
@@ -20,6 +22,13 @@ cdef struct Terms:
     const double* weight
     const Centre* centre
 
+# Gathered dense rows that are still to be prefetched.
+cdef struct Upcoming:
+    const int64_t* next
+    const int64_t* end
+    const char* data
+    int64_t row_step, row_size
+
 cdef struct Tile:
     const Kernels* kernels
     int64_t count, width
@@ -33,7 +42,8 @@ cdef struct Tile:
     double* heavy_values       # sparse: zeros, one for each heavy column
     # Kernels prefetch from `ahead` as they go, so that memory is busy during the arithmetic too.
     const char* ahead
-    int64_t ahead_step
+    int64_t ahead_step         # half-tiles for each reading of the tile; 0 to idle
+    Upcoming upcoming
 
 cdef struct Kernels:
     # out[i] = x[i] . w, for rows `begin` to `end`. Column-major tiles take only the whole tile.
@@ -42,7 +52,28 @@ cdef struct Kernels:
     double (*margin)(Tile* tile, int64_t row, const double* w) noexcept nogil
     # total += the sum of scale[i] * x[i], for rows `begin` to `end` likewise.
     void (*add_rows)(Tile* tile, int64_t begin, int64_t end, const double* scale, double* total) noexcept nogil
+    # The same for one row and a scale in a register. Column-major tiles lack it.
+    void (*add_row)(Tile* tile, int64_t row, double scale, double* total) noexcept nogil
     # total += the sum of weight[i] * deviation[i], and squares[i] += |deviation[i]|^2.
+    # In the fast case squares[0] takes them all.
     void (*deviate)(Tile* tile, const Terms* terms, double* total, double* squares) noexcept nogil
     # Row i, dense and in float64, at out + i * step. Up to a vector after each row may be overwritten.
     void (*expand)(Tile* tile, double* out, int64_t step) noexcept nogil
+
+
+cdef inline void prefetch_span(const char* start, int64_t size) noexcept nogil:
+    """The count of lines depends on the size alone, so that its branch is predictable."""
+    cdef int64_t at
+    for at from 0 <= at < size by CACHE_LINE:
+        prefetch(start + at)
+    prefetch(start + size - 1)
+
+
+cdef inline void fetch_upcoming(Tile* tile, int64_t rows) noexcept nogil:
+    """Prefetch a few more gathered rows. A larger burst would stall the arithmetic until most had arrived."""
+    cdef const int64_t* index = tile.upcoming.next
+    cdef const int64_t* end = index + min(rows, tile.upcoming.end - index)
+    while index < end:
+        prefetch_span(tile.upcoming.data + index[0] * tile.upcoming.row_step, tile.upcoming.row_size)
+        index += 1
+    tile.upcoming.next = index

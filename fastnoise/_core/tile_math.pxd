@@ -8,3 +8,7 @@ cdef void scale_and_centre(
     int64_t count, double* out,
 ) noexcept nogil
 cdef void add_outer_products(const double* rows, int64_t count, int64_t step, double* total) noexcept nogil
+cdef double weighted_squares(const double* values, const double* weights, int64_t count) noexcept nogil
+cdef void divide(double* values, double divisor, int64_t count) noexcept nogil
+cdef bint all_finite(const double* values, int64_t count) noexcept nogil
+cdef bint all_below(const int64_t* values, int64_t count, int64_t n) noexcept nogil

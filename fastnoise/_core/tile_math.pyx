@@ -1,6 +1,6 @@
 """Vector loops on short float64 arrays, for the passes to compose."""
 
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uint64_t
 
 from .simd cimport LANES, MAX_LANES, add_to, load_doubles, load_some, splat, sum_lanes, vec
 
@@ -18,6 +18,38 @@ cdef double weighted_sum(const double* values, const double* weights, int64_t co
     if whole < count:
         total += product(values, weights, whole, count - whole)
     return sum_lanes(total)
+
+
+cdef double weighted_squares(const double* values, const double* weights, int64_t count) noexcept nogil:
+    cdef vec total = splat(0)
+    cdef int64_t at
+    cdef int n
+    for at from 0 <= at < count by LANES:
+        n = min(count - at, LANES)
+        total += product(values, weights, at, n) * load_some(values + at, n)
+    return sum_lanes(total)
+
+
+cdef bint all_finite(const double* values, int64_t count) noexcept nogil:
+    cdef int64_t bad = 0, i
+    for i in range(count):
+        bad |= not values[i] - values[i] == 0
+    return not bad
+
+
+cdef bint all_below(const int64_t* values, int64_t count, int64_t n) noexcept nogil:
+    """Whether all are from 0 to n - 1."""
+    cdef uint64_t signs = 0
+    cdef int64_t i
+    for i in range(count):
+        signs |= <uint64_t>values[i] | (<uint64_t>(n - 1) - <uint64_t>values[i])
+    return not signs >> 63
+
+
+cdef void divide(double* values, double divisor, int64_t count) noexcept nogil:
+    cdef int64_t j
+    for j in range(count):
+        values[j] /= divisor
 
 
 cdef void add_scaled(double* total, double keep, const double* values, double factor, int64_t count) noexcept nogil:

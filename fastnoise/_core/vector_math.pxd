@@ -1,5 +1,5 @@
 # Elementary functions on vectors, good to about an ulp, since libm has none that is portable.
-from .simd cimport as_doubles, as_words, maximum, minimum, splat, splat_word, uvec, vec
+from .simd cimport as_doubles, as_words, maximum, minimum, splat, splat_word, times_power_of_two, uvec, vec
 
 
 cdef inline vec rounder() noexcept nogil:
@@ -8,9 +8,13 @@ cdef inline vec rounder() noexcept nogil:
 
 
 cdef inline vec exp(vec x) noexcept nogil:
-    x = minimum(maximum(x, splat(-746)), splat(710))
-    cdef vec shifted = x * 1.4426950408889634 + rounder()
-    cdef vec k = shifted - rounder()
+    return exp_below_overflow(minimum(x, splat(710)))
+
+
+cdef inline vec exp_below_overflow(vec x) noexcept nogil:
+    """For x <= 710."""
+    x = maximum(x, splat(-746))
+    cdef vec k = (x * 1.4426950408889634 + rounder()) - rounder()
     cdef vec r = (x - k * 0.6931471803691238) - k * 1.9082149292705877e-10
     cdef vec r2 = r * r
     cdef vec r4 = r2 * r2
@@ -18,11 +22,7 @@ cdef inline vec exp(vec x) noexcept nogil:
     cdef vec low = (1.0 / 2 + r * (1.0 / 6)) + r2 * (1.0 / 24 + r * (1.0 / 120))
     cdef vec middle = (1.0 / 720 + r * (1.0 / 5040)) + r2 * (1.0 / 40320 + r * (1.0 / 362880))
     cdef vec high = (1.0 / 3628800 + r * (1.0 / 39916800)) + r2 * (1.0 / 479001600 + r * (1.0 / 6227020800.0))
-    cdef vec series = 1.0 + (r + r2 * ((low + r4 * middle) + (r4 * r4) * high))
-    # 2^k goes on in two factors, so that results underflow and overflow as they should.
-    cdef uvec biased = as_words(shifted) + splat_word(2046)
-    cdef uvec half = biased >> 1
-    return series * as_doubles(half << 52) * as_doubles((biased - half) << 52)
+    return times_power_of_two(1.0 + ((r + r2 * low) + (r4 * r2) * (middle + r4 * high)), k)
 
 
 cdef inline vec log(vec x) noexcept nogil:

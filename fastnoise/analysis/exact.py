@@ -6,6 +6,7 @@ from ..gradients.lazy import Gradients, as_gradients
 from ..gradients.statistics import Moments
 from ..sampling.noise_law import Noise
 from ..sampling.sampler import Sampler
+from ..sampling.streaming import STREAM_ROWS, Streaming
 
 
 def require_sampler(sampler: Sampler, n: int) -> None:
@@ -14,6 +15,9 @@ def require_sampler(sampler: Sampler, n: int) -> None:
         raise TypeError(f"sampler must be one of fastnoise's samplers, not {type(sampler).__name__}")
     if sampler.n != n:
         raise ValueError(f"sampler draws from {sampler.n} rows, but there are {n}")
+    # Other schemes may walk every row, and a stream has no end.
+    if n == STREAM_ROWS and sampler._name != Streaming._name:
+        raise ValueError(f"a stream's sampler is Streaming(batch_size), not {type(sampler).__name__}")
 
 
 def checked_gradients(g: Gradients | ArrayLike, sampler: Sampler, covariance: bool = False) -> Gradients:
