@@ -23,7 +23,7 @@ import numpy as np
 cnp.import_array()
 
 cdef enum:
-    PILOT_ROWS = 32
+    PILOT_ROWS = 16
     MOST_PASSES = 3
     MANY_VECTORS = 3
     MANY_TILE_ROWS = 32

@@ -117,7 +117,7 @@ cdef class GaussianRows(Rows):
     cdef size_t scratch_size(self, int64_t rows, bint gather) noexcept nogil:
         return (self.columns + 1) * round_up(rows, BLOCK) * sizeof(double) + copy_size(rows, self.width)
 
-    cdef void load(self, Tile* tile, Request request, char* scratch, double* targets) noexcept nogil:
+    cdef void load(self, Tile* tile, Request* request, char* scratch, double* targets) noexcept nogil:
         cdef int64_t step = round_up(request.count, BLOCK), width = self.width, i, j
         cdef double* columns = <double*>scratch
         cdef double* spare = columns + self.columns * step

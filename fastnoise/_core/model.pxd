@@ -1,9 +1,8 @@
 cimport numpy as cnp
 from libc.stdint cimport int8_t, int64_t
-from libc.stdlib cimport free
 
 from .losses cimport Loss, Order
-from .parallel cimport Team
+from .parallel cimport Team, release
 from .rows cimport Rows
 from .tile cimport Terms, Tile
 
@@ -48,4 +47,4 @@ cdef class Model:
 
 
 cdef inline void close(Worker* worker) noexcept nogil:
-    free(worker.scratch)
+    release(worker.scratch)

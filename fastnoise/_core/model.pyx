@@ -25,9 +25,9 @@ ctypedef fused number:
     double
 
 
-cdef inline void fetch(const number* source, Request request, double* out) noexcept nogil:
+cdef inline void fetch(const number* source, Request* request, double* out) noexcept nogil:
     """One number for each row of the tile, while the next tile's are on their way."""
-    cdef int64_t count = request.count, i
+    cdef int64_t count = request.count, i, j
     if request.indices:
         for i in range(count):
             out[i] = source[request.indices[i]]
@@ -35,7 +35,10 @@ cdef inline void fetch(const number* source, Request request, double* out) noexc
             prefetch(source + request.indices[i])
     else:
         source += request.first
-        for i in range(count):
+        for i from 0 <= i < count - MAX_LANES + 1 by MAX_LANES:
+            for j in range(MAX_LANES):
+                out[i + j] = source[i + j]
+        for i in range(count & -MAX_LANES, count):
             out[i] = source[i]
         for i from 2 * count <= i < 3 * count by CACHE_LINE // sizeof(number):
             prefetch(source + i)
@@ -79,17 +82,17 @@ cdef class Model:
     cdef bint load(self, Worker* worker, int64_t first, const int64_t* indices, int64_t remaining) noexcept nogil:
         """Load the next tile of the `remaining` rows, which start at `indices[0]`, or without them at `first`."""
         cdef Request request = Request(first, indices, min(remaining, worker.tile_rows), remaining)
-        self.rows.load(&worker.tile, request, worker.scratch, worker.targets)
+        self.rows.load(&worker.tile, &request, worker.scratch, worker.targets)
         request.count = worker.tile.count
         if request.count == 0:
             worker.team.failure = BROKEN_MATRIX
             return False
         if self.labels:
-            fetch(self.labels, request, worker.targets)
+            fetch(self.labels, &request, worker.targets)
         elif self.targets:
-            fetch(self.targets, request, worker.targets)
+            fetch(self.targets, &request, worker.targets)
         if self.sample_weights:
-            fetch(self.sample_weights, request, worker.sample_weights)
+            fetch(self.sample_weights, &request, worker.sample_weights)
         return True
 
     cdef void margins(self, Worker* worker, int64_t points, const double* w, double* out) noexcept nogil:

@@ -29,4 +29,5 @@ cdef int assemble(Team* team, double nanoseconds) except -1
 cdef bint stopped(Team* team) noexcept nogil
 cdef void for_each(Team* team, int64_t count, Task task, void* job) noexcept nogil
 cdef void* allocate(Team* team, size_t size) noexcept nogil
+cdef void release(void* memory) noexcept nogil
 cdef int raise_failure(Team* team) except -1

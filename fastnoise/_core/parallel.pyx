@@ -4,7 +4,7 @@ from cpython.exc cimport PyErr_CheckSignals
 from cpython.ref cimport Py_DECREF, Py_INCREF
 from cython.parallel cimport prange, threadid
 from libc.stdint cimport int64_t
-from posix.stdlib cimport posix_memalign
+from libc.stdlib cimport free, malloc
 from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 
 from .resources import allowed_threads
@@ -97,15 +97,26 @@ cdef void for_each(Team* team, int64_t count, Task task, void* job) noexcept nog
 
 
 cdef void* allocate(Team* team, size_t size) noexcept nogil:
-    """Memory aligned to a cache line, for `free`; or NULL, with the failure recorded."""
-    cdef void* memory
-    if posix_memalign(&memory, HUGE_PAGE if size >= HUGE_PAGE else 64, size + 1):
+    """Memory aligned to a cache line, for `release`; or NULL, with the failure recorded.
+
+    Aligning by hand is several times faster than posix_memalign, which small calls would notice.
+    """
+    cdef size_t alignment = HUGE_PAGE if size >= HUGE_PAGE else 64
+    cdef void* block = malloc(size + alignment)
+    if not block:
         team.failure = OUT_OF_MEMORY
         return NULL
+    cdef void** memory = <void**>((<size_t>block + alignment) & ~(alignment - 1))
     # Large working space is hit at random, where small pages would miss the TLB every time.
     if size >= HUGE_PAGE:
         madvise(memory, size, MADV_HUGEPAGE)
+    (memory - 1)[0] = block
     return memory
+
+
+cdef void release(void* memory) noexcept nogil:
+    if memory:
+        free((<void**>memory - 1)[0])
 
 
 cdef int raise_failure(Team* team) except -1:

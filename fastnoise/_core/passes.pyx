@@ -7,13 +7,12 @@ added in order, so the result is the same on any number of threads.
 cimport cython
 cimport numpy as cnp
 from libc.stdint cimport INT64_MAX, int64_t
-from libc.stdlib cimport free
 from libc.string cimport memset
 
 from .arguments cimport as_floats, as_indices, checked_out, doubles, integers, new_array
 from .losses cimport VALUE, Order
 from .model cimport Model, Worker, close
-from .parallel cimport allocate, assemble, for_each, raise_failure, stopped
+from .parallel cimport allocate, assemble, for_each, raise_failure, release, stopped
 from .simd cimport MAX_LANES, ceil_div, round_up
 from .tile_math cimport add_scaled, all_finite, weighted_sum
 
@@ -108,7 +107,7 @@ cdef class Pass:
                     for i in range(size):
                         add_scaled(total, 1, self.slots + i * self.slot_size, 1, total_size)
                     self.wave_start += size
-                free(self.slots)
+                release(self.slots)
         raise_failure(&self.team)
         return result
 

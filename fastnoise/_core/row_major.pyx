@@ -11,6 +11,7 @@ from .simd cimport (
     LANES,
     MAX_LANES,
     add_to,
+    held,
     load_doubles,
     load_some,
     prefetch,
@@ -28,24 +29,25 @@ cdef enum:
     CHAINS = 4  # independent sums, to cover the latency of an addition
     MOST_TOGETHER = 3
     TOGETHER = 2 + LANES // 8  # vectors of weights that share each load, as registers allow
-    ADDED_ROWS = 16
+    ADDED_ROWS = 8
 
-# Where to prefetch next. A tile is read twice, so a reading usually fetches half of the next one.
+# Where to prefetch next, and how far that moves for each 1024 bytes that are read.
 cdef struct Ahead:
     const char* line
-    int64_t halves
+    int64_t pace
+
+
+cdef inline Ahead paced(Tile* tile, int64_t vectors) noexcept nogil:
+    """Spread the prefetching over all the readings that so many vectors of weights take."""
+    return Ahead(tile.ahead, 512 * tile.ahead_step // (vectors // TOGETHER + vectors % TOGETHER))
 
 
 cdef inline void look_ahead(Ahead* ahead, int size, int64_t used) noexcept nogil:
-    """Prefetch after reading `size` bytes of vectors, of which `used` were columns."""
+    """Prefetch half of `size` bytes, after reading as many bytes of vectors, of which `used` were columns."""
     cdef int line
-    if ahead.halves:
-        for line from 0 <= line < size // 2 by CACHE_LINE:
-            prefetch(ahead.line + line)
-    if ahead.halves > 1:
-        for line from size // 2 <= line < size by CACHE_LINE:
-            prefetch(ahead.line + line)
-    ahead.line += ahead.halves * (used // 2)
+    for line from 0 <= line < size // 2 by CACHE_LINE:
+        prefetch(ahead.line + line)
+    ahead.line += ahead.pace * used >> 10
 
 
 cdef inline Vectors one(const double* vector) noexcept nogil:
@@ -77,6 +79,8 @@ cdef inline void dot_block(const real** rows, int64_t j, int n, const double* w,
     cdef int i, k
     for i in range(LANES):
         values = load_some(rows[i] + j, n)
+        if together > 1:
+            values = held(values)
         for k in range(together):
             dots[k * MAX_LANES + i] += values * load_some(w + k * w_step + i * row_w_step + j, n)
 
@@ -104,19 +108,18 @@ cdef inline void dot_rows(const real** table, int64_t width, const double* w, in
 
 cdef inline void margins(const real** table, Tile* tile, int64_t begin, int64_t end, Vectors w,
                          Vectors out) noexcept nogil:
-    cdef Ahead ahead = Ahead(tile.ahead, tile.ahead_step), idle = Ahead(NULL, 0)
+    cdef Ahead ahead = paced(tile, w.count)
     cdef int64_t width = tile.width, i, k
+    cdef bint gathered = tile.upcoming.next < tile.upcoming.end
     while begin + LANES <= end:
-        fetch_upcoming(tile, LANES // 2)
+        if gathered:
+            fetch_upcoming(tile, LANES // 2)
         for k in range(w.count % TOGETHER):
-            dot_rows(
-                table + begin, width, w.first + k * w.step, 0, 1, 0, out.first + k * out.step + begin, 0,
-                &ahead if k == 0 else &idle,
-            )
+            dot_rows(table + begin, width, w.first + k * w.step, 0, 1, 0, out.first + k * out.step + begin, 0, &ahead)
         for k from w.count % TOGETHER <= k < w.count by TOGETHER:
             dot_rows(
                 table + begin, width, w.first + k * w.step, w.step, TOGETHER, 0, out.first + k * out.step + begin,
-                out.step, &ahead if k == 0 else &idle,
+                out.step, &ahead,
             )
         begin += LANES
     for i in range(begin, end):
@@ -125,60 +128,105 @@ cdef inline void margins(const real** table, Tile* tile, int64_t begin, int64_t 
     tile.ahead = ahead.line
 
 
-cdef inline void add_block(const real** table, int64_t begin, int64_t end, int64_t j, int vectors, int n,
-                           Vectors scales, Vectors totals, int together, Ahead* ahead) noexcept nogil:
-    cdef vec[MOST_TOGETHER][CHAINS] sums
+# Adds scaled rows to `together` totals. With a shift, it adds their deviations from it, and their squares.
+cdef struct Summing:
+    Vectors scales, totals
+    int together
+    bint shifted, only_reading
+    const double* shift
+    vec squares
+
+
+cdef inline void add_one(const real* row, int64_t i, int vectors, int n, const Summing* job, const vec* shifts,
+                         vec* sums, vec* squares) noexcept nogil:
     cdef vec values
-    cdef int64_t i
     cdef int v, k
-    for k in range(together):
-        for v in range(vectors):
-            sums[k][v] = splat(-0.0)
-    for i in range(begin, end):
-        for v in range(vectors):
-            values = load_some(table[i] + j + v * LANES, n if v == vectors - 1 else LANES)
-            for k in range(together):
-                sums[k][v] += scales.first[k * scales.step + i] * values
-        look_ahead(ahead, vectors * LANES * sizeof(real), ((vectors - 1) * LANES + n) * sizeof(real))
-    for k in range(together):
-        for v in range(vectors):
-            add_to(totals.first + k * totals.step + j + v * LANES, sums[k][v])
+    for v in range(vectors):
+        values = load_some(row + v * LANES, n if v == vectors - 1 else LANES)
+        if job.together > 1:
+            values = held(values)
+        if job.shifted:
+            values = job.scales.first[i] * values - shifts[v]
+            sums[v] += values
+            squares[v] += values * values
+        for k in range(0 if job.shifted else job.together):
+            sums[k * CHAINS + v] += job.scales.first[k * job.scales.step + i] * values
 
 
-cdef inline void add_some(const real** table, int64_t begin, int64_t end, int64_t width, Vectors scales,
-                          Vectors totals, int together, Ahead* ahead) noexcept nogil:
+cdef inline void add_block(const real** table, int64_t begin, int64_t end, int64_t j, int vectors, int n,
+                           Summing* job, Ahead* ahead) noexcept nogil:
+    """A few vectors of columns, down the rows. Narrow blocks take several rows at a time, to fill the chains."""
+    cdef vec[MOST_TOGETHER * CHAINS] sums
+    cdef vec[CHAINS] shifts, squares
+    cdef int height = CHAINS // vectors, size = height * vectors * LANES * sizeof(real), v, k, r
+    cdef int64_t used = height * ((vectors - 1) * LANES + n) * sizeof(real)
+    for v in range(CHAINS):
+        squares[v] = shifts[v] = splat(0)
+        if job.shifted and v < vectors:
+            shifts[v] = load_some(job.shift + j + v * LANES, n if v == vectors - 1 else LANES)
+        for k in range(MOST_TOGETHER):
+            sums[k * CHAINS + v] = splat(-0.0)
+    while begin + height <= end:
+        for r in range(height):
+            add_one(table[begin + r] + j, begin + r, vectors, n, job, shifts, sums + r * vectors, squares + r * vectors)
+        look_ahead(ahead, size * (1 + job.only_reading), used)
+        begin += height
+    while height > 1 and begin < end:
+        add_one(table[begin] + j, begin, vectors, n, job, shifts, sums, squares)
+        begin += 1
+    for k in range(job.together):
+        for v in range(vectors):
+            for r in range(1, height):
+                sums[k * CHAINS + v] += sums[k * CHAINS + r * vectors + v]
+            add_to(job.totals.first + k * job.totals.step + j + v * LANES, sums[k * CHAINS + v])
+    if job.shifted:
+        job.squares += (squares[0] + squares[1]) + (squares[2] + squares[3])
+
+
+cdef inline vec add_some(const real** table, int64_t begin, int64_t end, int64_t width, Summing job,
+                         Ahead* ahead) noexcept nogil:
     cdef int64_t j = 0
     while j + CHAINS * LANES <= width:
-        add_block(table, begin, end, j, CHAINS, LANES, scales, totals, together, ahead)
+        add_block(table, begin, end, j, CHAINS, LANES, &job, ahead)
         j += CHAINS * LANES
     cdef int rest = width - j, last = (rest - 1) % LANES + 1
     if rest > 3 * LANES:
-        add_block(table, begin, end, j, 4, last, scales, totals, together, ahead)
+        add_block(table, begin, end, j, 4, last, &job, ahead)
     elif rest > 2 * LANES:
-        add_block(table, begin, end, j, 3, last, scales, totals, together, ahead)
+        add_block(table, begin, end, j, 3, last, &job, ahead)
     elif rest > LANES:
-        add_block(table, begin, end, j, 2, last, scales, totals, together, ahead)
+        add_block(table, begin, end, j, 2, last, &job, ahead)
     elif rest:
-        add_block(table, begin, end, j, 1, last, scales, totals, together, ahead)
+        add_block(table, begin, end, j, 1, last, &job, ahead)
+    return job.squares
+
+
+cdef inline Summing plain_sums(Vectors scales, Vectors totals, int64_t k, int together) noexcept nogil:
+    return Summing(after(scales, k), after(totals, k), together, False, False, NULL, splat(0))
 
 
 cdef inline Vectors after(Vectors vectors, int64_t k) noexcept nogil:
     return Vectors(vectors.first + k * vectors.step, vectors.step, vectors.count - k)
 
 
+cdef inline int64_t next_stretch(Tile* tile, int64_t begin, int64_t end) noexcept nogil:
+    """Where to stop adding rows: gathered ones pause now and then to prefetch."""
+    if tile.upcoming.next < tile.upcoming.end:
+        end = min(end, begin + ADDED_ROWS)
+        fetch_upcoming(tile, (end - begin + 1) // 2)
+    return end
+
+
 cdef inline void add_rows(const real** table, Tile* tile, int64_t begin, int64_t end, Vectors scales,
                           Vectors totals) noexcept nogil:
-    cdef Ahead ahead = Ahead(tile.ahead, tile.ahead_step), idle = Ahead(NULL, 0)
+    cdef Ahead ahead = paced(tile, totals.count)
     cdef int64_t width = tile.width, stop, k
     while begin < end:
-        stop = min(end, begin + ADDED_ROWS * totals.count)
-        fetch_upcoming(tile, (stop - begin + 1) // 2)
+        stop = next_stretch(tile, begin, end) if totals.count == 1 else end
         for k in range(totals.count % TOGETHER):
-            add_some(table, begin, stop, width, after(scales, k), after(totals, k), 1, &ahead if k == 0 else &idle)
+            add_some(table, begin, stop, width, plain_sums(scales, totals, k, 1), &ahead)
         for k from totals.count % TOGETHER <= k < totals.count by TOGETHER:
-            add_some(
-                table, begin, stop, width, after(scales, k), after(totals, k), TOGETHER, &ahead if k == 0 else &idle
-            )
+            add_some(table, begin, stop, width, plain_sums(scales, totals, k, TOGETHER), &ahead)
         begin = stop
     tile.ahead = ahead.line
 
@@ -191,66 +239,71 @@ cdef inline void add_row(const real* row, int64_t width, double scale, double* t
         add_to(total + whole, scale * load_some(row + whole, width & (LANES - 1)))
 
 
+cdef inline void deviate_plainly(const real** table, Tile* tile, const Terms* terms, bint only_reading,
+                                 double* total, double* squares) noexcept nogil:
+    cdef Ahead ahead = paced(tile, 1)
+    cdef Summing job = Summing(one(terms.scale), one(total), 1, True, only_reading, terms.centre.shift, splat(0))
+    cdef int64_t begin = 0, stop
+    while begin < tile.count:
+        stop = next_stretch(tile, begin, tile.count)
+        job.squares = add_some(table, begin, stop, tile.width, job, &ahead)
+        begin = stop
+    squares[0] += sum_lanes(job.squares)
+    tile.ahead = ahead.line
+
+
 cdef inline void deviate_block(const real** rows, int height, int64_t j, int n, const Terms* terms, int64_t first,
-                               const vec* scales, bint general, double* total, vec* squares) noexcept nogil:
-    cdef vec shift = load_some(terms.centre.shift + j, n), offset = shift, deviation
+                               double* total, vec* squares) noexcept nogil:
+    cdef vec shift = load_some(terms.centre.shift + j, n), offset = load_some(terms.centre.offset + j, n), deviation
     cdef vec[2] sums
     cdef int i
-    if general:
-        offset = load_some(terms.centre.offset + j, n)
     sums[0], sums[1] = splat(-0.0), splat(-0.0)
     for i in range(height):
-        deviation = scales[i] * load_some(rows[i] + j, n) - shift
-        if general:
-            deviation += terms.share[first + i] * offset
-            sums[i % 2] += terms.weight[first + i] * deviation
-        else:
-            sums[i % 2] += deviation
+        deviation = (terms.scale[first + i] * load_some(rows[i] + j, n) - shift) + terms.share[first + i] * offset
+        sums[i % 2] += terms.weight[first + i] * deviation
         squares[i] += deviation * deviation
     add_to(total + j, sums[0] + sums[1])
 
 
-cdef inline void deviate_rows(const real** table, Tile* tile, int64_t begin, int64_t end, int height, Terms terms,
-                              bint general, double* total, double* out) noexcept nogil:
+cdef inline void deviate_rows(const real** table, int64_t width, int64_t first, int height, const Terms* terms,
+                              double* total, double* out, Ahead* ahead) noexcept nogil:
     cdef const real* rows[MAX_LANES]
-    cdef vec[MAX_LANES] scales, squares
-    cdef Ahead ahead = Ahead(tile.ahead, tile.ahead_step)
-    cdef int64_t width = tile.width, whole = width & -LANES, first, j
+    cdef vec[MAX_LANES] squares
+    cdef int64_t whole = width & -LANES, j
     cdef int size = height * LANES * sizeof(real), i
-    for i in range(LANES):
-        squares[i] = splat(0)
-    for first from begin <= first < end by height:
-        fetch_upcoming(tile, height // 2)
-        for i in range(height):
-            rows[i] = table[first + i]
-            scales[i] = splat(terms.scale[first + i])
-        for j from 0 <= j < whole by LANES:
-            deviate_block(rows, height, j, LANES, &terms, first, scales, general, total, squares)
-            look_ahead(&ahead, size, size)
-        if whole < width:
-            deviate_block(rows, height, whole, width & (LANES - 1), &terms, first, scales, general, total, squares)
-            look_ahead(&ahead, size, (width - whole) * (size // LANES))
-        if general:
-            add_to(out + first, sum_each(squares))
-            for i in range(LANES):
-                squares[i] = splat(0)
-    if not general:
-        out[0] += sum_lanes(sum_each(squares))
-    tile.ahead = ahead.line
-
-
-cdef inline void deviate(const real** table, Tile* tile, Terms terms, double* total, double* squares) noexcept nogil:
-    cdef int64_t whole = tile.count & -LANES
-    if terms.share:
-        deviate_rows(table, tile, 0, whole, LANES, terms, True, total, squares)
+    for i in range(height):
+        rows[i], squares[i] = table[first + i], splat(0)
+    for j from 0 <= j < whole by LANES:
+        deviate_block(rows, height, j, LANES, terms, first, total, squares)
+        look_ahead(ahead, 2 * size, size)
+    if whole < width:
+        deviate_block(rows, height, whole, width & (LANES - 1), terms, first, total, squares)
+        look_ahead(ahead, 2 * size, (width - whole) * (size // LANES))
+    if height == 1:
+        out[first] += sum_lanes(squares[0])
     else:
-        deviate_rows(table, tile, 0, whole, LANES, terms, False, total, squares)
-    if whole < tile.count:
-        deviate_rows(table, tile, whole, tile.count, 1, terms, terms.share != NULL, total, squares)
+        add_to(out + first, sum_each(squares))
+
+
+cdef inline void deviate(const real** table, Tile* tile, const Terms* terms, double* total,
+                         double* squares) noexcept nogil:
+    cdef Ahead ahead = paced(tile, 1)
+    cdef int64_t whole = tile.count & -LANES, i
+    if terms.share:
+        for i from 0 <= i < whole by LANES:
+            fetch_upcoming(tile, LANES // 2)
+            deviate_rows(table, tile.width, i, LANES, terms, total, squares, &ahead)
+        for i in range(whole, tile.count):
+            deviate_rows(table, tile.width, i, 1, terms, total, squares, &ahead)
+        tile.ahead = ahead.line
+    elif tile.ahead_step > 1:
+        deviate_plainly(table, tile, terms, True, total, squares)
+    else:
+        deviate_plainly(table, tile, terms, False, total, squares)
 
 
 cdef inline void expand(const real** table, Tile* tile, double* out, int64_t step) noexcept nogil:
-    cdef Ahead ahead = Ahead(tile.ahead, tile.ahead_step)
+    cdef Ahead ahead = paced(tile, 1)
     cdef int64_t width = tile.width, i, j
     for i in range(tile.count):
         for j from 0 <= j < width by LANES:
@@ -259,7 +312,7 @@ cdef inline void expand(const real** table, Tile* tile, double* out, int64_t ste
 
 
 cdef inline void own_margins(const real** table, int64_t width, Vectors w, double* out) noexcept nogil:
-    cdef Ahead idle = Ahead(NULL, 0)
+    cdef Ahead idle = Ahead(<const char*>table, 0)
     cdef int64_t whole = w.count & -LANES, i
     for i from 0 <= i < whole by LANES:
         dot_rows(table + i, width, w.first + i * w.step, 0, 1, w.step, out + i, 0, &idle)
@@ -297,9 +350,9 @@ cdef inline void any_add_row(Tile* tile, int64_t row, double scale, double* tota
 
 cdef void any_deviate(Tile* tile, const Terms* terms, double* total, double* squares) noexcept nogil:
     if tile.single:
-        deviate(<const float**>tile.rows, tile, terms[0], total, squares)
+        deviate(<const float**>tile.rows, tile, terms, total, squares)
     else:
-        deviate(<const double**>tile.rows, tile, terms[0], total, squares)
+        deviate(<const double**>tile.rows, tile, terms, total, squares)
 
 
 cdef void any_expand(Tile* tile, double* out, int64_t step) noexcept nogil:

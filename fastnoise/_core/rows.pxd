@@ -16,10 +16,10 @@ cdef class Rows:
     cdef readonly int64_t n, width
     cdef readonly double entries_per_row
     cdef readonly bint sparse
-    cdef public int64_t tile_rows, gather_rows
+    cdef int64_t tile_rows, gather_rows
 
     cdef size_t scratch_size(self, int64_t rows, bint gather) noexcept nogil
-    cdef void load(self, Tile* tile, Request request, char* scratch, double* targets) noexcept nogil
+    cdef void load(self, Tile* tile, Request* request, char* scratch, double* targets) noexcept nogil
 
 
 cdef class DenseRows(Rows):
@@ -28,15 +28,15 @@ cdef class DenseRows(Rows):
     cdef int64_t row_step, column_step, item_size
     cdef bint by_row, by_column
 
-    cdef void plan_gather(self, Tile* tile, Request request) noexcept nogil
+    cdef void plan_gather(self, Tile* tile, Request* request) noexcept nogil
 
 
 cdef void copy_rows(
-    Tile* tile, const char* data, int64_t row_step, int64_t column_step, bint single, Request request, char* scratch
+    Tile* tile, const char* data, int64_t row_step, int64_t column_step, bint single, Request* request, char* scratch
 ) noexcept nogil
 
 
-cdef inline int64_t row_number(Request request, int64_t i) noexcept nogil:
+cdef inline int64_t row_number(Request* request, int64_t i) noexcept nogil:
     return request.indices[i] if request.indices else request.first + i
 
 

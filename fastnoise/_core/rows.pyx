@@ -16,7 +16,7 @@ import numpy as np
 cnp.import_array()
 
 cdef enum:
-    ROW_TILE_BYTES = 16 << 10
+    ROW_TILE_BYTES = 20 << 10
     COLUMN_TILE_BYTES = 256 << 10
     GATHER_TILE_BYTES = 16 << 10
     GATHER_LEAD = 16
@@ -36,7 +36,7 @@ cdef class Rows:
     cdef size_t scratch_size(self, int64_t rows, bint gather) noexcept nogil:
         return 0
 
-    cdef void load(self, Tile* tile, Request request, char* scratch, double* targets) noexcept nogil:
+    cdef void load(self, Tile* tile, Request* request, char* scratch, double* targets) noexcept nogil:
         """Fill the tile with some of the requested rows, or none if the matrix is broken.
 
         Gathered rows never make a column-major tile. Only generated rows write their `targets`.
@@ -44,7 +44,7 @@ cdef class Rows:
         tile.count = 0
 
 
-cdef inline void copy_columns(const real* data, int64_t row_step, int64_t column_step, Request request,
+cdef inline void copy_columns(const real* data, int64_t row_step, int64_t column_step, Request* request,
                               int64_t width, double* out) noexcept nogil:
     cdef int64_t i, j
     for j in range(width):
@@ -55,7 +55,7 @@ cdef inline void copy_columns(const real* data, int64_t row_step, int64_t column
 
 
 cdef void copy_rows(
-    Tile* tile, const char* data, int64_t row_step, int64_t column_step, bint single, Request request, char* scratch
+    Tile* tile, const char* data, int64_t row_step, int64_t column_step, bint single, Request* request, char* scratch
 ) noexcept nogil:
     """Make a row-major tile from a matrix with any strides."""
     cdef double* values = <double*>scratch + request.count
@@ -92,7 +92,7 @@ cdef class DenseRows(Rows):
             return rows * sizeof(char*)
         return copy_size(min(rows, MAX_LANES) if self.by_column and not gather else rows, self.width)
 
-    cdef void plan_gather(self, Tile* tile, Request request) noexcept nogil:
+    cdef void plan_gather(self, Tile* tile, Request* request) noexcept nogil:
         """Fetch what is still missing of this tile and a little more, and leave the next to the kernels."""
         cdef int64_t row_size = self.width * self.item_size, lead = min(request.count, GATHER_LEAD)
         cdef const int64_t* next = tile.upcoming.next
@@ -105,7 +105,7 @@ cdef class DenseRows(Rows):
         )
         fetch_upcoming(tile, request.indices + request.count + lead - next)
 
-    cdef void load(self, Tile* tile, Request request, char* scratch, double* targets) noexcept nogil:
+    cdef void load(self, Tile* tile, Request* request, char* scratch, double* targets) noexcept nogil:
         cdef int64_t row_size = self.width * self.item_size, step = self.row_step, i
         cdef const char* start = self.data + request.first * step
         cdef const char** rows = <const char**>scratch
@@ -171,7 +171,7 @@ cdef class SparseRows(Rows):
     cdef size_t scratch_size(self, int64_t rows, bint gather) noexcept nogil:
         return (rows + 1) * sizeof(int64_t) + self.capacity * (sizeof(double) + sizeof(int32_t))
 
-    cdef void load(self, Tile* tile, Request request, char* scratch, double* targets) noexcept nogil:
+    cdef void load(self, Tile* tile, Request* request, char* scratch, double* targets) noexcept nogil:
         if self.wide:
             load_sparse(self, <const int64_t*>self.starts, <const int64_t*>self.columns, tile, request, scratch)
         else:
@@ -216,7 +216,7 @@ cdef inline bint all_below(const int32_t* columns, int64_t count, uint32_t width
 
 
 cdef inline void load_sparse(SparseRows matrix, const index* starts, const index* columns, Tile* tile,
-                             Request request, char* scratch) noexcept nogil:
+                             Request* request, char* scratch) noexcept nogil:
     """Indices are checked again here, since the caller still owns the matrix and may have changed it."""
     cdef int64_t* bounds = <int64_t*>scratch
     cdef double* values = <double*>(bounds + request.count + 1)

@@ -3,12 +3,11 @@
 cimport cython
 cimport numpy as cnp
 from libc.stdint cimport INT64_MAX, int64_t, uint64_t
-from libc.stdlib cimport free
 
 from .arguments cimport doubles, integers, new_array
 from .bijection cimport fill_permuted, permute
 from .generator cimport Stream, fill_uniform, next_fraction, open_stream, shared_stream
-from .parallel cimport Team, allocate, assemble, for_each, raise_failure, stopped
+from .parallel cimport Team, allocate, assemble, for_each, raise_failure, release, stopped
 from .shuffle cimport fill_shuffled
 from .simd cimport ceil_div, prefetch
 from .subset cimport fill_subset, is_dense, redraw_repeats
@@ -328,7 +327,7 @@ cdef class Bernoulli(Grouped):
                 out[rows + i] = self.members[places[i]]
             rows += kept
             if places != stack:
-                free(places)
+                release(places)
         return rows
 
 

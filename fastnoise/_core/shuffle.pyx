@@ -1,7 +1,6 @@
 """Exact shuffles of 0..n-1, whole or only their beginning."""
 
 from libc.stdint cimport int64_t, uint16_t, uint32_t, uint64_t
-from libc.stdlib cimport free
 from libc.string cimport memcpy, memset
 
 from .generator cimport (
@@ -15,7 +14,7 @@ from .generator cimport (
     next_word,
     open_stream,
 )
-from .parallel cimport Team, allocate, for_each, stopped
+from .parallel cimport Team, allocate, for_each, release, stopped
 from .simd cimport (
     LANES,
     any_negative,
@@ -176,8 +175,8 @@ cdef void scatter_shuffle(uint64_t key, int64_t n, int64_t count, int64_t* out, 
                 target += size
         for_each(team, stripes, place_stripe, &job)
         for_each(team, job.last_bucket + 1, shuffle_bucket, &job)
-    free(job.overflow)
-    free(job.cursors)
+    release(job.overflow)
+    release(job.cursors)
 
 
 cdef void fill_shuffled(Stream* stream, int64_t n, int64_t count, int64_t* out, Team* team) noexcept nogil:
@@ -198,4 +197,4 @@ cdef void fill_shuffled(Stream* stream, int64_t n, int64_t count, int64_t* out, 
     if items != out:
         memcpy(out, items, count * sizeof(int64_t))
         if items != stack:
-            free(items)
+            release(items)

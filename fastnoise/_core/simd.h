@@ -91,6 +91,13 @@ static inline vec times_power_of_two(vec a, vec k) {
 }
 #endif
 
+/* GCC would otherwise load a vector again for each of its uses. */
+#ifdef __x86_64__
+static inline vec held(vec a) { __asm__("" : "+v"(a)); return a; }
+#else
+#define held(a) (a)
+#endif
+
 #define lane(a, i) ((a)[i])
 #define as_doubles(a) ((vec)(a))
 #define as_words(a) ((uvec)(a))
@@ -98,4 +105,5 @@ static inline vec times_power_of_two(vec a, vec k) {
 #define less_signed(a, b) ((uvec)((ivec)(a) < (ivec)(b)))
 #define prefetch(p) __builtin_prefetch((const void *)(p), 0, 3)
 #define prefetch_far(p) __builtin_prefetch((const void *)(p), 0, 2)
+#define prefetch_once(p) __builtin_prefetch((const void *)(p), 0, 0)
 #define multiply_high(a, b) ((uint64_t)((unsigned __int128)(a) * (b) >> 64))

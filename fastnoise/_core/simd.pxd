@@ -32,6 +32,7 @@ cdef extern from "simd.h" nogil:
     # The 64-bit products of the lanes' low halves.
     uvec multiply_halves(uvec a, uvec b)
     vec square_root(vec a)
+    vec held(vec a)
     vec where(uvec mask, vec a, vec b)
     # These give b if either is NaN.
     vec maximum(vec a, vec b)
@@ -43,6 +44,7 @@ cdef extern from "simd.h" nogil:
     uint64_t multiply_high(uint64_t a, uint64_t b)
     void prefetch(const void* p)
     void prefetch_far(const void* p)
+    void prefetch_once(const void* p)
 
 cdef enum:
     MAX_LANES = 8

@@ -3,7 +3,7 @@
 from libc.stdint cimport int32_t, int64_t
 from libc.string cimport memset
 
-from .simd cimport LANES, load_doubles, load_some, prefetch, splat, sum_lanes, vec
+from .simd cimport LANES, load_doubles, load_some, prefetch_once, splat, sum_lanes, vec
 from .tile cimport Centre, Kernels, Terms, Tile
 
 
@@ -23,8 +23,8 @@ cdef inline double margin(Tile* tile, int64_t row, const double* w) noexcept nog
     while at + CHAINS <= stop:
         for c in range(CHAINS):
             sums[c] += values[at + c] * w[columns[at + c]]
-        prefetch(values + at + ahead)
-        prefetch(columns + at + ahead)
+        prefetch_once(values + at + ahead)
+        prefetch_once(columns + at + ahead)
         at += CHAINS
     while at < stop:
         sums[0] += values[at] * w[columns[at]]

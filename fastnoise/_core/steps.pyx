@@ -9,13 +9,12 @@ cimport cython
 cimport numpy as cnp
 from libc.math cimport fabs
 from libc.stdint cimport int64_t, uint64_t
-from libc.stdlib cimport free
 from libc.string cimport memcpy
 
 from .arguments cimport doubles, new_array
 from .losses cimport SLOPE
 from .model cimport Model, Worker, close
-from .parallel cimport Team, allocate, assemble, for_each, raise_failure, stopped
+from .parallel cimport Team, allocate, assemble, for_each, raise_failure, release, stopped
 from .row_major cimport Vectors, add_paired, paired_margins
 from .schemes cimport Scheme, Sequence
 from .simd cimport MAX_LANES, ceil_div, round_up
@@ -143,7 +142,7 @@ cdef class Descent:
                     self.take_steps(&worker, &chunk, runs, first_run, count, done, batches)
                 done += batches
             close(&worker)
-        free(chunk.rows)
+        release(chunk.rows)
         for r in range(count):
             self.unscale(&runs[r])
 

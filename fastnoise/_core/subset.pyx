@@ -5,11 +5,10 @@ are equal, so relabelling the rows relabels the result, and every ordered subset
 """
 
 from libc.stdint cimport int64_t, uint64_t
-from libc.stdlib cimport free
 from libc.string cimport memcpy, memset
 
 from .generator cimport Stream, next_below, next_uniform
-from .parallel cimport Team, allocate, stopped
+from .parallel cimport Team, allocate, release, stopped
 from .shuffle cimport fill_shuffled
 from .simd cimport bit_length, prefetch
 
@@ -57,15 +56,15 @@ cdef bint make_room(Positions* positions, int64_t extra, Team* team) noexcept no
         if not items:
             return False
         memcpy(items, positions.items, positions.count * sizeof(int64_t))
-        release(positions)
+        drop(positions)
         positions.items = items
         positions.capacity *= 4
     return True
 
 
-cdef inline void release(Positions* positions) noexcept nogil:
+cdef inline void drop(Positions* positions) noexcept nogil:
     if positions.items != positions.stack:
-        free(positions.items)
+        release(positions.items)
 
 
 cdef void keep_true_repeats(const int64_t* rows, int64_t count, Positions* suspects, Team* team) noexcept nogil:
@@ -103,7 +102,7 @@ cdef void keep_true_repeats(const int64_t* rows, int64_t count, Positions* suspe
         if i % POLL_ROWS == POLL_ROWS - 1 and stopped(team):
             break
     if table != stack:
-        free(table)
+        release(table)
 
 
 cdef void filter_rows(Stream* stream, int64_t n, int64_t count, int64_t* rows, uint64_t* seen, int64_t words,
@@ -143,7 +142,7 @@ cdef void filter_rows(Stream* stream, int64_t n, int64_t count, int64_t* rows, u
             found += not bits & ~word[0]
             word[0] |= bits
         suspects.count = found
-    release(&suspects)
+    drop(&suspects)
 
 
 cdef void redraw_repeats(Stream* stream, int64_t n, int64_t count, int64_t* rows, Team* team) noexcept nogil:
@@ -170,7 +169,7 @@ cdef void redraw_repeats(Stream* stream, int64_t n, int64_t count, int64_t* rows
     else:
         mark_rows(stream, n, count, rows, seen, team, False)
     if seen != stack:
-        free(seen)
+        release(seen)
 
 
 cdef void fill_subset(Stream* stream, int64_t n, int64_t count, int64_t* out, Team* team) noexcept nogil:

@@ -2,7 +2,7 @@
 # is composed. Per-row arrays are indexed from the tile's first row, and all buffers are padded by a vector.
 from libc.stdint cimport int32_t, int64_t
 
-from .simd cimport CACHE_LINE, prefetch
+from .simd cimport CACHE_LINE, prefetch_far
 
 
 # Row i's deviation is scale[i] * x[i] + share[i] * offset - shift.
@@ -65,8 +65,8 @@ cdef inline void prefetch_span(const char* start, int64_t size) noexcept nogil:
     """The count of lines depends on the size alone, so that its branch is predictable."""
     cdef int64_t at
     for at from 0 <= at < size by CACHE_LINE:
-        prefetch(start + at)
-    prefetch(start + size - 1)
+        prefetch_far(start + at)
+    prefetch_far(start + size - 1)
 
 
 cdef inline void fetch_upcoming(Tile* tile, int64_t rows) noexcept nogil:

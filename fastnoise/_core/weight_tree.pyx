@@ -9,12 +9,11 @@ cimport cython
 cimport numpy as cnp
 from libc.math cimport INFINITY, isfinite
 from libc.stdint cimport int16_t, int32_t, int64_t, uint8_t, uint64_t
-from libc.stdlib cimport free
 from libc.string cimport memcpy, memset
 
 from .arguments cimport as_floats, as_numbers, doubles, integers, new_array
 from .generator cimport GROUP_WORDS, Stream, fill_words, next_fraction, open_stream, shared_stream
-from .parallel cimport Team, allocate, assemble, for_each, raise_failure, solo, stopped
+from .parallel cimport Team, allocate, assemble, for_each, raise_failure, release, solo, stopped
 from .simd cimport ceil_div, count_below, prefetch
 
 import numpy as np
@@ -247,8 +246,8 @@ cdef class WeightTree:
                 memcpy(tile, out + zeroed, size * sizeof(int64_t))
                 self.refresh(tile, size)
                 zeroed += size
-        free(remaining)
-        free(taken)
+        release(remaining)
+        release(taken)
 
     cdef int assign(self, cnp.ndarray rows, cnp.ndarray weights) except -1:
         """Set the weights of checked `rows`, the last duplicate winning; or raise and change nothing."""

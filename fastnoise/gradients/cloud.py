@@ -15,7 +15,7 @@ from .lazy import BLOCK_NUMBERS, Gradients, Selection, blocks
 # One number for all chosen rows, or one for each.
 PerRow: TypeAlias = float | Floats
 # Up to this width the core's own kernel forms outer products; BLAS does above.
-NARROW = 160
+NARROW = 320
 
 
 def squared_norm(array: Floats) -> float:

@@ -74,9 +74,13 @@ def _sparse_products(matrix: Any) -> Iterator[tuple[slice, Any]]:
 def wide_scatter(cloud: Cloud) -> Floats:
     size = cloud.g.shape[1]
     if not cloud.is_mostly_zero():
-        total = np.zeros((size, size))
+        from scipy.linalg.blas import dsyrk
+
+        upper: Floats = np.zeros((size, size), order="F")
         for block in _dense_blocks([cloud], size):
-            total += block.T @ block
+            upper = dsyrk(1.0, block.T, 1.0, upper, overwrite_c=True)
+        total: Floats = np.add(upper, upper.T, order="C")
+        np.fill_diagonal(total, upper.diagonal())
         return total
     stored, left, right = _sparse_factors([cloud])
     total = left @ right

@@ -121,7 +121,11 @@ def from_spread(g: Gradients, rows: Selection, n: int, shift: Floats, drift: Flo
     mean = shift + drift
     if g._penalty is not None:
         mean += g._penalty
-    return Moments(n, mean, variance, None, None, (shift, drift, g._penalty))
+    # The constructor would take as long as a small problem's whole pass.
+    mean.setflags(False)
+    result = object.__new__(Moments)
+    vars(result).update(n=n, mean=mean, variance=variance, _parts=(shift, drift, g._penalty))
+    return result
 
 
 def measure(g: Gradients, rows: Selection = None, covariance: bool = False, fourth: bool = False) -> Moments:
