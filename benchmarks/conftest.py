@@ -5,10 +5,9 @@ from collections import defaultdict
 
 import pytest
 
-from .race import OURS
+from .race import NOTES, OURS
 
 RESULTS = defaultdict(dict)
-READERS = ("reading", "blas_reading")
 
 
 @pytest.fixture
@@ -27,7 +26,7 @@ def comparisons(job, times):
     """(peer, its time, target) for the fastest of the main peers, and for each peer that has its own target."""
     groups = defaultdict(list)
     for name, seconds in times.items():
-        label = "reading" if name in READERS else name
+        label = name.removeprefix("blas_")
         if name != OURS:
             groups[label if label in (job.apart or {}) else None].append((seconds, label))
     for group, entries in groups.items():
@@ -52,3 +51,5 @@ def pytest_terminal_summary(terminalreporter):
         write(f"| {job.name} | {duration(times[OURS])} | {'; '.join(cells)} |")
     for series, ratios in means.items():
         write(f"\n{series}: geometric mean {math.prod(ratios) ** (1 / len(ratios)):.3g}, least {min(ratios):.3g}")
+    for note in NOTES:
+        write(f"\n{note}")

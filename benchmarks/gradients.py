@@ -1,6 +1,8 @@
 """Moments, batch gradients and simulation."""
 
 import functools
+import itertools
+from types import MappingProxyType
 
 import numba
 import numpy as np
@@ -39,6 +41,17 @@ def fused_logistic(X, y, w):
         sums[part], squares[part] = total, square
     mean = sums.sum(0) / n
     return squares.sum() / n - (mean * mean).sum()
+
+
+@numba.njit(parallel=True, fastmath=True)
+def touch_rows(X, rows):
+    """Reads one number from each cache line of the rows."""
+    total = 0.0
+    for i in numba.prange(len(rows)):
+        for j in range(0, X.shape[1], 8):
+            total += X[rows[i], j]
+        total += X[rows[i], X.shape[1] - 1]
+    return total
 
 
 class OnData(Job):
@@ -217,8 +230,6 @@ class BatchGradient(OnData):
 
     def batches(self):
         """Different rows each time, as in training, so that they are not in cache."""
-        import itertools
-
         return itertools.cycle(list(fn.WithReplacement(self.n, self.size, rng=0).draw(5000))).__next__
 
     @contender
@@ -244,6 +255,7 @@ for size, m in [(32, 20), (256, 20), (32, 100), (256, 100)]:
 
 class Simulate(OnData):
     title, target, tolerance = "`simulate`, {batches} batches of {size} of {n} x {m}", 8, 0.05
+    apart = MappingProxyType({"gathering": None})
 
     @contender
     def fastnoise(self):
@@ -265,6 +277,11 @@ class Simulate(OnData):
             return total / self.batches
 
         return gather
+
+    @contender
+    def gathering(self):
+        rows = fn.choice(self.n, self.batches * self.size, rng=0)
+        return lambda: touch_rows(self.X, rows)
 
 
 for m in (20, 100):

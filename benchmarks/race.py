@@ -1,9 +1,13 @@
 """A job is a class. Each contender is a method that prepares, untimed, and returns the call to time."""
 
+import contextlib
+
 import numpy as np
 
 OURS = "fastnoise"
+READERS = ("reading", "blas_reading", "gathering")
 JOBS = []
+NOTES = []
 
 
 def contender(method):
@@ -17,7 +21,8 @@ class Job:
     title = ""
     target = 1.0
     apart = None
-    skip = ()
+    tolerance = 1e-8
+    once = False  # for jobs that take many seconds
 
     def __init__(self, **settings):
         vars(self).update(settings)
@@ -30,6 +35,7 @@ class Job:
     def fresh(self):
         """A copy with its data built, so that only one job's data is held at a time."""
         job = type(self)(**self.settings)
+        job.cleanup = contextlib.ExitStack()
         job.prepare()
         return job
 
@@ -42,14 +48,16 @@ class Job:
 
     def contenders(self):
         names = [name for name in dir(type(self)) if hasattr(getattr(type(self), name), "is_contender")]
-        return sorted(set(names) - set(self.skip), key=lambda name: (name != OURS, name))
+        return sorted(names, key=lambda name: (name != OURS, name))
 
     def check(self, name, answer):
         """By default, every contender must give our answer."""
-        if name not in ("reading", "blas_reading"):
+        if name not in READERS:
             np.testing.assert_allclose(answer, getattr(self, OURS)()(), rtol=self.tolerance, atol=self.tolerance / 100)
 
-    tolerance = 1e-8
+    def scale(self, name):
+        """How many times its timed call a contender would need for the whole job."""
+        return 1
 
 
 def short(value):

@@ -1,1 +1,133 @@
+"""Sweeps and huge N. Most of these jobs race fastnoise against another way of using it."""
 
+import subprocess
+import sys
+
+import numpy as np
+
+import fastnoise as fn
+
+from .gradients import OnData
+from .race import NOTES, Job, contender
+
+
+def generated(n, m=10):
+    return fn.GaussianRegression(np.ones(m), np.eye(m), 0.5).sample(n, rng=0)
+
+
+def variance_at_zero(risk):
+    return fn.moments(risk.gradients(np.zeros(risk.w_shape))).variance
+
+
+def resident_megabytes(n):
+    program = (
+        "import fastnoise as fn, numpy as np;"
+        f"risk = fn.GaussianRegression(np.ones(10), np.eye(10), 0.5).sample({n}, rng=0);"
+        "fn.moments(risk.gradients(np.zeros(10)));"
+        "print(next(line for line in open('/proc/self/status') if line.startswith('VmHWM')).split()[1])"
+    )
+    return int(subprocess.check_output([sys.executable, "-c", program])) / 1024
+
+
+class Generated(Job):
+    title, target = "`moments` of {n} x 10 generated rows, against NumPy only drawing as many normals", 10
+    once, SHARE = True, 100
+
+    def check(self, name, answer):
+        if name == "fastnoise":
+            exact = variance_at_zero(fn.GaussianRegression(np.ones(10), np.eye(10), 0.5))
+            np.testing.assert_allclose(answer, exact, rtol=1e-3)
+            NOTES.append(f"resident memory: {resident_megabytes(self.n):.0f} MB at N = {self.n:.0e} (target 200)")
+            NOTES.append(f"resident memory: {resident_megabytes(self.n // 10):.0f} MB at a tenth of that N")
+
+    @contender
+    def fastnoise(self):
+        return lambda: variance_at_zero(generated(self.n))
+
+    @contender
+    def numpy(self):
+        rng, block = np.random.Generator(np.random.SFC64(0)), np.empty(50_000)
+        return lambda: [rng.standard_normal(out=block)[0] for _ in range(10 * self.n // len(block) // self.SHARE)]
+
+    def scale(self, name):
+        # All those normals would take NumPy a minute for each round.
+        return self.SHARE if name == "numpy" else 1
+
+
+Generated.enter(n=10**9)
+
+
+class TenTimes(Job):
+    title, target, tolerance = "`moments` of {n} generated rows, against ten calls on a tenth of them", 0.9, 1e-2
+
+    @contender
+    def fastnoise(self):
+        return lambda: variance_at_zero(generated(self.n))
+
+    @contender
+    def ten_calls(self):
+        return lambda: np.mean([variance_at_zero(generated(self.n // 10)) for _ in range(10)])
+
+
+TenTimes.enter(n=10**8)
+
+
+class BatchSizes(OnData):
+    title, target = "1000 batch sizes under two schemes, {n} x {m}, against one `moments`", 1 / 1.1
+
+    @contender
+    def fastnoise(self):
+        return lambda: fn.noise_sweep(self.risk, self.w, batch_sizes=range(1, 1001))["exact"][0]
+
+    @contender
+    def one_call(self):
+        return lambda: fn.moments(self.risk.gradients(self.w)).variance
+
+
+BatchSizes.enter(n=4 * 10**6, m=32)
+
+
+class ManyPoints(OnData):
+    title, target = "`moments_along` 32 points, {n} x {m}, against 32 calls", 2.5
+
+    def points(self):
+        return np.outer(np.linspace(0, 2, 32), self.w)
+
+    @contender
+    def fastnoise(self):
+        return lambda: [found.variance for found in fn.moments_along(self.risk, self.points())]
+
+    @contender
+    def separate_calls(self):
+        return lambda: [fn.moments(self.risk.gradients(w)).variance for w in self.points()]
+
+
+ManyPoints.enter(n=4 * 10**6, m=32)
+ManyPoints.enter(n=900_000, m=141)
+
+
+class DaskWorkers(Job):
+    title, target = "two Dask workers of one thread on {n} generated rows, against two threads", 1 / 1.3
+    once = True
+
+    def check(self, name, answer):
+        exact = variance_at_zero(fn.GaussianRegression(np.ones(10), np.eye(10), 0.5))
+        np.testing.assert_allclose(answer, exact, rtol=1e-3)
+
+    @contender
+    def fastnoise(self):
+        from distributed import Client, LocalCluster
+
+        from fastnoise.integrations.dask import distribute
+
+        cluster = LocalCluster(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None)
+        self.cleanup.enter_context(Client(self.cleanup.enter_context(cluster)))
+        variance_at_zero(distribute(generated(10**7), chunk_rows=10**6))
+        return lambda: variance_at_zero(distribute(generated(self.n)))
+
+    @contender
+    def two_threads(self):
+        return lambda: variance_at_zero(generated(self.n))
+
+
+DaskWorkers.enter(n=2 * 10**9)

@@ -17,6 +17,18 @@ def prepared(job):
     return job.fresh()
 
 
+def repeatedly(benchmark, call):
+    """Time a call that has been warmed up, and return its first answer."""
+    answer = call()
+    start = time.perf_counter()
+    call()
+    if time.perf_counter() - start > 0.1:
+        benchmark.pedantic(call, rounds=3)
+    else:
+        benchmark(call)
+    return answer
+
+
 @pytest.mark.parametrize(
     ("job", "name"),
     [
@@ -27,16 +39,12 @@ def prepared(job):
 )
 def test_speed(benchmark, results, job, name):
     ready = prepared(job)
-    call = getattr(ready, name)()
-    ready.check(name, call())
-    # The threads of the last library spin for a while after their work.
-    time.sleep(0.12)
     benchmark.group = job.name
-    start = time.perf_counter()
-    call()
-    if time.perf_counter() - start > 0.3:
-        benchmark.pedantic(call, rounds=3)
-    else:
-        benchmark(call)
+    with ready.cleanup:
+        call = getattr(ready, name)()
+        # The threads of the last library spin for a while after their work.
+        time.sleep(0.12)
+        answer = benchmark.pedantic(call) if job.once else repeatedly(benchmark, call)
+    ready.check(name, answer)
     if benchmark.stats:
-        results[job][name] = benchmark.stats.stats.median
+        results[job][name] = benchmark.stats.stats.median * job.scale(name)

@@ -3,13 +3,23 @@
 from libc.stdint cimport int32_t, int64_t
 from libc.string cimport memset
 
-from .simd cimport LANES, load_doubles, load_some, prefetch_once, splat, sum_lanes, vec
+from .simd cimport LANES, load_doubles, load_some, prefetch, prefetch_once, splat, sum_lanes, vec
 from .tile cimport Centre, Kernels, Terms, Tile
 
 
 cdef enum:
     CHAINS = 4
-    STREAM_AHEAD = 512  # entries
+    STREAM_AHEAD = 1400  # entries
+    CACHED_COLUMNS = 1 << 17
+    MOST_FETCHED = 128
+
+
+cdef inline void fetch_next_row(Tile* tile, int64_t row, const double* vector) noexcept nogil:
+    """Prefetch the entries of a long vector that the next row will touch."""
+    cdef int64_t start = tile.starts[row + 1], at
+    if tile.width > CACHED_COLUMNS and row + 1 < tile.count:
+        for at in range(start, min(tile.starts[row + 2], start + MOST_FETCHED)):
+            prefetch(vector + tile.columns[at])
 
 
 cdef inline double margin(Tile* tile, int64_t row, const double* w) noexcept nogil:
@@ -18,6 +28,7 @@ cdef inline double margin(Tile* tile, int64_t row, const double* w) noexcept nog
     cdef double[CHAINS] sums
     cdef int64_t at = tile.starts[row], stop = tile.starts[row + 1], ahead = tile.ahead_step * STREAM_AHEAD
     cdef int c
+    fetch_next_row(tile, row, w)
     for c in range(CHAINS):
         sums[c] = 0
     while at + CHAINS <= stop:
@@ -97,6 +108,7 @@ cdef void deviate(Tile* tile, const Terms* terms, double* total, double* squares
             square = deviate_centred(tile, row, terms.scale[row], share, weight, terms.centre, total)
         else:
             start = tile.starts[row]
+            fetch_next_row(tile, row, total)
             add_row(tile, row, weight * terms.scale[row], total)
             square = scaled_square(tile.values + start, tile.starts[row + 1] - start, terms.scale[row])
         squares[row if terms.share else 0] += square

@@ -30,6 +30,9 @@ class BatchNoise:
         model = g._model
         batch_entries = sampler.batch_size * (model.rows.entries_per_row + 1) * model.classes
         self.sparse = model.rows.sparse and model.size > 256 + 50 * batch_entries
+        # Counted in entries of a dense X.
+        self.work_per_batch = (1 + model.rows.sparse) * (batch_entries + 40 * sampler.batch_size * model.classes)
+        self.work_per_batch += 200 * batch_entries if self.sparse else 4 * model.size
         by_output = 16 * BLOCK_NUMBERS / batch_entries if self.sparse else max(BLOCK_NUMBERS / model.size, 16)
         self.batches_per_block = max(1, int(min(by_output, BLOCK_ROWS / max(sampler.batch_size, 1))))
 

@@ -107,7 +107,7 @@ def simulate(
     """Measure the noise on the sampler's next `batches` batches. The sampler stays put.
 
     For `Reshuffling`, every batch is drawn afresh from the rows that the epoch has not used yet, as `noise`
-    assumes.
+    assumes. A batch's noise is a difference of two means, so it is rounded at the size of the gradients.
     """
     gradients = checked_gradients(g, sampler)
     batches = as_integer(batches, "batches", 1)

@@ -96,22 +96,15 @@ class Experiment:
         fourth, second = self.sampler._noise(self.g, False, True).fourth_moment or 0.0, self.exact.second_moment
         return math.sqrt(max(fourth - second * second, 0))
 
+    def _enough_batches(self, spread: float, jump: float) -> int:
+        allowed = AIMED_TOLERANCE * self.exact.second_moment or math.inf
+        wanted = max((STANDARD_ERRORS * spread / allowed) ** 2, 50 * jump / allowed, 5000)
+        affordable = SIMULATION_WORK / BatchNoise(self.g, self.known, self.sampler).work_per_batch
+        return int(max(min(wanted, affordable, MOST_BATCHES), FEWEST_BATCHES))
+
     def _simulate(self) -> Observation:
         second, spread, jump = self.exact.second_moment, self._exact_spread(), self._largest_term()
-        count = self.batches
-        if count is None:
-            allowed = AIMED_TOLERANCE * second or math.inf
-            wanted = max(
-                (STANDARD_ERRORS * (2 * second if spread is None else spread) / allowed) ** 2, 50 * jump / allowed
-            )
-            model = self.g._model
-            work = (
-                (self.sampler.batch_size + 1)
-                * model.classes
-                * (model.rows.entries_per_row + 40)
-                * (1 + model.rows.sparse)
-            )
-            count = int(max(min(max(wanted, 5000), SIMULATION_WORK / work, MOST_BATCHES), FEWEST_BATCHES))
+        count = self.batches or self._enough_batches(2 * second if spread is None else spread, jump)
         found = run_batches(self.g, self.known, self.sampler, count)
         if spread is None:
             spread = found.second_moment_error * math.sqrt(count)
