@@ -254,7 +254,13 @@ class WeightedSubset(Weighted):
     @contender
     def numpy_keys(self):
         rng = generator()
-        return lambda: np.argpartition(rng.standard_exponential(self.n) / self.weights, self.size)[: self.size]
+
+        def smallest_keys():
+            keys = rng.standard_exponential(self.n) / self.weights
+            rows = np.argpartition(keys, self.size)[: self.size]
+            return rows[np.argsort(keys[rows])]
+
+        return smallest_keys
 
     @contender
     def torch(self):

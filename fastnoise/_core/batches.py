@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import overload
 
-from .types import Indices
+from .aliases import Indices
 
 
 class Batches(Sequence[Indices]):

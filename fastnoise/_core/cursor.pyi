@@ -2,8 +2,8 @@ from typing import Any, overload
 
 from typing_extensions import disjoint_base
 
+from .aliases import ArrayLike, Floats, Indices
 from .schemes import Scheme
-from .types import ArrayLike, Floats, Indices
 
 @disjoint_base
 class Cursor:

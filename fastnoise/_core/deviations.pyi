@@ -2,9 +2,9 @@ from typing import Self, final
 
 from typing_extensions import disjoint_base
 
+from .aliases import ArrayLike, Floats, Indices
 from .model import Model
 from .passes import Pass
-from .types import ArrayLike, Floats, Indices
 
 def heavy_columns(model: Model, shift: Floats, offset: Floats) -> Indices: ...
 

@@ -264,8 +264,9 @@ cdef class Deviations(Pass):
         for point in range(self.point_count):
             mean, second = doubles(totals) + point * size, self.tally(doubles(totals), point).squares
             drift = weighted_sum(mean, mean, size)
-            if drift > TOLERATED_DRIFT * (second - drift) and not (last or is_absorbed(self.shift_of(point), mean, size)):
-                return None
+            if drift > TOLERATED_DRIFT * (second - drift):
+                if not (last or is_absorbed(self.shift_of(point), mean, size)):
+                    return None
             if not isfinite(second) and not self.centred:
                 return None
             found.append((
@@ -363,7 +364,10 @@ cdef class DenseDeviations(Deviations):
 
     def scatter(self):
         """The weighted sum of the deviations' outer products, for narrow models."""
-        cdef int64_t size = self.model.size, step = round_up(size, MAX_LANES)
+        cdef int64_t size = self.model.size, step = round_up(size, MAX_LANES), i, j
         self.out = NULL
-        upper = self.write(48, step, step * step)[:step * step].reshape(step, step)[:size, :size]
-        return np.triu(upper) + np.triu(upper, 1).T
+        cdef cnp.ndarray upper = self.write(48, step, step * step), matrix = new_array(cnp.NPY_DOUBLE, size, size)
+        for i in range(size):
+            for j in range(size):
+                doubles(matrix)[i * size + j] = doubles(upper)[min(i, j) * step + max(i, j)]
+        return matrix

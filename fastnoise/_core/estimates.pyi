@@ -1,8 +1,8 @@
 from typing import final
 
+from .aliases import Floats, Indices
 from .model import Model
 from .passes import Pass
-from .types import Floats, Indices
 
 @final
 class BatchSums(Pass): ...

@@ -1,7 +1,7 @@
 from typing import final
 
+from .aliases import Floats
 from .rows import Rows
-from .types import Floats
 
 @final
 class GaussianRows(Rows):

@@ -1,3 +1,3 @@
-from .types import Array
+from .aliases import Array
 
 def random_words(key: int, number: int, group: int, groups: int) -> Array: ...

@@ -1,8 +1,8 @@
 from typing import final
 
+from .aliases import Array, ArrayLike, Floats
 from .losses import Loss
 from .rows import Rows
-from .types import Array, ArrayLike, Floats
 
 @final
 class Model:
@@ -26,4 +26,5 @@ class Model:
         l1: float = ...,
     ) -> None: ...
     def checked(self, w: ArrayLike, copy: bool = ..., name: str = ...) -> Floats: ...
+    def penalty(self, w: Floats) -> float: ...
     def penalty_gradient(self, w: Floats) -> Floats: ...

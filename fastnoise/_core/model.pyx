@@ -101,7 +101,9 @@ cdef class Model:
         cdef bint together = vectors > 1 and worker.tile.kernels == &ROW_MAJOR
         cdef double bias
         if together:
-            many_margins(&worker.tile, 0, count, Vectors(<double*>w, self.span, vectors), Vectors(out, worker.stride, 0))
+            many_margins(
+                &worker.tile, 0, count, Vectors(<double*>w, self.span, vectors), Vectors(out, worker.stride, vectors)
+            )
         for k in range(vectors):
             if not together:
                 worker.tile.kernels.margins(&worker.tile, 0, count, w + k * self.span, out + k * worker.stride)
@@ -145,11 +147,13 @@ cdef class Model:
     cdef void add_gradients(self, Worker* worker, int64_t begin, int64_t end, int64_t points, double* residuals,
                             double* total) noexcept nogil:
         """Add the data terms of rows `begin` to `end`, for `points` consecutive residuals and totals."""
-        cdef int64_t vectors = points * self.classes, k
+        cdef int64_t vectors = points * self.classes, _
         cdef bint together = vectors > 1 and worker.tile.kernels == &ROW_MAJOR
         if together:
-            add_to_many(&worker.tile, begin, end, Vectors(residuals, worker.stride, 0), Vectors(total, self.span, vectors))
-        for k in range(vectors):
+            add_to_many(
+                &worker.tile, begin, end, Vectors(residuals, worker.stride, vectors), Vectors(total, self.span, vectors)
+            )
+        for _ in range(vectors):
             if end - begin == 1 and not together:
                 worker.tile.kernels.add_row(&worker.tile, begin, residuals[begin], total)
             elif not together:
@@ -195,6 +199,16 @@ cdef class Model:
             note = " (the last entry is the intercept)" if self.intercept else ""
             raise ValueError(f"{name} must have shape {self.shape}{note}, not {(<object>array).shape}")
         return array
+
+    def penalty(self, cnp.ndarray w not None):
+        """The penalty at a checked w."""
+        cdef double total = 0, size
+        cdef int64_t k, j
+        for k in range(self.classes if self.l2 or self.l1 else 0):
+            for j in range(k * self.span, k * self.span + self.rows.width):
+                size = abs(doubles(w)[j])
+                total += size * (self.l2 * size + self.l1)
+        return total
 
     def penalty_gradient(self, cnp.ndarray w not None):
         """The penalty's gradient at a checked w, flattened."""

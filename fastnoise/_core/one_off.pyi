@@ -1,7 +1,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from .types import Array, ArrayLike, Indices, Seed
+from .aliases import Array, ArrayLike, Indices, Seed
 
 def choice(
     n: int | ArrayLike,

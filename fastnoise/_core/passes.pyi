@@ -2,8 +2,8 @@ from typing import final
 
 from typing_extensions import disjoint_base
 
+from .aliases import ArrayLike, Floats, Indices
 from .model import Model
-from .types import ArrayLike, Floats, Indices
 
 @disjoint_base
 class Pass:

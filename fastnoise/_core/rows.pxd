@@ -16,6 +16,7 @@ cdef class Rows:
     cdef readonly int64_t n, width
     cdef readonly double entries_per_row
     cdef readonly bint sparse
+    cdef readonly bint by_column  # columns are contiguous, so gathering rows is slow
     cdef int64_t tile_rows, gather_rows
 
     cdef size_t scratch_size(self, int64_t rows, bint gather) noexcept nogil
@@ -26,7 +27,7 @@ cdef class DenseRows(Rows):
     cdef cnp.ndarray array
     cdef const char* data
     cdef int64_t row_step, column_step, item_size
-    cdef bint by_row, by_column
+    cdef bint by_row
 
     cdef void plan_gather(self, Tile* tile, Request* request) noexcept nogil
 

@@ -2,7 +2,7 @@ from typing import final
 
 from typing_extensions import disjoint_base
 
-from .types import Array
+from .aliases import Array
 
 @disjoint_base
 class Rows:
@@ -10,6 +10,7 @@ class Rows:
     width: int
     entries_per_row: float
     sparse: bool
+    by_column: bool
 
 @disjoint_base
 class DenseRows(Rows):

@@ -2,7 +2,7 @@ from typing import Self, final
 
 from typing_extensions import disjoint_base
 
-from .types import Floats, Indices
+from .aliases import Floats, Indices
 from .weight_tree import WeightTree
 
 @disjoint_base

@@ -1,9 +1,9 @@
 from collections.abc import Callable
 from typing import final
 
+from .aliases import Floats
 from .model import Model
 from .schemes import Scheme
-from .types import Floats
 
 @final
 class Descent:

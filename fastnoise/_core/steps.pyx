@@ -228,7 +228,8 @@ cdef class Descent:
             for r in range(0 if (done + step) % self.record_every else count):
                 self.record(&runs[r], (first_run + r) * self.records + (done + step) // self.record_every - 1)
 
-    cdef void step_alone(self, Worker* worker, Run* run, int64_t begin, int64_t end, const double* sizes) noexcept nogil:
+    cdef void step_alone(self, Worker* worker, Run* run, int64_t begin, int64_t end,
+                         const double* sizes) noexcept nogil:
         """Each step waits for the last, so what matters is the latency from one slope to the next.
 
         For float64 rows, the next row's product is taken before this step moves v, and mended afterwards.

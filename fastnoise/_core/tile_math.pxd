@@ -12,3 +12,6 @@ cdef double weighted_squares(const double* values, const double* weights, int64_
 cdef void divide(double* values, double divisor, int64_t count) noexcept nogil
 cdef bint all_finite(const double* values, int64_t count) noexcept nogil
 cdef bint all_below(const int64_t* values, int64_t count, int64_t n) noexcept nogil
+cdef void add_with_squares(
+    const double* rows, int64_t count, int64_t width, double* sums, double* squares, double* row_squares
+) noexcept nogil

@@ -2,7 +2,7 @@
 
 from libc.stdint cimport int64_t, uint64_t
 
-from .simd cimport LANES, MAX_LANES, add_to, load_doubles, load_some, splat, sum_lanes, vec
+from .simd cimport LANES, MAX_LANES, add_to, lane, load_doubles, load_some, splat, sum_lanes, vec
 
 
 cdef inline vec product(const double* values, const double* weights, int64_t at, int n) noexcept nogil:
@@ -28,6 +28,26 @@ cdef double weighted_squares(const double* values, const double* weights, int64_
         n = min(count - at, LANES)
         total += product(values, weights, at, n) * load_some(values + at, n)
     return sum_lanes(total)
+
+
+cdef void add_with_squares(
+    const double* rows, int64_t count, int64_t width, double* sums, double* squares, double* row_squares
+) noexcept nogil:
+    """Add a few rows to `sums` and their squares to `squares`, and write each row's own sum of squares."""
+    cdef vec values, total, square
+    cdef int64_t i, j
+    cdef int n, k
+    for i in range(count):
+        row_squares[i] = weighted_sum(rows + i * width, rows + i * width, width)
+    for j from 0 <= j < width by LANES:
+        n, total, square = min(width - j, LANES), splat(0), splat(0)
+        for i in range(count):
+            values = load_some(rows + i * width + j, n)
+            total += values
+            square += values * values
+        for k in range(n):
+            sums[j + k] += lane(total, k)
+            squares[j + k] += lane(square, k)
 
 
 cdef bint all_finite(const double* values, int64_t count) noexcept nogil:

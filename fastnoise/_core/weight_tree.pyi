@@ -1,6 +1,6 @@
 from typing import final
 
-from .types import Array, ArrayLike, Floats
+from .aliases import Array, ArrayLike, Floats
 
 def check_weights(weights: Array, name: str) -> None: ...
 

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from .._core.aliases import Floats, Indices
 from .._core.batches import Batches
 from .._core.estimates import batch_sums
 from .._core.schemes import Sequence
-from .._core.types import Floats, Indices
 from ..gradients.cloud import Cloud
 from ..gradients.lazy import Gradients, as_gradients
 from ..gradients.statistics import Moments

@@ -10,15 +10,15 @@ from typing import Any
 
 import numpy as np
 
+from .._core.aliases import Array, ArrayLike, Floats, Indices
 from .._core.arguments import as_integer
 from .._core.gaussian import GaussianRows
 from .._core.model import Model
 from .._core.passes import copy_of_rows
 from .._core.resources import require_memory
 from .._core.results import Result
+from .._core.small_sums import squared_norm
 from .._core.steps import Descent, descend_with_noise
-from .._core.types import Array, ArrayLike, Floats, Indices
-from ..gradients.cloud import squared_norm
 from ..gradients.statistics import moments
 from ..sampling.sampler import RUN_STREAM, Sampler
 from .exact import require_sampler
@@ -163,7 +163,8 @@ def _diverged(risk: Any, w0: Floats, w: Floats, travel: float) -> Array:
     if (distances <= RUNAWAY * travel * math.sqrt(squared_norm(g.toarray([0])))).all():
         return np.zeros(len(w), bool)
     start = moments(g)
-    return ~(distances <= RUNAWAY * travel * math.sqrt(start.variance + squared_norm(start.mean)))
+    within: Array = distances <= RUNAWAY * travel * math.sqrt(start.variance + squared_norm(start.mean))
+    return ~within
 
 
 def sgd(

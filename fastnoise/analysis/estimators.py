@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from .._core.aliases import ArrayLike, Floats, Indices
 from .._core.arguments import as_integer, as_real
 from .._core.resources import require_memory
 from .._core.results import Result
-from .._core.types import ArrayLike, Floats, Indices
-from ..gradients.cloud import squared_norm
+from .._core.small_sums import squared_norm
 from ..gradients.lazy import BLOCK_NUMBERS, Gradients, as_gradients, blocks
 from ..gradients.statistics import Moments, _is_chunked, measure
 from ..sampling.without_replacement import subset_factor

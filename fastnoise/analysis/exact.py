@@ -1,6 +1,6 @@
 """The exact noise of a sampler's next batch."""
 
-from .._core.types import ArrayLike
+from .._core.aliases import ArrayLike
 from ..gradients.cloud import require_covariance
 from ..gradients.lazy import Gradients, as_gradients
 from ..gradients.statistics import Moments

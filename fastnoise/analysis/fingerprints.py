@@ -18,7 +18,7 @@ from typing import Any
 
 import numpy as np
 
-from .._core.types import Array
+from .._core.aliases import Array
 from ..gradients.lazy import Gradients
 from ..gradients.matrix import is_sparse
 from ..risks.linear import LinearRisk

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._core.aliases import Array, ArrayLike, Floats, Seed
 from .._core.arguments import as_integer, as_key, as_real
 from .._core.resources import require_memory
-from .._core.types import Array, ArrayLike, Floats, Seed
 from ..gradients.labels import as_labels
 from ..gradients.statistics import Moments
 from .fingerprints import described, digest

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from .._core.aliases import ArrayLike, Floats, Indices
 from .._core.arguments import as_floats, as_integer, as_real
-from .._core.types import ArrayLike, Floats, Indices
 
 # Gives the sizes of the steps with these numbers, which count from 0.
 Schedule = Callable[[Indices], ArrayLike]

@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from .._core.aliases import ArrayLike, Floats
 from .._core.arguments import as_integer
 from .._core.resources import require_memory
 from .._core.results import Result
-from .._core.types import ArrayLike, Floats
+from .._core.small_sums import is_finite, sums_and_squares
 from ..gradients.cloud import Cloud
 from ..gradients.lazy import Gradients
 from ..gradients.statistics import Moments, moments
@@ -48,7 +49,7 @@ class _Average:
         self.squares += squares
 
     def result(self, count: int) -> tuple[Any, Any]:
-        if not np.isfinite(self.squares).all():
+        if not is_finite(self.squares):
             raise ValueError("the measured noise overflows float64; rescale the gradients")
         mean = self.total / count
         if count == 1:
@@ -56,17 +57,17 @@ class _Average:
         return mean, np.sqrt(np.maximum(self.squares / count - mean * mean, 0) / (count - 1))
 
 
-def _column_sums(cloud: Cloud) -> tuple[Floats, Floats]:
-    """The sums of a block's noise vectors and of their squared entries."""
+def _block_sums(cloud: Cloud) -> tuple[Floats, Floats, Floats]:
+    """The sums of a block's noise vectors and of their squared entries, and each vector's squared norm."""
     stored = cloud.g._source.X
     if cloud.shift is None:
-        return np.einsum("ij->j", stored), np.einsum("ij,ij->j", stored, stored)
+        return sums_and_squares(stored)
     share = np.broadcast_to(cloud.share, cloud.height)
     offset, shift = 0.0 if cloud.offset is None else cloud.offset, cloud.shift
     plain, shared = stored.T @ np.ones(cloud.height), stored.T @ share
     squares = np.bincount(stored.indices, stored.data**2, len(shift)) + 2 * (shared * offset - plain * shift)
     squares += np.sum(share**2) * offset**2 - 2 * share.sum() * offset * shift + cloud.height * shift**2
-    return plain + share.sum() * offset - cloud.height * shift, squares
+    return plain + share.sum() * offset - cloud.height * shift, squares, cloud.squares()
 
 
 @np.errstate(over="ignore", invalid="ignore")
@@ -76,16 +77,15 @@ def run_batches(
     vectors, second, fourths, products = _Average(), _Average(), _Average(), _Average()
     centre = None
     for cloud in BatchNoise(g, known, sampler).drawn(batches):
-        sums = _column_sums(cloud)
-        vectors.add(*sums)
-        squares = cloud.squares()
+        total, entry_squares, squares = _block_sums(cloud)
+        vectors.add(total, entry_squares)
         powers = squares * squares
         second.add(squares.sum(), powers.sum())
         if fourth:
             fourths.add(powers.sum(), np.sum(powers * powers))
         if covariance:
             # The first block's mean keeps a bias from cancelling.
-            centre = sums[0] / cloud.height if centre is None else centre
+            centre = total / cloud.height if centre is None else centre
             for _, piece in cloud.pieces(4096):
                 block = piece.matrix() - centre
                 entries = block * block

@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Executor
 from typing import Any
 
+from .._core.aliases import Seed
 from .._core.arguments import as_key
 from .._core.resources import require_memory
-from .._core.types import Seed
 from .fingerprints import described, function_parts
 from .sweep_file import SweepFile, point_key
 from .table import Table

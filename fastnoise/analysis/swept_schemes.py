@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._core.types import Array, Seed
-from ..gradients.cloud import squared_norm
+from .._core.aliases import Array, Seed
+from .._core.small_sums import squared_norm
 from ..gradients.lazy import Gradients
 from ..gradients.statistics import Moments, measure
 from ..sampling.importance import Importance

@@ -8,8 +8,8 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from .._core.aliases import Array
 from .._core.results import format_table
-from .._core.types import Array
 
 PRINTED_ROWS = 60
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from .._core.aliases import ArrayLike, Floats, Indices
 from .._core.arguments import as_integer, as_real
 from .._core.results import Result
-from .._core.types import ArrayLike, Floats, Indices
 from ..gradients.cloud import Cloud
 from ..gradients.labels import encode_labels
 from ..gradients.lazy import BLOCK_NUMBERS, Gradients, as_gradients, blocks

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._core.aliases import Array, ArrayLike, Floats
 from .._core.arguments import as_integer
 from .._core.batches import Batches
-from .._core.types import Array, ArrayLike, Floats
-from ..gradients.cloud import Cloud, part, squared_norm
+from .._core.small_sums import squared_norm
+from ..gradients.cloud import Cloud, part
 from ..gradients.lazy import BLOCK_NUMBERS, Gradients
 from ..gradients.statistics import Moments, centred_cloud, moments
 from ..sampling.sampler import Sampler, as_batches

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from .._core.aliases import Array, ArrayLike
 from .._core.arguments import as_floats
-from .._core.types import Array, ArrayLike
 from ..analysis.descent import Runs
 from ..analysis.exact import noise
 from ..analysis.table import Table

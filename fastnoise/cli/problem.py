@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from .._core.aliases import Array, Floats
 from .._core.resources import require_memory
-from .._core.types import Array, Floats
 from ..gradients.labels import distinct_labels
 from ..risks.linear import LinearRisk
 from ..risks.losses import LOSSES

@@ -3,12 +3,12 @@
 import argparse
 import dataclasses
 
+from .._core.small_sums import squared_norm
 from ..analysis.exact import noise
 from ..analysis.report import Report
 from ..analysis.simulation import simulate
 from ..analysis.table import Table
 from ..analysis.verification import verify
-from ..gradients.cloud import squared_norm
 from ..gradients.statistics import moments
 from .arguments import add_plot, add_schemes, counts, several
 from .output import Output, Row

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from .._core.types import Array, Floats
+from .._core.aliases import Array, Floats
 from ..analysis.swept_schemes import SWEPT, Design
 from ..risks.linear import LinearRisk
 from ..sampling.sampler import Sampler

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import reduce
+from operator import add
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from .._core.aliases import Floats, Indices
 from .._core.deviations import DenseDeviations, Deviations
 from .._core.resources import require_memory
-from .._core.types import Floats, Indices
+from .._core.small_sums import squared_norm
 from .lazy import BLOCK_NUMBERS, Gradients, Selection, blocks
 
 # One number for all chosen rows, or one for each.
@@ -18,17 +21,12 @@ PerRow: TypeAlias = float | Floats
 NARROW = 320
 
 
-def squared_norm(array: Floats) -> float:
-    # Not BLAS, whose threads would round by their number and then compete with ours.
-    return float(np.einsum("i,i", array.ravel(), array.ravel()))
-
-
 def part(values: PerRow, place: slice) -> PerRow:
     return values if isinstance(values, float) else values[place]
 
 
 def weighted_total(values: Floats, weights: PerRow) -> float:
-    return float(np.sum(values * weights))
+    return float(values.sum()) * weights if isinstance(weights, float) else float((values * weights).sum())
 
 
 class Cloud(NamedTuple):
@@ -52,6 +50,9 @@ class Cloud(NamedTuple):
         return kind(g._model, g._point, g._anchor, self.rows, *terms).about(self.shift)
 
     def pieces(self, height: int) -> Iterator[tuple[slice, Cloud]]:
+        if self.height <= height:
+            yield slice(None), self
+            return
         for place, rows in blocks(self.rows, self.g.shape[0], height):
             weight, scale, share = (part(values, place) for values in (self.weight, self.scale, self.share))
             yield place, self._replace(rows=rows, weight=weight, scale=scale, share=share)
@@ -80,10 +81,15 @@ class Cloud(NamedTuple):
 
     def fourth(self) -> float:
         """The weighted sum of ‖u‖⁴."""
-        with np.errstate(over="ignore", invalid="ignore"):
-            pieces = self.pieces(BLOCK_NUMBERS)
-            total = sum(weighted_total(piece.squares() ** 2, piece.weight) for _, piece in pieces)
-        return self.g._finite(float(total), self.rows)
+        total = 0.0
+        for _, piece in self.pieces(BLOCK_NUMBERS):
+            squares = piece.squares()
+            if isinstance(piece.weight, float):
+                total += piece.weight * squared_norm(squares)
+            else:
+                with np.errstate(over="ignore", invalid="ignore"):
+                    total += weighted_total(squares * squares, piece.weight)
+        return self.g._finite(total, self.rows)
 
     def _moved(self, step: Floats) -> Cloud:
         """Every vector plus `step`. A large shift would round the step, so the offset takes it where it can."""
@@ -131,12 +137,12 @@ def require_covariance(size: int) -> None:
 
 def squared_frobenius(clouds: list[Cloud]) -> float:
     """‖sum of the clouds' scatters‖², without forming that matrix if it is large."""
+    g = clouds[0].g
+    if g.shape[1] <= NARROW:
+        return g._finite(squared_norm(reduce(add, (cloud.scatter() for cloud in clouds))), None)
     from .outer_products import wide_frobenius
 
-    g = clouds[0].g
     with np.errstate(over="ignore", invalid="ignore"):
-        if g.shape[1] <= NARROW:
-            return g._finite(squared_norm(sum((cloud.scatter() for cloud in clouds), np.zeros(1))), None)
         return g._finite(wide_frobenius(clouds), None)
 
 

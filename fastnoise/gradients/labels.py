@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .._core.types import Array, ArrayLike
+from .._core.aliases import Array, ArrayLike
 
 BLOCK_ROWS = 1 << 20
 NUMBERS = (int, float, np.integer, np.floating, np.bool_)

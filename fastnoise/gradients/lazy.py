@@ -8,11 +8,12 @@ from typing import Any, NoReturn, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
+from .._core.aliases import ArrayLike, Floats, Indices
 from .._core.deviations import DenseDeviations, Deviations
 from .._core.model import Model
 from .._core.passes import copy_of_rows, loss_terms
 from .._core.resources import require_memory
-from .._core.types import ArrayLike, Floats, Indices
+from .._core.small_sums import is_finite
 from .matrix import as_rows
 
 # All rows, a range of them, or row numbers.
@@ -128,7 +129,7 @@ class Gradients:
         return terms[0] if len(terms) == 1 else sparse.hstack(terms, format="csr")
 
     def _finite(self, result: Numbers, rows: Selection) -> Numbers:
-        if not np.isfinite(result).all():
+        if not is_finite(result):
             self._blame(rows)
         return result
 

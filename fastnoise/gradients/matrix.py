@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from .._core.aliases import Array, ArrayLike
 from .._core.arguments import as_numbers
 from .._core.resources import require_memory
 from .._core.rows import DenseRows, Rows, SparseRows
-from .._core.types import Array, ArrayLike
 
 _NATIVE_FLOATS = (np.dtype(np.float64), np.dtype(np.float32))
 

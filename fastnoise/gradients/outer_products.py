@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from .._core.aliases import Floats
 from .._core.config import threads
 from .._core.resources import require_memory
-from .._core.types import Floats
 from .lazy import BLOCK_NUMBERS
 
 if TYPE_CHECKING:

@@ -9,16 +9,19 @@ from typing import Any
 
 import numpy as np
 
+from .._core.aliases import ArrayLike, Floats
 from .._core.deviations import Deviations
 from .._core.resources import require_memory
 from .._core.results import Result, describe
-from .._core.types import ArrayLike, Floats
-from .cloud import Cloud, require_covariance, squared_frobenius, squared_norm
+from .._core.small_sums import squared_norm
+from .cloud import Cloud, require_covariance, squared_frobenius
 from .lazy import BLOCK_NUMBERS, Gradients, Selection, as_gradients
 from .matrix import is_sparse
 
 # Chunks can be merged to a fourth moment only through their covariance, which is formed unasked up to here.
 MERGED_FOURTH_WIDTH = 2048
+# Above this share of a Fortran-ordered X, reading all rows with weights beats gathering the chosen ones.
+MASKED_SHARE = 0.12
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -122,34 +125,41 @@ def from_spread(g: Gradients, rows: Selection, n: int, shift: Floats, drift: Flo
     if g._penalty is not None:
         mean += g._penalty
     # The constructor would take as long as a small problem's whole pass.
-    mean.setflags(False)
+    mean.setflags(write=False)
     result = object.__new__(Moments)
     vars(result).update(n=n, mean=mean, variance=variance, _parts=(shift, drift, g._penalty))
     return result
+
+
+def _mean_and_variance(g: Gradients, rows: Selection) -> Moments:
+    stored = g._model.rows
+    if stored.by_column and isinstance(rows, np.ndarray) and MASKED_SHARE * stored.n < len(rows):
+        counts = np.bincount(rows, minlength=stored.n).astype(np.float64)
+        return from_spread(g, None, len(rows), *g._deviations(None, weight=counts).spreads()[0])
+    walk = Deviations(g._model, g._point, g._anchor, rows)
+    return from_spread(g, rows, walk.count, *walk.spreads()[0])
 
 
 def measure(g: Gradients, rows: Selection = None, covariance: bool = False, fourth: bool = False) -> Moments:
     """The moments of some of the rows."""
     if covariance:
         require_covariance(g.shape[1])
-    walk = Deviations(g._model, g._point, g._anchor, rows)
-    result = from_spread(g, rows, walk.count, *walk.spreads()[0])
+    result = _mean_and_variance(g, rows)
     if not (covariance or fourth):
         return result
     cloud = centred_cloud(g, rows, result)
     if result.variance == 0:
         cloud = cloud._replace(weight=0.0)
-    if covariance:
-        result = replace(result, covariance=cloud.scatter())
-    if fourth and result.covariance is None:
-        result = replace(result, fourth=cloud.fourth(), _frobenius=squared_frobenius([cloud]))
-    elif fourth and result.covariance is not None:
-        third, total = np.zeros(g.shape[1]), 0.0
+    matrix = cloud.scatter() if covariance else None
+    fourth_moment = frobenius = third = None
+    if fourth and matrix is None:
+        fourth_moment, frobenius = cloud.fourth(), squared_frobenius([cloud])
+    elif fourth and matrix is not None:
+        third, fourth_moment, frobenius = np.zeros(g.shape[1]), 0.0, squared_norm(matrix)
         for _, piece in cloud.pieces(BLOCK_NUMBERS):
             sums = piece._replace(weight=piece.squares() * piece.weight).sums()
-            third, total = third + sums[0], total + sums[1]
-        result = replace(result, fourth=total, _frobenius=squared_norm(result.covariance), _third=third)
-    return result
+            third, fourth_moment = third + sums[0], fourth_moment + sums[1]
+    return Moments(result.n, result.mean, result.variance, matrix, fourth_moment, result._parts, frobenius, third)
 
 
 def _is_chunked(g: Any) -> bool:

@@ -15,9 +15,9 @@ from typing import Any, NoReturn
 import dask
 import numpy as np
 
+from .._core.aliases import Array, ArrayLike, Floats
 from .._core.arguments import as_floats, as_integer
 from .._core.resources import require_memory
-from .._core.types import Array, ArrayLike, Floats
 from ..analysis.fingerprints import described, digest
 from ..analysis.paths import moments_along
 from ..gradients.cloud import require_covariance

@@ -11,7 +11,7 @@ import llvmlite.binding  # type: ignore[import-untyped]
 from numba import njit, types
 from numba.extending import NativeValue, get_cython_function_address, models, register_model, typeof_impl, unbox
 
-from .._core.types import Floats, Indices
+from .._core.aliases import Floats, Indices
 from ..api import Error, LossHandle, SamplerHandle
 
 __all__ = [

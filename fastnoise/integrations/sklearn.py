@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._core.aliases import Array, ArrayLike, Floats
 from .._core.arguments import as_floats, as_numbers
-from .._core.types import Array, ArrayLike, Floats
 from ..gradients.labels import as_labels, label_codes
 from ..gradients.matrix import as_rows, is_sparse
 from ..risks.linear import LinearRisk

@@ -10,8 +10,8 @@ import torch
 from torch.utils.data import Dataset, default_collate
 from torch.utils.data import Sampler as TorchSampler
 
+from .._core.aliases import Floats
 from .._core.arguments import as_integer
-from .._core.types import Floats
 from ..sampling.sampler import Sampler
 
 __all__ = ["Batch", "BatchSampler", "Corrected", "KeepEmpty"]

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from .._core.aliases import ArrayLike, Floats
 from .._core.arguments import as_floats, as_real
 from .._core.gaussian import GaussianRows
 from .._core.model import Model
-from .._core.types import ArrayLike, Floats
 from ..gradients.lazy import Gradients
 from ..sampling.streaming import STREAM_ROWS
 from .constants import Constants

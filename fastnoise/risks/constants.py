@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from .._core.aliases import Floats
 from .._core.results import Result
-from .._core.types import Floats
-from ..gradients.cloud import Cloud, squared_norm
+from .._core.small_sums import squared_norm
+from ..gradients.cloud import Cloud
 from ..gradients.lazy import Gradients
 from .curvature import Design, Hessian
 from .spectra import largest_eigenvalue, quadratic_spectrum

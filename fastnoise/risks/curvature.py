@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import numpy as np
 
 from .._core import passes
+from .._core.aliases import Array, Floats
 from .._core.losses import Loss
 from .._core.model import Model
-from .._core.types import Array, Floats
 from ..gradients.cloud import Cloud, require_covariance
 from ..gradients.lazy import BLOCK_NUMBERS, SLOPE, Gradients, blocks
 

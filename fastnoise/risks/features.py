@@ -4,9 +4,10 @@ from functools import cached_property
 
 import numpy as np
 
+from .._core.aliases import ArrayLike, Floats
 from .._core.arguments import as_floats
-from .._core.types import ArrayLike, Floats
-from ..gradients.cloud import require_covariance, squared_norm
+from .._core.small_sums import squared_norm
+from ..gradients.cloud import require_covariance
 
 # Rounding, even in float32, leaves a computed covariance more symmetric than this.
 ASYMMETRY = 1e-6

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from .._core import passes
+from .._core.aliases import ArrayLike, Floats, Seed
 from .._core.arguments import as_floats, as_integer, as_key, as_real
 from .._core.gaussian import GaussianRows
 from .._core.model import Model
 from .._core.rows import DenseRows
-from .._core.types import ArrayLike, Floats, Seed
-from ..gradients.cloud import squared_norm
+from .._core.small_sums import squared_norm
 from ..gradients.lazy import SLOPE
 from ..sampling.streaming import STREAM_ROWS
 from . import quadrature

@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from .._core import passes
+from .._core.aliases import Array, ArrayLike, Floats
 from .._core.arguments import as_floats, as_integer, as_real
 from .._core.losses import Loss
 from .._core.model import Model
 from .._core.rows import Rows
-from .._core.types import Array, ArrayLike, Floats
+from .._core.small_sums import is_finite
 from ..gradients.lazy import SLOPE, Gradients
 from ..gradients.matrix import as_rows, by_reference
 from .losses import Targets, loss_spec
@@ -98,7 +99,6 @@ class LinearRisk:
         penalties = as_real(l2, "l2"), as_real(l1, "l1")
         self._model = Model(rows, formula, targets.encoded if targets else None, weights, intercept, *penalties)
         self._penalised = any(penalties)
-        self._strongly_penalised = sum(penalties) > 0.25  # else the penalty's gradient cannot overflow
 
     @property
     def n(self) -> int:
@@ -174,11 +174,7 @@ class LinearRisk:
     def value(self, w: ArrayLike) -> float:
         """The risk at `w`."""
         point = self._model.checked(w)
-        value = passes.loss_sum(self._model, point) / self.n
-        if self._penalised:
-            weights = np.abs(point.reshape(self._model.classes, -1)[:, : self._model.rows.width])
-            with np.errstate(over="ignore"):
-                value += float(np.sum(weights * (self.l2 * weights + self.l1)))
+        value = passes.loss_sum(self._model, point) / self.n + self._model.penalty(point)
         if not math.isfinite(value):
             self.gradients(point)._blame(None)
         return value
@@ -202,7 +198,7 @@ class LinearRisk:
         """
         point = self._model.checked(w)
         derivatives = passes.loss_terms(self._model, point, indices, SLOPE)
-        if not np.isfinite(derivatives).all():
+        if not is_finite(derivatives):
             self.gradients(point)._blame(indices)
         return derivatives
 
@@ -210,7 +206,7 @@ class LinearRisk:
         """The per-sample gradients at a copy of `w`. They borrow X and take no memory of their own."""
         point = self._model.checked(w, True)
         penalty = self._model.penalty_gradient(point) if self._penalised else None
-        if penalty is not None and self._strongly_penalised and not np.isfinite(penalty).all():
+        if penalty is not None and not is_finite(penalty):
             raise ValueError("the gradient of the penalty overflows float64; rescale w, l2 or l1")
         return Gradients(self, point, penalty)
 

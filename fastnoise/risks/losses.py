@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .._core.aliases import Array, ArrayLike
 from .._core.arguments import as_floats
-from .._core.types import Array, ArrayLike
 from ..gradients.labels import as_labels, distinct_labels, label_codes
 
 

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from .._core import passes
+from .._core.aliases import Floats
 from .._core.model import Model
-from .._core.types import Floats
 from .curvature import Design, Hessian, loss_curvatures
 from .separation import encoded_targets, intercept_escapes, is_separable
 

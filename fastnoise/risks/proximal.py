@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from .._core.types import Floats
-from ..gradients.cloud import squared_norm
+from .._core.aliases import Floats
+from .._core.small_sums import squared_norm
 from .minimization import EPSILON, ConvergenceError
 
 if TYPE_CHECKING:

@@ -6,9 +6,9 @@ import numpy as np
 from scipy import sparse
 from scipy.optimize import Bounds, LinearConstraint, milp
 
+from .._core.aliases import Floats
 from .._core.passes import copy_of_rows
 from .._core.resources import require_memory
-from .._core.types import Floats
 from .curvature import Design
 
 # Relative to the row that a direction favours most, how far another may lie on the wrong side.

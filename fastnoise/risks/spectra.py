@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from .._core.types import Floats
+from .._core.aliases import Floats
 from ..gradients.cloud import Cloud
 from ..gradients.lazy import Gradients
 from .curvature import Design

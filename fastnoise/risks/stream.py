@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from .._core.aliases import ArrayLike, Floats
 from .._core.model import Model
-from .._core.types import ArrayLike, Floats
 from ..gradients.cloud import require_covariance
 from ..gradients.lazy import Gradients
 from ..gradients.statistics import Moments

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-from .._core.types import Floats, Indices
-from ..gradients.cloud import PerRow, squared_norm
+from .._core.aliases import Floats, Indices
+from .._core.small_sums import squared_norm
+from ..gradients.cloud import PerRow
 from ..gradients.lazy import Gradients
 from ..gradients.statistics import moments
 

@@ -5,11 +5,12 @@ from typing import Any, cast
 
 import numpy as np
 
+from .._core.aliases import ArrayLike, Floats, Seed
 from .._core.arguments import as_integer
 from .._core.schemes import Scheme, Weighted
-from .._core.types import ArrayLike, Floats, Seed
+from .._core.small_sums import squared_norm
 from .._core.weight_tree import WeightTree
-from ..gradients.cloud import Cloud, left_out, squared_frobenius, squared_norm, weighted_total
+from ..gradients.cloud import Cloud, left_out, squared_frobenius, weighted_total
 from ..gradients.lazy import Gradients
 from ..gradients.statistics import Moments
 from .bound_law import CENTRED_FOURTH, Premises, Row, Weighting, batch_fourth_factor, tight_row

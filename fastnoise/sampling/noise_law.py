@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from .._core.aliases import Floats
 from .._core.results import Result
-from .._core.types import Floats
-from ..gradients.cloud import Cloud, PerRow, squared_norm
+from .._core.small_sums import squared_norm
+from ..gradients.cloud import Cloud, PerRow
 from ..gradients.statistics import Moments
 
 

@@ -9,11 +9,12 @@ from typing import Any, Self
 
 import numpy as np
 
+from .._core.aliases import ArrayLike, Floats, Indices, Seed
 from .._core.arguments import as_floats, as_integer, as_real
 from .._core.resources import require_memory
 from .._core.schemes import Bernoulli
-from .._core.types import ArrayLike, Floats, Indices, Seed
-from ..gradients.cloud import Cloud, PerRow, left_out, squared_frobenius, squared_norm
+from .._core.small_sums import squared_norm
+from ..gradients.cloud import Cloud, PerRow, left_out, squared_frobenius
 from ..gradients.lazy import Gradients
 from ..gradients.statistics import Moments
 from .bound_law import Premises, Row, Weighting, tight_row

@@ -8,11 +8,11 @@ from typing import Any, Self, cast, overload
 
 import numpy as np
 
+from .._core.aliases import ArrayLike, Indices, Seed
 from .._core.arguments import as_integer, as_key, as_numbers
 from .._core.one_off import look_up
 from .._core.resources import require_memory
 from .._core.schemes import Epochs, Unused
-from .._core.types import ArrayLike, Indices, Seed
 from ..gradients.cloud import Cloud
 from ..gradients.lazy import Gradients
 from ..gradients.statistics import Moments, centred_cloud, measure

@@ -8,13 +8,13 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
+from .._core.aliases import Array, Floats, Indices, Seed
 from .._core.arguments import as_integer, as_key
 from .._core.batches import Batches
 from .._core.cursor import Cursor
 from .._core.generator import random_words
 from .._core.resources import require_memory
 from .._core.schemes import Scheme
-from .._core.types import Array, Floats, Indices, Seed
 from ..gradients.lazy import Gradients
 from ..gradients.statistics import Moments, moments
 from .noise_law import Noise

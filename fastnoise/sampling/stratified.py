@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from .._core.aliases import Array, ArrayLike, Floats, Indices, Seed
 from .._core.arguments import as_integer
 from .._core.schemes import Strata
-from .._core.types import Array, ArrayLike, Floats, Indices, Seed
-from ..gradients.cloud import squared_frobenius, squared_norm
+from .._core.small_sums import squared_norm
+from ..gradients.cloud import squared_frobenius
 from ..gradients.labels import encode_labels
 from ..gradients.lazy import Gradients
 from ..gradients.statistics import centred_cloud, measure

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._core.aliases import ArrayLike, Floats
 from .._core.arguments import as_integer, as_real
-from .._core.types import ArrayLike, Floats
+from .._core.small_sums import squared_norm
 from ..analysis.table import Table
-from ..gradients.cloud import squared_norm
 from ..gradients.statistics import moments
 from ..risks.constants import FORMED_SIZE, Constants
 from ..risks.curvature import Design

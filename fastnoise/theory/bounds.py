@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from .._core.aliases import Floats
 from .._core.results import Result
-from .._core.types import Floats
+from .._core.small_sums import squared_norm
 from ..analysis.exact import noise
 from ..analysis.report import Check, Report
-from ..gradients.cloud import squared_norm
 from ..risks.constants import Constants
 from ..risks.linear import LinearRisk
 from ..sampling.bound_law import Analysed, Premises, Row
@@ -61,11 +61,8 @@ def bound(risk: Risk, sampler: Sampler, *, fourth: bool = False) -> Bound:
     `fourth=True` adds a bound on E‖noise‖⁴, which needs rows of bounded length.
     """
     scheme, constants = analysed(risk, sampler), risk.constants()
-    if not math.isfinite(constants.delta + constants.delta2):
-        if fourth:
-            raise ValueError("fourth=True needs rows of bounded length, but this stream's are not")
-        if not hasattr(sampler, "variance_factor"):
-            raise ValueError(f"sampler must be Streaming for a stream of unbounded rows, not {type(sampler).__name__}")
+    if fourth and not math.isfinite(constants.delta + constants.delta2):
+        raise ValueError("fourth=True needs rows of bounded length, but this stream's are not")
     minimizer = risk.minimize()
     try:
         with np.errstate(over="ignore", invalid="ignore"):

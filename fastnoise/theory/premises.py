@@ -4,8 +4,8 @@ from typing import Any, Protocol, TypeGuard, cast
 
 import numpy as np
 
+from .._core.aliases import ArrayLike, Floats
 from .._core.arguments import as_floats
-from .._core.types import ArrayLike, Floats
 from ..analysis.exact import require_sampler
 from ..risks.constants import Constants, squared_lengths
 from ..risks.curvature import Design

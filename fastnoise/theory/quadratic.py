@@ -10,8 +10,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from .._core.aliases import Floats
 from .._core.resources import require_memory
-from .._core.types import Floats
 from ..gradients.cloud import Cloud, part
 from ..gradients.lazy import Gradients
 from ..risks.curvature import Design

@@ -6,10 +6,10 @@ from typing import Literal
 
 import numpy as np
 
+from .._core.aliases import Floats
 from .._core.arguments import as_real
 from .._core.resources import TooLargeError
 from .._core.results import Result
-from .._core.types import Floats
 from ..analysis.exact import noise
 from ..sampling.sampler import Sampler
 from .premises import Risk, analysed, hessian_spectrum, is_quadratic, require_smooth

@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .._core.aliases import ArrayLike, Floats
 from .._core.arguments import as_floats, as_real
-from .._core.types import ArrayLike, Floats
-from ..gradients.cloud import require_covariance, squared_norm
+from .._core.small_sums import squared_norm
+from ..gradients.cloud import require_covariance
 
 
 class RegressionBound(NamedTuple):

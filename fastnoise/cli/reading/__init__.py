@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ..._core.types import Array
+from ..._core.aliases import Array
 from .dataset import Dataset
 from .delimited import read_delimited
 from .libsvm import looks_like_libsvm, read_libsvm

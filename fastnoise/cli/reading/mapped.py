@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
+from ..._core.aliases import Array
 from ..._core.resources import require_memory
-from ..._core.types import Array
 from ..output import plural
 from .dataset import Dataset, Header
 

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from ..._core.aliases import Array, Floats
 from ..._core.parallel import thread_count
 from ..._core.resources import require_memory
-from ..._core.types import Array, Floats
 from ..output import plural
 from .dataset import Dataset, Header
 from .text import quoted

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..._core.types import Floats
+from ..._core.aliases import Floats
 from ...analysis.descent import sgd
 from ...analysis.schedules import EpochDoubling
 from ...risks.linear import LinearRisk
