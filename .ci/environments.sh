@@ -1,0 +1,23 @@
+# Shared by the scripts that try fastnoise in clean environments. Source it from the checkout's root.
+checkout=$PWD
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+# Outside the checkout, so that only the installed package can be imported.
+cp -r tests docs README.md "$scratch"
+cd "$scratch"
+
+# install_in NAME PIP_ARGUMENTS...: a new environment in which the main job runs.
+install_in() {
+    "${PYTHON:-python3}" -m venv "$1"
+    "$1/bin/pip" install -q --no-cache-dir "${@:2}"
+    "$1/bin/python" -c "import fastnoise; fastnoise.show_config()"
+    "$1/bin/fastnoise" report | tail -n 1
+}
+
+# test_in NAME: the tests that need no other library than NumPy and SciPy.
+test_in() {
+    "$1/bin/pip" install -q pytest hypothesis mpmath Cython setuptools
+    "$1/bin/pytest" -q -p no:cacheprovider \
+        tests/test_{generator,laws,reproducibility,samplers,gradients,accuracy,noise,sgd,verify}.py \
+        tests/test_{minimize,streams,bounds,steady,catalogue,compiled}.py
+}

@@ -1,0 +1,1 @@
+# Only Cython calls this module: see row_major.pxd.

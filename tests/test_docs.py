@@ -1,0 +1,40 @@
+"""The manual's examples run, its links lead somewhere, and the reference matches the docstrings."""
+
+import importlib.util
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"(?:<!-- (not run|needs torch) -->\n)?```python\n(.*?)```", re.DOTALL)
+SKIPPED = {"not run"} if importlib.util.find_spec("torch") else {"not run", "needs torch"}
+
+
+def examples(page):
+    return [code for mark, code in BLOCK.findall(page.read_text("utf-8")) if mark not in SKIPPED]
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
+def test_examples_run(page, tmp_path):
+    script = tmp_path / "page.py"
+    script.write_text("\n".join(examples(page)), "utf-8")
+    done = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text("utf-8"), flags=re.DOTALL)
+    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", prose)
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_reference_is_current():
+    pytest.importorskip("torch")
+    written = runpy.run_path(str(ROOT / "docs" / "make_reference.py"))["reference"]()
+    assert written == (ROOT / "docs" / "reference.md").read_text("utf-8"), "run python docs/make_reference.py"
