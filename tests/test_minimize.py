@@ -1,12 +1,15 @@
 """`minimize` against optimality conditions, linear programs and scikit-learn."""
 
+import _thread
+import threading
+
 import numpy as np
 import pytest
 from scipy import optimize, sparse
 from sklearn.svm import SVC
 
 import fastnoise as fn
-from fastnoise.risks import curvature
+from fastnoise.risks import curvature, minimization, separation
 from fastnoise.risks.minimization import ConvergenceError
 
 from .reference import LAYOUTS, LOSSES, assert_close, explicit_gradients, problem
@@ -63,6 +66,44 @@ def test_more_columns_than_rows(loss, penalty, direct, monkeypatch):
     X, y, _ = problem(loss, 24, 40, density=0.2)
     w = fn.LinearRisk(sparse.csr_array(X), y, loss, intercept=True, **penalty).minimize()
     assert_optimal(X, y, w, loss, intercept=True, **penalty)
+
+
+@pytest.mark.parametrize("loss", ["quadratic", "logistic", "poisson", "softmax"])
+@pytest.mark.parametrize("intercept", [False, True])
+@pytest.mark.parametrize("spread", [0, 2])
+def test_medium_widths_start_with_conjugate_gradients(loss, intercept, spread):
+    X, y, _ = problem(loss, 60, 200)
+    X *= np.logspace(-spread, spread, 200)
+    options = {"l2": 0.1, "intercept": intercept}
+    assert_optimal(X, y, fn.LinearRisk(X, y, loss, **options).minimize(), loss, **options)
+
+
+def test_a_well_conditioned_wide_risk_forms_no_hessian(monkeypatch):
+    monkeypatch.delattr(curvature.Hessian, "matrix")
+    X, y, _ = problem("logistic", 60, 400)
+    assert_optimal(X, y, fn.LinearRisk(X, y, "logistic", l2=0.1).minimize(), "logistic", l2=0.1)
+
+
+def test_a_point_worse_than_the_start_is_never_returned(monkeypatch):
+    monkeypatch.setattr(minimization.Solver, "run", lambda solver: solver.w + 100)
+    with pytest.raises(ConvergenceError, match="lost its way"):
+        fn.LinearRisk(*problem("quadratic", 20, 3)[:2], "quadratic").minimize()
+
+
+def test_ctrl_c_does_not_wait_for_the_linear_program(monkeypatch):
+    released, finished = threading.Event(), threading.Event()
+
+    def slow_program(*args, **options):
+        _thread.interrupt_main()
+        released.wait(10)
+        finished.set()
+
+    monkeypatch.setattr(separation, "milp", slow_program)
+    X, y, _ = problem("logistic", 50, 3)
+    with pytest.raises(KeyboardInterrupt):
+        separation.is_separable(curvature.Design(fn.LinearRisk(X, y, "logistic")), [])
+    assert not finished.is_set()
+    released.set()
 
 
 def test_a_hundred_thousand_sparse_columns():

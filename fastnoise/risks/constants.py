@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 # Up to this order, matrices are formed to find their eigenvalues.
 FORMED_SIZE = 1024
+# From this order on, iterating finds the largest eigenvalue sooner.
+ITERATED_SIZE = 200
 # The rows' weights in a sum, from their sample weights and their ‖h‖².
 Weigher = Callable[[Floats, Floats], Floats]
 
@@ -31,7 +33,8 @@ Weigher = Callable[[Floats, Floats], Floats]
 class Constants(Result):
     """How a risk curves. With d the distance between two points, and q one row's gradient:
 
-    - `nu`: the risk is strongly convex with this modulus;
+    - `nu`: the risk is strongly convex with this modulus; the largest such, except that above 1024 columns only
+      the penalty is counted;
     - `delta`, `delta2`: every q changes by at most `delta * d + delta2`; infinite for an unbounded stream;
     - `delta_ms`, `delta2_ms`: the same for the root mean square of the change, over the rows;
     - `delta_risk`: the full gradient changes by at most `delta_risk * d + delta2_ms`.
@@ -68,7 +71,7 @@ def _weighted_gram(design: Design, weigh: Weigher, ridge: float = 0.0) -> Hessia
 
 
 def _largest(gram: Hessian) -> float:
-    if len(gram.ridge) <= FORMED_SIZE:
+    if len(gram.ridge) < ITERATED_SIZE:
         return float(np.linalg.eigvalsh(gram.matrix())[-1])
     return largest_eigenvalue(gram.times, np.random.default_rng(0).normal(size=len(gram.ridge)), 1e-8)
 
@@ -81,7 +84,8 @@ def _quadratic_convexity(design: Design, curvature: float, ridge: float) -> floa
         mean = sum((design.combination(design.weights(rows)[:, None], rows) for rows in design.blocks()), np.zeros(1))
         trace = ridge + curvature * squared_norm(mean)
         floor = 2 * ridge * curvature / (trace + math.sqrt(max(trace * trace - 4 * ridge * curvature, 0)))
-    if design.span > FORMED_SIZE:
+    # With fewer rows than columns, some direction has only the penalty's curvature.
+    if design.span > FORMED_SIZE or (design.n < design.span and design.penalised.all()):
         return floor
     values, _ = quadratic_spectrum(design.risk)
     return max(float(values[-1]), floor) if len(values) == design.span else floor

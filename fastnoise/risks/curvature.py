@@ -21,11 +21,16 @@ if TYPE_CHECKING:
     from .linear import LinearRisk
 
 CURVATURE = 2
+EPSILON = 2.0**-52
 # Beyond this size a Newton step is found by conjugate gradients, and no Hessian is formed.
 DIRECT_SIZE = 1500
 # Eigenvalues of a Hessian with a unit diagonal: those that rounding blurs, and those that count as zero.
 BLURRED, NULL = 1e-11, 1e-25
 SHIFT = 1e-12
+# Above this reciprocal condition number, a Cholesky factor serves in place of the eigenvectors.
+FACTORED = 1e-9
+# The length, over that of the n-th longest column, from which a column of wide data is preconditioned.
+STANDS_OUT = 10.0
 
 
 class Design:
@@ -140,32 +145,52 @@ class Hessian:
             total += design.combination(curvatures * moves, rows)
         return total
 
+    def _scaled(self, diagonal: Floats) -> tuple[Array, Floats, Callable[[Floats], Floats]]:
+        """The entries that have curvature, the units that give them a unit diagonal, and the product in those."""
+        used = np.flatnonzero(diagonal > 1e-300)
+        units, padded = diagonal[used] ** -0.5, np.zeros_like(diagonal)
+
+        def product(v: Floats) -> Floats:
+            padded[used] = units * v
+            return units * self.times(padded)[used]
+
+        return used, units, product
+
+    def iterate(self, b: Floats, accuracy: float, most_products: int) -> tuple[Floats, bool]:
+        """A solution of H x = b by conjugate gradients, and whether it reached the relative `accuracy`."""
+        from scipy.sparse import diags_array
+        from scipy.sparse.linalg import LinearOperator, cg
+
+        (used, units, product), solution = self._scaled(self.diagonal()), np.zeros_like(b)
+        # Without a shift, the part of b that rounding puts in the null space would grow without bound.
+        operator = LinearOperator((len(units),) * 2, lambda v: product(v) + SHIFT * v, dtype=float)
+        # On wide data most eigenvalues are the penalty's, and a unit diagonal would scatter them. So only the
+        # columns that stand out are scaled down.
+        rank, preconditioner = self.design.n * self.design.classes, None
+        if rank < len(units):
+            preconditioner = diags_array(np.minimum(1, (np.partition(units, rank)[rank] / STANDS_OUT / units) ** 2))
+        scaled, unfinished = cg(operator, units * b[used], rtol=accuracy, maxiter=most_products, M=preconditioner)
+        solution[used], self.rank = units * scaled, len(units)
+        return solution, not unfinished
+
     def solve(self, b: Floats, accuracy: float) -> Floats:
         """A solution of H x = b that leaves out the null space. Only wide problems stop at `accuracy`."""
-        matrix = self.matrix() if len(b) <= DIRECT_SIZE else None
-        diagonal = self.diagonal() if matrix is None else matrix.diagonal()
-        used = np.flatnonzero(diagonal > 1e-300)
-        units, solution = diagonal[used] ** -0.5, np.zeros_like(b)
-
-        def scaled_product(v: Floats) -> Floats:
-            solution[used] = units * v
-            return units * self.times(solution)[used]
-
-        if matrix is None:
-            from scipy.sparse.linalg import LinearOperator, cg
-
-            # Without a shift, the part of b that rounding puts in the null space would grow without bound.
-            operator = LinearOperator((len(used),) * 2, lambda v: scaled_product(v) + SHIFT * v, dtype=float)
-            scaled, self.rank = cg(operator, units * b[used], rtol=accuracy, maxiter=1000)[0], len(used)
-        else:
-            scaled, self.rank, self.ignored = _solve_directly(
-                matrix[np.ix_(used, used)] * units * units[:, None], scaled_product, units * b[used]
-            )
+        if len(b) > DIRECT_SIZE:
+            return self.iterate(b, accuracy, 1000)[0]
+        matrix = self.matrix()
+        (used, units, product), solution = self._scaled(matrix.diagonal()), np.zeros_like(b)
+        matrix = (matrix if len(used) == len(b) else matrix[np.ix_(used, used)]) * units * units[:, None]
+        scaled, self.rank, self.ignored = _solve_directly(matrix, product, units * b[used])
         solution[used] = units * scaled
         return solution
 
 
 def _solve_directly(matrix: Floats, product: Callable[[Floats], Floats], b: Floats) -> tuple[Floats, int, float]:
+    from scipy.linalg.lapack import dpocon, dpotrf, dpotrs
+
+    factor, indefinite = dpotrf(matrix.T)
+    if len(b) and not indefinite and dpocon(factor, np.linalg.norm(matrix, 1))[0] > FACTORED:
+        return dpotrs(factor, b)[0], len(b), 0.0
     values, vectors = np.linalg.eigh(matrix)
     blurred = values < BLURRED
     if blurred.any():

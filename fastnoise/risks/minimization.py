@@ -15,14 +15,17 @@ import numpy as np
 from .._core import passes
 from .._core.aliases import Floats
 from .._core.model import Model
-from .curvature import Design, Hessian, loss_curvatures
+from .curvature import DIRECT_SIZE, EPSILON, Design, Hessian, loss_curvatures
 from .separation import encoded_targets, intercept_escapes, is_separable
 
 if TYPE_CHECKING:
     from .linear import LinearRisk
 
-EPSILON = float(np.finfo(float).eps)
 SHARPENING, SHARPEST = 5.0, 1e7
+# The most that one step may promise to gain, in units of the risk.
+REACH = 1e3
+# Forming and factoring a Hessian costs about one product with it for every 6 weights, and seldom over 50.
+WEIGHTS_PER_PRODUCT, FEWEST_PRODUCTS, MOST_PRODUCTS = 6, 16, 50
 
 
 class ConvergenceError(ValueError, RuntimeError):
@@ -94,6 +97,11 @@ class HingeLoss(SmoothLoss):
         return float(self.kinks.advance(self._shortfalls(w))[self.weights > 0].max())
 
 
+def _accuracy(remaining: float) -> float:
+    """How well a Newton step is worth solving for, after one of this relative size."""
+    return min(0.1, max(math.sqrt(remaining), 1e-3))
+
+
 class Solver:
     def __init__(self, risk: LinearRisk, tol: float, max_iter: int) -> None:
         self.risk, self.tol, self.max_iter, self.iterations = risk, tol, max_iter, 0
@@ -147,7 +155,13 @@ class Solver:
             # Bounded, since exp may overflow; and zero once it is small enough.
             return 0.0 if -0.1 < found < 1e-3 else found if found < 10 else 10.0
 
-        return 1.0 if slope(1.0) <= 0 else float(brentq(slope, 0, 1, xtol=1e-300, rtol=1e-6, maxiter=200, disp=False))
+        # Where curvature is all but absent, the step leads so far out that its slopes would be mere rounding.
+        top = 1.0
+        if descent > REACH * self.scale:
+            top = min(top, REACH * (self.scale + abs(self.risk.value(self.w))) / descent)
+        if slope(top) <= 0:
+            return top
+        return float(brentq(slope, 0, top, xtol=1e-300, rtol=1e-6, maxiter=200, disp=False))
 
     def largest_move(self, step: Floats) -> float:
         """The most that the step changes a margin, or the gap between two margins of a row."""
@@ -179,13 +193,38 @@ class Solver:
             )
         self.may_escape = False
 
+    def approach(self) -> bool:
+        """Steps by conjugate gradients, while they are cheaper than direct ones. Returns whether they proved enough."""
+        size, affine = len(self.w), self.risk._spec.affine
+        budget = min(size // WEIGHTS_PER_PRODUCT, MOST_PRODUCTS) if size <= DIRECT_SIZE else 0
+        # One direct step settles a tall quadratic risk, and a faint penalty leaves the Hessian badly conditioned.
+        if self.damping or (affine and self.design.n > size) or self.risk.l2 < 1e-10 * self.columns.max() ** 2:
+            return False
+        accuracy, best, going = 1e-12 if affine else 0.1, math.inf, budget >= FEWEST_PRODUCTS
+        while going and self.iterations < self.max_iter // 2:
+            self.iterations += 1
+            gradient = self.gradient(self.w)
+            step, solved = self.hessian().iterate(-gradient, accuracy, budget)
+            descent = -float(gradient @ step)
+            if not 0 < descent < math.inf:
+                return False
+            self.w = self.w + self.step_length(step, descent) * step
+            remaining = math.sqrt(descent / self.scale)
+            going, best, accuracy = solved and self.tol < remaining < best, remaining, _accuracy(remaining)
+        # The penalty's curvature alone bounds what is left to gain, unless there is an intercept.
+        proved = best <= self.tol and self.ridge.all()
+        return bool(proved and np.sum(self.gradient(self.w) ** 2 / self.ridge) <= self.tol**2 * self.scale)
+
     def descend(self, tol: float) -> None:
         """Newton's method, until a step promises to lower the risk by less than tol² of its scale."""
         best, stalls, rank = math.inf, 0, 0
         while self.iterations < self.max_iter:
             self.iterations += 1
             gradient, hessian = self.gradient(self.w), self.hessian()
-            accuracy = 1e-8 if self.may_escape and best < 1e-4 else min(0.1, max(best**0.5, 1e-3))
+            accuracy = 1e-8 if self.may_escape and best < 1e-4 else _accuracy(best)
+            if best == math.inf and self.risk._spec.affine and not self.lasso:
+                # The Hessian will not change, and restarts would only slow conjugate gradients down.
+                accuracy = 1e-12
             step = -hessian.solve(gradient, accuracy)
             descent = -float(gradient @ step)
             if not math.isfinite(descent):
@@ -247,7 +286,9 @@ def minimize(risk: LinearRisk, tol: float, max_iter: int) -> Floats:
                 "the risk has no minimiser: it keeps falling as the intercept grows, because a class has no rows "
                 "of positive weight, or every count is 0"
             )
-        w = solver.run().reshape(risk.w_shape)
+        w = (solver.w if solver.approach() else solver.run()).reshape(risk.w_shape)
+    if risk.value(w) > risk.value(zero) + 1e-6 * solver.scale:
+        raise ConvergenceError("minimize lost its way on a risk that is nearly flat in some direction; add to l2")
     if w.ndim == 2:
         # Adding one vector to every class's changes no loss.
         free = slice(solver.design.span - risk.intercept if risk._penalised else 0, None)

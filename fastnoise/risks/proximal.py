@@ -9,7 +9,8 @@ import numpy as np
 
 from .._core.aliases import Floats
 from .._core.small_sums import squared_norm
-from .minimization import EPSILON, ConvergenceError
+from .curvature import EPSILON
+from .minimization import ConvergenceError
 
 if TYPE_CHECKING:
     from .gaussian import GaussianRisk

@@ -1,5 +1,6 @@
 """Decides whether a risk keeps falling along some direction, so that it has no minimiser."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from scipy.optimize import Bounds, LinearConstraint, milp
 from .._core.aliases import Floats
 from .._core.passes import copy_of_rows
 from .._core.resources import require_memory
+from .background import interruptibly
 from .curvature import Design
 
 # Relative to the row that a direction favours most, how far another may lie on the wrong side.
@@ -55,7 +57,8 @@ def _search(A: Any) -> bool | None:
         worst = np.argsort(gains)[: 4 * A.shape[1] + 100]
         imposed[worst[gains[worst] < 0]] = True
         constraints = LinearConstraint(A[np.flatnonzero(imposed)], 0)
-        found = milp(-gain, constraints=constraints, bounds=Bounds(-1, 1), options={"time_limit": SECONDS})
+        options: Any = {"time_limit": SECONDS}
+        found = interruptibly(partial(milp, -gain, constraints=constraints, bounds=Bounds(-1, 1), options=options))
         if not found.success:
             return None
         direction = found.x

@@ -3,24 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from .._core.aliases import Floats
 from ..gradients.cloud import Cloud
 from ..gradients.lazy import Gradients
-from .curvature import Design
+from .background import interruptibly
+from .curvature import EPSILON, Design
 
 if TYPE_CHECKING:
     from .linear import LinearRisk
 
-EPSILON = 2.0**-52
 # Up to this order an operator is written out as a matrix. It is also the length of a Lanczos cycle.
 WRITTEN_OUT = 16
 # Eigenvalues at a unit diagonal, over the largest: below the first a Gram matrix has lost half of its digits, and
 # below the second even a factor shows only rounding.
 BLURRED, NULL = 1e-8, 1e-26
+# Above this ratio of the least to the largest eigenvalue, a matrix needs no scaling.
+WELL_CONDITIONED = 1e-6
+# Up to this order a decomposition takes well under a second.
+QUICK_SIZE = 700
 BLOCK_NUMBERS = 1 << 18
 
 
@@ -41,10 +46,16 @@ def largest_eigenvalue(apply: Callable[[Floats], Floats], start: Floats, toleran
     return float(scale * (value + np.linalg.norm(operator @ vectors[:, 0] - value * vectors[:, 0])))
 
 
+def _decomposed(method: Callable[..., Any], matrix: Floats, **options: Any) -> Any:
+    work = partial(method, matrix, **options)
+    return work() if matrix.shape[1] <= QUICK_SIZE else interruptibly(work)
+
+
 def _unscaled(scales: Floats, values: Floats, vectors: Floats, null: float) -> tuple[Floats, Floats]:
     """The spectrum of a matrix, from that of the matrix scaled to a unit diagonal."""
     kept = values > null * values.max()
-    basis, roots, _ = np.linalg.svd(scales[:, None] * vectors[:, kept] * np.sqrt(values[kept]), full_matrices=False)
+    factor = scales[:, None] * vectors[:, kept] * np.sqrt(values[kept])
+    basis, roots, _ = _decomposed(np.linalg.svd, factor, full_matrices=False)
     return roots**2, basis
 
 
@@ -55,8 +66,12 @@ def positive_spectrum(matrix: Floats, null: float = 0.0) -> tuple[Floats, Floats
     small ones keep their digits when the features have very different scales.
     """
     scales = np.sqrt(matrix.diagonal())
+    if scales.min() ** 2 > WELL_CONDITIONED * scales.max() ** 2:
+        values, vectors = _decomposed(np.linalg.eigh, matrix)
+        if values[0] > WELL_CONDITIONED * values[-1]:
+            return values[::-1].copy(), vectors[:, ::-1].copy()
     divisors = np.where(scales > 0, scales, 1)
-    values, vectors = np.linalg.eigh(matrix / divisors / divisors[:, None])
+    values, vectors = _decomposed(np.linalg.eigh, matrix / divisors / divisors[:, None])
     return _unscaled(scales, values, vectors, max(null, (16 + len(values)) * EPSILON))
 
 
@@ -82,6 +97,6 @@ def quadratic_spectrum(risk: LinearRisk) -> tuple[Floats, Floats]:
     # A triangular factor of the rows themselves does not square their condition number.
     factor = np.diag(np.sqrt(2 * risk.l2 * risk.n * Design(risk).penalised))
     for _, block in dense_blocks(hessian_rows(risk)):
-        factor = np.asarray(np.linalg.qr(np.vstack([factor, block]), mode="r"))
-    _, roots, vectors = np.linalg.svd(factor / np.where(scales > 0, scales, 1))
+        factor = _decomposed(np.linalg.qr, np.vstack([factor, block]), mode="r")
+    _, roots, vectors = _decomposed(np.linalg.svd, factor / np.where(scales > 0, scales, 1))
     return _unscaled(scales, roots**2 / risk.n, vectors.T, NULL)
