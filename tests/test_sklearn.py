@@ -27,6 +27,7 @@ TIGHT = {"tol": 1e-12, "max_iter": 20_000}
 NEWTON = {"solver": "newton-cholesky", "tol": 1e-12}
 SAGA = {"solver": "saga", "random_state": 0, **TIGHT}
 LIBLINEAR = {"solver": "liblinear", "random_state": 0, "tol": 1e-9}
+FOLDS = {"cv": 2, "scoring": "accuracy", "use_legacy_attributes": False}
 
 EXACT = [
     (lm.LinearRegression(), COUNTS),
@@ -34,6 +35,7 @@ EXACT = [
     (lm.Ridge(alpha=30), COUNTS),
     (lm.RidgeCV(alphas=[3, 30]), COUNTS),
     (lm.RidgeClassifier(alpha=30, class_weight="balanced"), TWO),
+    (lm.RidgeClassifierCV(alphas=[3, 30], class_weight="balanced"), TWO),
     (lm.Lasso(alpha=0.2, **TIGHT), COUNTS),
     (lm.LassoCV(alphas=[0.1, 0.2], cv=2, **TIGHT), COUNTS),
     (lm.ElasticNet(alpha=0.3, l1_ratio=0.3, **TIGHT), COUNTS),
@@ -48,6 +50,8 @@ EXACT = [
     (lm.LogisticRegression(C=0.1, l1_ratio=0.4, **SAGA), THREE),
     (lm.LogisticRegression(C=0.05, intercept_scaling=0.5, class_weight="balanced", **LIBLINEAR), TWO),
     (lm.LogisticRegression(C=0.1, l1_ratio=1, **LIBLINEAR), TWO),
+    (lm.LogisticRegressionCV(Cs=[0.05, 0.1], l1_ratios=[0], class_weight="balanced", **FOLDS, **NEWTON), THREE),
+    (lm.LogisticRegressionCV(Cs=[0.05, 0.1], l1_ratios=[0.3, 0.6], **FOLDS, **SAGA), TWO),
     (LinearSVC(C=0.05, class_weight="balanced", **TIGHT), TWO),
     (LinearSVC(C=0.05, loss="hinge", random_state=0, **TIGHT), TWO),
 ]
@@ -114,6 +118,7 @@ def test_x_is_borrowed_and_coefficients_are_copied():
         (lm.SGDClassifier(), THREE, "3 separate models"),
         (lm.SGDClassifier(loss="modified_huber"), TWO, "modified_huber"),
         (lm.SGDRegressor(early_stopping=True), COUNTS, "early_stopping"),
+        (lm.LogisticRegressionCV(Cs=2, l1_ratios=[0], refit=False, **FOLDS), TWO, "refit=False"),
         (lm.HuberRegressor(), COUNTS, "not HuberRegressor"),
         (lm.MultiTaskLasso(), COUNTS[:, None], "not MultiTaskLasso"),
         (type("Ridge", (lm.Ridge,), {})(), COUNTS, "must be, or end in"),

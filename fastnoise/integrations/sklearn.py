@@ -29,7 +29,7 @@ def _refuse(estimator: Any, reason: str) -> ValueError:
 
 def _tuned(estimator: Any, name: str) -> float:
     """A parameter, or the value that cross-validation chose for it."""
-    return float(np.ravel(getattr(estimator, f"{name}_" if hasattr(estimator, f"{name}_") else name))[0])
+    return float(np.ravel(getattr(estimator, f"{name}_" if hasattr(estimator, f"{name}_") else name))[0] or 0)
 
 
 def _l1_share(estimator: Any) -> float:
@@ -37,7 +37,7 @@ def _l1_share(estimator: Any) -> float:
     penalty = getattr(estimator, "penalty", "elasticnet")
     if penalty in ("l1", "l2", None):
         return float(penalty == "l1")
-    return float(estimator.l1_ratio or 0)
+    return _tuned(estimator, "l1_ratio")
 
 
 # Each takes the estimator, the number of rows and their total weight. scikit-learn halves most squared errors.
@@ -66,7 +66,9 @@ def _logistic(estimator: Any, n: int, total: float) -> Objective:
     scheme = getattr(estimator, "multi_class", None)
     if (scheme == "multinomial") if binary else (scheme == "ovr" or liblinear):
         raise _refuse(estimator, "it is neither one binary model nor a softmax of three or more classes")
-    strength = 0.0 if getattr(estimator, "penalty", "l2") is None else 1 / estimator.C
+    if not getattr(estimator, "refit", True):
+        raise _refuse(estimator, "with refit=False its coefficients are an average over the folds")
+    strength = 0.0 if getattr(estimator, "penalty", "l2") is None else 1 / _tuned(estimator, "C")
     loss = "logistic" if binary else "softmax"
     return Objective(loss, strength, _l1_share(estimator), bias_column=liblinear, balances_weights=True)
 
@@ -102,11 +104,11 @@ def _sgd(estimator: Any, n: int, total: float) -> Objective:
 
 _OBJECTIVES: dict[str, Callable[[Any, int, float], Objective]] = {
     "LinearRegression": _least_squares,
-    **dict.fromkeys(["Ridge", "RidgeCV", "RidgeClassifier"], _ridge),
+    **dict.fromkeys(["Ridge", "RidgeCV", "RidgeClassifier", "RidgeClassifierCV"], _ridge),
     **dict.fromkeys(["Lasso", "LassoCV"], _lasso),
     **dict.fromkeys(["ElasticNet", "ElasticNetCV"], _elastic_net),
     "PoissonRegressor": _poisson,
-    "LogisticRegression": _logistic,
+    **dict.fromkeys(["LogisticRegression", "LogisticRegressionCV"], _logistic),
     "LinearSVC": _linear_svc,
     **dict.fromkeys(["SGDClassifier", "SGDRegressor", "Perceptron"], _sgd),
 }
