@@ -231,7 +231,7 @@ def test_a_second_writer_in_the_same_process_is_refused(path):
 
 
 def defined(source):
-    names = {"np": np, "fn": fn, "partial": functools.partial, "cache": functools.cache, "__name__": "script"}
+    names = {"np": np, "fn": fn, "partial": functools.partial, "cache": functools.cache, "__name__": "__main__"}
     exec(source, names)
     return names["f"]
 
@@ -253,6 +253,12 @@ def defined(source):
         "f = partial(lambda a, b=0, c=0: dict(x=b - c), **dict([('_bc'[{}], 1)]))",
         "@cache\ndef f(a): return dict(x={})",
         "class F:\n def __call__(self, a): return dict(x=self.b)\nf = F()\nf.b = {}",
+        "S = fn.WithReplacement(9, {})\ndef f(a): return dict(x=S.batch_size)",
+        "S = fn.WithReplacement(9, 1, rng={})\ndef f(a): return dict(x=S.batch(0)[0])",
+        "S = fn.Importance([1, {}], 1, rng=0)\ndef f(a): return dict(x=S.probabilities[0])",
+        "class M:\n def g(self): return M and {}\ndef f(a): return dict(x=M().g())",
+        "class M:\n b = {}\nclass N(M): pass\nn = N()\ndef f(a): return dict(x=n.b)",
+        "from dataclasses import dataclass\n@dataclass\nclass M:\n b: int = {}\ndef f(a): return dict(x=M().b)",
     ],
 )
 def test_another_function_is_refused_unless_declared(path, source):

@@ -22,11 +22,13 @@ from .._core.aliases import Array
 from ..gradients.lazy import Gradients
 from ..gradients.matrix import is_sparse
 from ..risks.linear import LinearRisk
+from ..sampling.sampler import Sampler
 from .stored_values import encode
 
 BLOCK_NUMBERS = 1 << 18
 DEEPEST_SETTING = 8
 RISK_FIELDS = ("X", "y", "loss", "l2", "l1", "intercept", "sample_weight", "classes", "_huber_delta")
+DATA_METHODS = ("__array__", "gradients", "tocsr")
 MODIFYING_METHODS = {"append", "clear", "extend", "insert", "pop", "remove", "setdefault", "update"}
 # Objects that hold the one being described, which end a cycle.
 Parents = tuple[int, ...]
@@ -52,6 +54,9 @@ def _contents(value: Any, parents: Parents) -> Any:
     if type(value) is LinearRisk:
         # Its pickle would give a memmap's name and not its numbers.
         return described({name: getattr(value, name) for name in RISK_FIELDS}, parents)
+    if isinstance(value, Sampler):
+        # Without a seed, its key is another in every process.
+        return described(value.state_dict() | ({} if value._seeded else {"key": None}), parents)
     if isinstance(value, (set, frozenset)):
         return sorted(digest(described(item, parents)) for item in value)
     if isinstance(value, (types.FunctionType, types.MethodType, functools.partial)):
@@ -140,13 +145,26 @@ def _is_setting(value: Any, module: str, depth: int = 0) -> bool:
         return True
     if isinstance(value, (types.FunctionType, functools.partial)):
         return depth > 0 or isinstance(value, functools.partial) or value.__module__ == module
-    if isinstance(value, Gradients) or any(hasattr(type(value), name) for name in ("__array__", "gradients", "tocsr")):
+    if isinstance(value, (Gradients, Sampler)) or any(hasattr(type(value), name) for name in DATA_METHODS):
         return True
     if dataclasses.is_dataclass(value) or isinstance(value, (types.SimpleNamespace, argparse.Namespace)):
         value = getattr(value, "__dict__", ())
     if not isinstance(value, (dict, list, tuple, frozenset)) or depth > DEEPEST_SETTING:
         return False
     return all(_is_setting(item, module, depth + 1) for item in (value.values() if isinstance(value, dict) else value))
+
+
+def _members(kind: type) -> dict[str, Any]:
+    """The methods and constants that a class has from its own module."""
+    members: dict[str, Any] = {}
+    for base in reversed([base for base in kind.__mro__ if base.__module__ == kind.__module__]):
+        for name, member in vars(base).items():
+            plain = member.fget if isinstance(member, property) else getattr(member, "__func__", member)
+            if isinstance(plain, types.FunctionType):
+                members[f"{base.__name__}.{name}"] = plain
+            elif not name.startswith("_") and _is_setting(plain, kind.__module__):
+                members[name] = plain
+    return members
 
 
 def _variables(function: types.FunctionType, owner: object) -> Iterator[tuple[str, Any]]:
@@ -161,6 +179,9 @@ def _variables(function: types.FunctionType, owner: object) -> Iterator[tuple[st
     for name in sorted(found.keys() - _changed_names(steps)):
         if _is_setting(found[name], function.__module__):
             yield f"variable {name}", found[name]
+        kind = found[name] if isinstance(found[name], type) else type(found[name])
+        if kind.__module__ == function.__module__:
+            yield f"class {kind.__name__}", _members(kind)
 
 
 def function_parts(function: Any, parents: Parents = ()) -> dict[str, str]:
