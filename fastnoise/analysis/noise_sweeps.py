@@ -23,11 +23,10 @@ from .fingerprints import described, digest
 from .paths import as_points, moments_along
 from .simulation import run_batches
 from .sweep_file import SweepFile
-from .swept_schemes import SWEPT, Design, Summary, moments_summary
+from .swept_schemes import DEFAULT_MIX, SCHEMES, SWEPT, SchemeOptions, Summary, moments_summary
 from .table import Table
 from .tasks import Failure, Outcome, Task, point_rng, require_executor, run_tasks, warn_of_failures
 
-SCHEMES = tuple(SWEPT)
 # A summary's data size, and its point and scheme unless it is the shared reading of the moments.
 Source = tuple[int] | tuple[int, int, str]
 
@@ -37,7 +36,7 @@ class _Case(NamedTuple):
 
     risk: Any
     points: Floats
-    design: Design
+    options: SchemeOptions
 
 
 class _Series(NamedTuple):
@@ -100,7 +99,7 @@ def _strata_of(risk: Any, strata: Any) -> Array:
 def _settings(cases: dict[int, _Case], sized: bool) -> Iterator[tuple[str, Any]]:
     """What a file must share with this sweep. Each size has its own entries, so that sizes can be added."""
     for n, case in cases.items():
-        parts = {"risk and its data": case.risk, "w": case.points, "strata": case.design.strata}
+        parts = {"risk and its data": case.risk, "w": case.points, "strata": case.options.strata}
         for name, value in parts.items():
             if value is not None:
                 yield f"{name} at n = {n}" if sized else name, digest(described(value))
@@ -117,7 +116,7 @@ def _read_moments(case: _Case, keep_means: bool) -> dict[str, Any]:
 
 
 def _read_for_scheme(case: _Case, point: int, summary: Callable[..., Summary]) -> Summary:
-    return summary(case.risk.gradients(case.points[point]), case.design)
+    return summary(case.risk.gradients(case.points[point]), case.options)
 
 
 def _readings(cases: dict[int, _Case], names: list[str], measuring: bool) -> Iterator[tuple[Source, Task]]:
@@ -143,7 +142,7 @@ def _exact_series(n: int, point: int, name: str, batch_sizes: list[int], read: d
 def _measure(case: _Case, label: dict[str, Any], summary: Summary, batches: int, key: int) -> dict[str, Any]:
     row = label["point"]
     g = case.risk.gradients(case.points[row["point"]])
-    sampler = SWEPT[row["scheme"]].sampler(g, row["batch_size"], case.design, point_rng(key, label))
+    sampler = SWEPT[row["scheme"]].sampler(g, row["batch_size"], case.options, point_rng(key, label))
     # Only the mean of the data terms is needed, which saves reading all rows again.
     found = run_batches(g, Moments(row["n"], summary["data_mean"], summary["variance"]), sampler, batches)
     return {"measured": found.second_moment, "error": found.second_moment_error}
@@ -174,7 +173,7 @@ def noise_sweep(
     schemes: Iterable[str] | str = SCHEMES[:2],
     sizes: Iterable[int] | int | None = None,
     batches: int | None = None,
-    mix: float = 0.1,
+    mix: float = DEFAULT_MIX,
     strata: ArrayLike = None,
     executor: Executor | None = None,
     path: str | os.PathLike[str] | None = None,
@@ -204,7 +203,7 @@ def noise_sweep(
     cases = {}
     for one in _risks(risk, sizes):
         points = as_points(one, w(one) if callable(w) else w, "w")
-        cases[one.n] = _Case(one, points, Design(mix, _strata_of(one, strata) if stratified else None))
+        cases[one.n] = _Case(one, points, SchemeOptions(mix, _strata_of(one, strata) if stratified else None))
     height = sum(len(case.points) for case in cases.values()) * len(names) * len(counts)
     require_memory((200.0 if batches else 16.0) * height, f"a table of {height} rows")
 

@@ -20,25 +20,28 @@ from ..sampling.without_replacement import WithoutReplacement, subset_factor
 from .exact import noise
 from .variance_reduction import optimal_weights
 
+# The share of uniform probabilities in importance sampling, unless the user gives another.
+DEFAULT_MIX = 0.1
+
 # The few numbers about one point's gradients that give a scheme's noise at any batch size.
 Summary = dict[str, Any]
 # Batch sizes, and the second moment of the noise at each.
 Curve = tuple[list[int], list[float]]
 
 
-class Design(NamedTuple):
+class SchemeOptions(NamedTuple):
     """What the schemes that are not uniform are built from."""
 
-    mix: float
-    strata: Array | None
+    mix: float = DEFAULT_MIX
+    strata: Array | None = None
 
 
 class SweptScheme(NamedTuple):
-    sampler: Callable[[Gradients, int, Design, Seed], Sampler]
+    sampler: Callable[[Gradients, int, SchemeOptions, Seed], Sampler]
     # It leaves out the batch sizes that the scheme cannot draw from n rows.
     curve: Callable[[Summary, int, list[int]], Curve]
     # None if the summary of the moments serves, which all such schemes share.
-    summary: Callable[[Gradients, Design], Summary] | None = None
+    summary: Callable[[Gradients, SchemeOptions], Summary] | None = None
     needs_strata: bool = False
 
 
@@ -46,8 +49,8 @@ def moments_summary(known: Moments) -> Summary:
     return {"variance": known.variance, "squared_mean": squared_norm(known.mean)}
 
 
-def _uniform(kind: Callable[..., Sampler]) -> Callable[[Gradients, int, Design, Seed], Sampler]:
-    return lambda g, batch_size, design, rng: kind(g.shape[0], batch_size, rng=rng)
+def _uniform(kind: Callable[..., Sampler]) -> Callable[[Gradients, int, SchemeOptions, Seed], Sampler]:
+    return lambda g, batch_size, options, rng: kind(g.shape[0], batch_size, rng=rng)
 
 
 def _scaled(factor: Callable[[int, int], float], spread: float, n: int, batch_sizes: list[int]) -> Curve:
@@ -68,21 +71,21 @@ def _poisson_curve(summary: Summary, n: int, batch_sizes: list[int]) -> Curve:
     return _scaled(poisson_factor, summary["variance"] + summary["squared_mean"], n, [b for b in batch_sizes if b <= n])
 
 
-def _importance(g: Gradients, batch_size: int, design: Design, rng: Seed) -> Sampler:
-    return Importance(optimal_weights(g, mix=design.mix), batch_size, rng=rng)
+def _importance(g: Gradients, batch_size: int, options: SchemeOptions, rng: Seed) -> Sampler:
+    return Importance(optimal_weights(g, mix=options.mix), batch_size, rng=rng)
 
 
-def _importance_summary(g: Gradients, design: Design) -> Summary:
+def _importance_summary(g: Gradients, options: SchemeOptions) -> Summary:
     # Only rows without a gradient can have weight zero, so a draw has no bias.
-    return {"variance": noise(g, _importance(g, 1, design, 0)).second_moment}
+    return {"variance": noise(g, _importance(g, 1, options, 0)).second_moment}
 
 
-def _stratified(g: Gradients, batch_size: int, design: Design, rng: Seed) -> Sampler:
-    return Stratified(design.strata, batch_size, rng=rng)
+def _stratified(g: Gradients, batch_size: int, options: SchemeOptions, rng: Seed) -> Sampler:
+    return Stratified(options.strata, batch_size, rng=rng)
 
 
-def _strata_summary(g: Gradients, design: Design) -> Summary:
-    groups = [measure(g, rows) for rows, _ in Stratified(design.strata, g.shape[0], rng=0)._groups()]
+def _strata_summary(g: Gradients, options: SchemeOptions) -> Summary:
+    groups = [measure(g, rows) for rows, _ in Stratified(options.strata, g.shape[0], rng=0)._groups()]
     return {"sizes": [known.n for known in groups], "variances": [known.variance for known in groups]}
 
 
@@ -102,3 +105,4 @@ SWEPT = {
     "importance": SweptScheme(_importance, _independent_curve, _importance_summary),
     "stratified": SweptScheme(_stratified, _stratified_curve, _strata_summary, needs_strata=True),
 }
+SCHEMES = tuple(SWEPT)

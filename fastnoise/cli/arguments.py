@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 
-from .schemes import SCHEMES
+from ..analysis.swept_schemes import SCHEMES
 
 
 def whole(text: str, least: int = 0) -> int:

@@ -3,11 +3,12 @@
 import argparse
 
 from ..analysis.report import Report
+from ..analysis.swept_schemes import SCHEMES
 from .arguments import add_plot, add_schemes, count
-from .output import Output
+from .output import Output, Row
 from .plots import plot_bound, save
-from .problem import add_problem, load_risk
-from .schemes import SCHEMES, Samplers
+from .problem import RememberingRisk, add_problem, load_risk
+from .schemes import Samplers
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,7 +22,7 @@ def run(options: argparse.Namespace) -> int:
     from ..theory.bounds import bound, verify_bounds
 
     output = Output()
-    risk = load_risk(options, output)
+    risk = load_risk(options, output, RememberingRisk)
     output.line("w*", "the minimiser", w_source="the minimiser")
     samplers = dict(Samplers(risk, risk.minimize(), options.seed).each(options.schemes, [options.batch_size], output))
     bounds, checks, verdicts = [], [], []
@@ -30,7 +31,8 @@ def run(options: argparse.Namespace) -> int:
         bounds.append({"scheme": scheme, "name": found.name, "beta2": found.beta2, "sigma2": found.sigma2})
         for check in verify_bounds(risk, sampler).checks:
             verdicts.append(check)
-            figures = {"bound": check.expected, "noise": check.observed, "status": check.status}
+            figures: Row = {"bound": check.expected, "noise": check.observed}
+            figures |= {"share": check.observed / check.expected if check.expected else None, "status": check.status}
             checks.append({"scheme": scheme, "name": check.name} | figures)
     report = Report(tuple(verdicts))
     output.table(f"Mean squared norm of the noise <= beta2 |w - w*|^2 + sigma2, at B = {options.batch_size}", bounds)

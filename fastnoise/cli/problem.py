@@ -4,6 +4,7 @@ import argparse
 import codecs
 import math
 import unicodedata
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ import numpy as np
 from .._core.aliases import Array, Floats
 from .._core.resources import require_memory
 from ..gradients.labels import distinct_labels
+from ..risks.constants import Constants
 from ..risks.linear import LinearRisk
 from ..risks.losses import LOSSES
 from .arguments import amount, count, whole
@@ -22,6 +24,20 @@ from .reading.text import quoted
 
 GENERATED_ROWS, GENERATED_FEATURES = 4096, 16
 MOST_CLASSES = 100
+
+
+class RememberingRisk(LinearRisk):
+    """A command's data never changes, so one minimiser and one set of constants serve all its schemes."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self._minimize, self._constants = cache(super().minimize), cache(super().constants)
+
+    def minimize(self, **options: Any) -> Floats:
+        return self._minimize(**options).copy()
+
+    def constants(self) -> Constants:
+        return self._constants()
 
 
 def _delimiter(text: str) -> str:
@@ -128,16 +144,16 @@ def describe_model(output: Output, loss: str, reason: str, options: argparse.Nam
     output.line("model", ", ".join(terms), l2=options.l2, l1=options.l1, intercept=options.intercept)
 
 
-def load_risk(options: argparse.Namespace, output: Output) -> LinearRisk:
+def load_risk(options: argparse.Namespace, output: Output, kind: type[LinearRisk] = LinearRisk) -> LinearRisk:
     """The risk that the options ask for. What was read and chosen goes into `output`."""
-    kind, data = ("generated", _generated(options)) if options.file is None else read_dataset(options.file, options)
+    form, data = ("generated", _generated(options)) if options.file is None else read_dataset(options.file, options)
     n, width = data.X.shape
-    source = f"generated with seed {options.seed}" if options.file is None else f"{options.file} ({kind})"
+    source = f"generated with seed {options.seed}" if options.file is None else f"{options.file} ({form})"
     output.line(
         "data",
         f"{source}, {plural(n, 'row')}, {plural(width, 'feature')}",
         file=options.file and str(options.file),
-        format=kind,
+        format=form,
         rows=n,
         features=width,
         feature_names=data.feature_names,
@@ -147,7 +163,7 @@ def load_risk(options: argparse.Namespace, output: Output) -> LinearRisk:
         output.note(note)
     loss, reason = (options.loss, "") if options.loss else _suited_loss(data.y)
     try:
-        risk = LinearRisk(data.X, data.y, loss, l2=options.l2, l1=options.l1, intercept=options.intercept)
+        risk = kind(data.X, data.y, loss, l2=options.l2, l1=options.l1, intercept=options.intercept)
     except (ValueError, TypeError) as error:
         cause = str(error).partition(";")[0]
         raise ValueError(f"the {loss} loss cannot take this target: {cause}; see --target and --loss") from None

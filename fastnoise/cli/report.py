@@ -7,6 +7,7 @@ from .._core.small_sums import squared_norm
 from ..analysis.exact import noise
 from ..analysis.report import Report
 from ..analysis.simulation import simulate
+from ..analysis.swept_schemes import SCHEMES
 from ..analysis.table import Table
 from ..analysis.verification import verify
 from ..gradients.statistics import moments
@@ -14,7 +15,7 @@ from .arguments import add_plot, add_schemes, counts, several
 from .output import Output, Row
 from .plots import plot_noise, save
 from .problem import add_point, add_problem, load_points, load_risk
-from .schemes import SCHEMES, Samplers
+from .schemes import Samplers
 
 BATCH_SIZES = (4, 16, 64, 256)
 BATCHES, FEWEST_BATCHES = 2000, 50

@@ -6,13 +6,10 @@ from functools import cached_property
 import numpy as np
 
 from .._core.aliases import Array, Floats
-from ..analysis.swept_schemes import SWEPT, Design
+from ..analysis.swept_schemes import SCHEMES, SWEPT, SchemeOptions
 from ..risks.linear import LinearRisk
 from ..sampling.sampler import Sampler
 from .output import Output
-
-SCHEMES = tuple(SWEPT)
-UNIFORM_SHARE = 0.1
 
 
 def strata_of(risk: LinearRisk) -> Array:
@@ -32,9 +29,9 @@ class Samplers:
         return strata_of(self.risk)
 
     def _of(self, scheme: str, size: int) -> Sampler:
-        design = Design(UNIFORM_SHARE, self._strata if SWEPT[scheme].needs_strata else None)
+        options = SchemeOptions(strata=self._strata if SWEPT[scheme].needs_strata else None)
         rng = np.random.default_rng([self.seed, SCHEMES.index(scheme), size])
-        return SWEPT[scheme].sampler(self.g, size, design, rng)
+        return SWEPT[scheme].sampler(self.g, size, options, rng)
 
     def each(self, schemes: Sequence[str], sizes: Sequence[int], output: Output) -> Iterator[tuple[str, Sampler]]:
         """The samplers that exist. Why the others do not is noted in `output`."""

@@ -4,12 +4,13 @@ import argparse
 import math
 
 from ..analysis.descent import Runs, sgd
+from ..analysis.swept_schemes import SCHEMES
 from ..risks.linear import LinearRisk
 from .arguments import add_plot, add_schemes, amount, count, counts, several
 from .output import Output, Row
 from .plots import plot_sgd, save, scheme_label
-from .problem import add_point, add_problem, load_points, load_risk
-from .schemes import SCHEMES, Samplers
+from .problem import RememberingRisk, add_point, add_problem, load_points, load_risk
+from .schemes import Samplers
 
 RECORDS = 100
 # The default step, over the inverse of a batch's expected smoothness. First-order predictions need a small one.
@@ -56,7 +57,7 @@ def run(options: argparse.Namespace) -> int:
     from ..theory.steady import steady_state
 
     output = Output()
-    risk = load_risk(options, output)
+    risk = load_risk(options, output, RememberingRisk)
     (start,) = load_points(risk, options, output, "start")
     step = _small_step(risk, options.batch_sizes[0]) if options.step is None else options.step
     output.line("runs", f"{options.runs:,} of {options.steps:,} steps of size {step:.6g}", runs=options.runs, step=step)

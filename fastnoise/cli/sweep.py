@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from .._core.resources import require_memory
-from ..analysis.swept_schemes import SWEPT
+from ..analysis.swept_schemes import SCHEMES, SWEPT
 from ..analysis.table import Table
 from .arguments import add_plot, add_schemes, counts, several
 from .output import Output, plural
 from .plots import plot_noise, save
 from .problem import add_point, add_problem, describe_model, load_points, load_risk, refuse_file_options
-from .schemes import SCHEMES, UNIFORM_SHARE, strata_of
+from .schemes import strata_of
 
 SIZES, FEATURES = (10**3, 10**4, 10**5, 10**6), 10
 # Measuring costs the rows of every batch, so by default it stops at this size.
@@ -99,7 +99,6 @@ def run(options: argparse.Namespace) -> int:
             batch_sizes=batch_sizes,
             schemes=options.schemes,
             batches=options.batches,
-            mix=UNIFORM_SHARE,
             path=options.checkpoint,
             rng=options.seed,
         )
