@@ -33,8 +33,7 @@ Weigher = Callable[[Floats, Floats], Floats]
 class Constants(Result):
     """How a risk curves. With d the distance between two points, and q one row's gradient:
 
-    - `nu`: the risk is strongly convex with this modulus; the largest such, except that above 1024 columns only
-      the penalty is counted;
+    - `nu`: the risk is strongly convex with this modulus; above 1024 columns, only the penalty is counted;
     - `delta`, `delta2`: every q changes by at most `delta * d + delta2`; infinite for an unbounded stream;
     - `delta_ms`, `delta2_ms`: the same for the root mean square of the change, over the rows;
     - `delta_risk`: the full gradient changes by at most `delta_risk * d + delta2_ms`.

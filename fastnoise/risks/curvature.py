@@ -112,9 +112,15 @@ class Hessian:
         return ((rows, self.curvatures(rows)) for rows in self.design.blocks(self.design.classes))
 
     def matrix(self) -> Floats:
-        design, size = self.design, len(self.ridge)
-        require_covariance(size)
+        require_covariance(len(self.ridge))
         total = np.diag(self.ridge)
+        total += self._data_matrix
+        return total
+
+    @functools.cached_property
+    def _data_matrix(self) -> Floats:
+        design, size = self.design, len(self.ridge)
+        total = np.zeros((size, size))
         parts = total.reshape(design.classes, design.span, design.classes, design.span)
         for rows, curvatures in self._blocks():
             if design.classes == 1:

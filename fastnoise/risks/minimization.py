@@ -121,6 +121,7 @@ class Solver:
             raise ValueError("the squares of X overflow float64; rescale it")
         if not risk._penalised and self.loss.gradient(self.w)[self.columns < 1e-140].any():
             raise ValueError("the squares of a column of X underflow float64; rescale it")
+        self.last_hessian: Hessian | None = None
         self.lasso = None
         if risk.l1:
             stiffness = np.where(self.columns > 0, self.columns**2, 1) * self.slope**2 / self.scale
@@ -144,7 +145,11 @@ class Solver:
                 found += self.damping * self.slope**2 / self.scale * self.design.weights(rows)[:, None]
             return found
 
-        return Hessian(self.design, curvatures, ridge)
+        # A quadratic loss curves alike everywhere, so its products of columns are formed once.
+        if self.last_hessian is None or not self.risk._spec.affine:
+            self.last_hessian = Hessian(self.design, curvatures, ridge)
+        self.last_hessian.ridge = ridge
+        return self.last_hessian
 
     def step_length(self, step: Floats, descent: float) -> float:
         """1, or about where the risk is least along the step. Slopes stay accurate after values have stalled."""
