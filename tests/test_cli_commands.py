@@ -96,6 +96,24 @@ def test_sgd_settles_where_predicted(regression):
     assert [note.partition(":")[0] for note in found["notes"]] == ["no prediction for reshuffling"]
 
 
+def test_sgd_can_start_at_the_minimiser_and_notices_that_it_is_still_climbing(regression):
+    found = result("sgd", regression[0], "--minimize", "--step", 1e-5, "--steps", 200, "--runs", 400)
+    assert [row["curve"]["msd"][0] for row in found["results"]] == [0, 0, 0]
+    assert "not settled" in found["notes"][0]
+
+
+def test_sgd_asks_for_a_step_where_none_is_safe():
+    assert "pass --step" in complaint("sgd", "--loss", "poisson")
+
+
+@pytest.mark.parametrize("command", [("bound",), ("sgd", "--steps", 10)])
+def test_a_command_finds_the_minimiser_once(command, monkeypatch):
+    calls, minimize = [], fn.LinearRisk.minimize
+    monkeypatch.setattr(fn.LinearRisk, "minimize", lambda risk: calls.append(risk) or minimize(risk))
+    result(*command, "--schemes", "with-replacement,poisson")
+    assert len(calls) == 1
+
+
 def test_sgd_says_when_it_has_not_settled_or_has_diverged(regression, tmp_path):
     assert "not settled" in result("sgd", "--steps", 200, "--batch-sizes", 16)["notes"][0]
     status, out, err = run("sgd", regression[0], "--step", 50, "--steps", 900, "--json", "--plot", tmp_path / "p.png")

@@ -81,11 +81,10 @@ def add_problem(parser: argparse.ArgumentParser) -> Any:
     return model
 
 
-def add_point(model: Any, *, minimize: bool = True) -> None:
+def add_point(model: Any) -> None:
     where = model.add_mutually_exclusive_group()
     where.add_argument("--weights", type=Path, metavar="FILE", help="w, from a .npy or text file (default: zero)")
-    if minimize:
-        where.add_argument("--minimize", "--minimise", action="store_true", help="take the minimiser as w")
+    where.add_argument("--minimize", "--minimise", action="store_true", help="take the minimiser as w")
 
 
 def refuse_file_options(options: argparse.Namespace) -> None:
@@ -193,7 +192,7 @@ def load_points(risk: Any, options: argparse.Namespace, output: Output, label: s
     size = math.prod(risk.w_shape)
     require_memory(16.0 * size, f"working with {plural(size, 'weight')}")
     points: Floats
-    if getattr(options, "minimize", False):
+    if options.minimize:
         points, source = risk.minimize()[None], "the minimiser"
     elif options.weights is None:
         points, source = np.zeros((1, *risk.w_shape)), "zero"

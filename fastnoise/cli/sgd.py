@@ -18,7 +18,7 @@ STEP_SHARE = 0.25
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_point(add_problem(parser), minimize=False)
+    add_point(add_problem(parser))
     add_schemes(parser, SCHEMES[:1])
     parser.add_argument("--batch-sizes", type=counts, default=[4, 16, 64], metavar="A,B", help="default: 4,16,64")
     parser.add_argument("--step", type=amount, help="default: a small one, from the risk's smoothness")
@@ -28,7 +28,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _small_step(risk: LinearRisk, batch_size: int) -> float:
-    constants = risk.constants()
+    try:
+        constants = risk.constants()
+    except ValueError as error:
+        raise ValueError(f"{error}; pass --step") from None
     smoothness = constants.delta_risk + (constants.delta - constants.delta_risk) / batch_size
     if constants.delta2 or not 0 < smoothness < math.inf:
         raise ValueError("this risk is not smooth, or is flat, so no step follows from it; pass --step")
@@ -46,11 +49,11 @@ def _summary(runs: Runs) -> Row:
     }
 
 
-def _is_falling(runs: Runs) -> bool:
-    """Whether the last quarter of the steps lies clearly below the quarter before."""
+def _is_drifting(runs: Runs) -> bool:
+    """Whether the last quarter of the steps lies clearly above or below the quarter before."""
     before, late = (runs.steps >= share * runs.steps[-1] for share in (0.5, 0.75))
     before &= ~late
-    return bool(before.any() and runs.msd[before].mean() > runs.msd[late].mean() + 2 * runs.msd_error[late].mean())
+    return bool(before.any() and abs(runs.msd[before].mean() - runs.msd[late].mean()) > 2 * runs.msd_error[late].mean())
 
 
 def run(options: argparse.Namespace) -> int:
@@ -73,8 +76,10 @@ def run(options: argparse.Namespace) -> int:
         except ValueError as error:
             output.note(f"no prediction for {scheme}: {error}")
         rows.append({"scheme": scheme, "batch_size": int(sampler.batch_size)} | _summary(curves[label]) | predicted)
-    if any(map(_is_falling, curves.values())):
-        output.note("some runs have not settled; raise --steps, --step or --l2")
+    if any(_is_drifting(runs) for runs in curves.values() if not runs.diverged.any()):
+        output.note("some runs have not settled; raise --steps or --l2, rescale the features, or start at --minimize")
+    if any(row["diverged"] for row in rows):
+        output.note("some runs diverged; lower --step")
     output.table("Means over the last quarter of the steps, and the steady state; msd is |w - w*|^2", rows)
     records = (
         {name: getattr(runs, name) for name in ("steps", "msd", "msd_error", "excess_risk")} for runs in curves.values()
