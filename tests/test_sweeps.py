@@ -257,6 +257,7 @@ def defined(source):
         "S = fn.WithReplacement(9, 1, rng={})\ndef f(a): return dict(x=S.batch(0)[0])",
         "S = fn.Importance([1, {}], 1, rng=0)\ndef f(a): return dict(x=S.probabilities[0])",
         "class M:\n def g(self): return M and {}\ndef f(a): return dict(x=M().g())",
+        "class M:\n b = {}" + "".join(f"\n def g{k}(s): return M.b" for k in range(20)) + "\nf = lambda a: vars(M())",
         "class M:\n b = {}\nclass N(M): pass\nn = N()\ndef f(a): return dict(x=n.b)",
         "from dataclasses import dataclass\n@dataclass\nclass M:\n b: int = {}\ndef f(a): return dict(x=M().b)",
     ],

@@ -167,8 +167,8 @@ def _members(kind: type) -> dict[str, Any]:
     return members
 
 
-def _variables(function: types.FunctionType, owner: object) -> Iterator[tuple[str, Any]]:
-    """The settings among the globals, enclosing variables and attributes of `owner` that the function only reads."""
+def _variables(function: types.FunctionType, owner: object) -> dict[str, Any]:
+    """The globals, enclosing variables and attributes of `owner` that the function only reads."""
     steps = list(_steps(function.__code__))
     read = {step.argval for step in steps if step.opname == "LOAD_GLOBAL"}
     found = {name: function.__globals__[name] for name in read & function.__globals__.keys()}
@@ -176,12 +176,7 @@ def _variables(function: types.FunctionType, owner: object) -> Iterator[tuple[st
         with contextlib.suppress(ValueError):  # It has no value yet.
             found[name] = cell.cell_contents
     found |= {f".{name}": value for name, value in getattr(owner, "__dict__", {}).items()}
-    for name in sorted(found.keys() - _changed_names(steps)):
-        if _is_setting(found[name], function.__module__):
-            yield f"variable {name}", found[name]
-        kind = found[name] if isinstance(found[name], type) else type(found[name])
-        if kind.__module__ == function.__module__:
-            yield f"class {kind.__name__}", _members(kind)
+    return {name: found[name] for name in sorted(found.keys() - _changed_names(steps))}
 
 
 def function_parts(function: Any, parents: Parents = ()) -> dict[str, str]:
@@ -198,7 +193,12 @@ def function_parts(function: Any, parents: Parents = ()) -> dict[str, str]:
         owner, plain = (None, inspect.unwrap(plain)) if hasattr(plain, "__wrapped__") else (plain, type(plain).__call__)
     if not isinstance(plain, types.FunctionType):
         return parts
-    variables = dict(_variables(plain, owner))
+    read = _variables(plain, owner)
+    variables = {f"variable {name}": value for name, value in read.items() if _is_setting(value, plain.__module__)}
+    for kind in dict.fromkeys(value if isinstance(value, type) else type(value) for value in read.values()):
+        # Methods often name their own class, which must not be read again for each of them.
+        if kind.__module__ == plain.__module__ and id(kind) not in parents:
+            parts[f"class {kind.__name__}"] = digest(described(_members(kind), (*parents, id(kind))))
     values = {
         "code": [plain.__code__, getattr(plain, "__wrapped__", None)],
         "default arguments": [plain.__defaults__, plain.__kwdefaults__],

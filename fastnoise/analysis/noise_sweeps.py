@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._core.aliases import Array, ArrayLike, Floats, Seed
-from .._core.arguments import as_integer, as_key, as_real
+from .._core.arguments import as_integer, as_key
 from .._core.resources import require_memory
 from ..gradients.labels import as_labels
 from ..gradients.statistics import Moments
@@ -26,6 +26,7 @@ from .sweep_file import SweepFile
 from .swept_schemes import DEFAULT_MIX, SCHEMES, SWEPT, SchemeOptions, Summary, moments_summary
 from .table import Table
 from .tasks import Failure, Outcome, Task, point_rng, require_executor, run_tasks, warn_of_failures
+from .variance_reduction import as_mix
 
 # A summary's data size, and its point and scheme unless it is the shared reading of the moments.
 Source = tuple[int] | tuple[int, int, str]
@@ -195,8 +196,7 @@ def noise_sweep(
     """
     names, counts = _scheme_names(schemes), _counts(batch_sizes, "batch_sizes")
     batches = None if batches is None else as_integer(batches, "batches", 1)
-    if (mix := as_real(mix, "mix")) > 1:
-        raise ValueError(f"mix must be at most 1, not {mix}")
+    mix = as_mix(mix)
     require_executor(executor)
     key = as_key(rng) if batches or rng is not None else 0
     stratified = any(SWEPT[name].needs_strata for name in names)

@@ -16,7 +16,7 @@ from ..risks.curvature import Design
 from ..risks.linear import LinearRisk
 
 
-def _as_mix(mix: float) -> float:
+def as_mix(mix: float) -> float:
     if as_real(mix, "mix") > 1:
         raise ValueError(f"mix must be at most 1, not {mix}")
     return float(mix)
@@ -28,7 +28,7 @@ def optimal_weights(g: Gradients | ArrayLike, *, mix: float) -> Floats:
     They follow the gradients' norms. With `mix=0` a row whose gradient vanishes is never drawn, which is
     unbiased at this point only; any positive `mix` is safe everywhere.
     """
-    mix, norms = _as_mix(mix), as_gradients(g).norms()
+    mix, norms = as_mix(mix), as_gradients(g).norms()
     total = norms.sum()
     if not total:
         return np.full(len(norms), 1 / len(norms))
@@ -43,7 +43,7 @@ def optimal_poisson(g: Gradients | ArrayLike, batch_size: float, *, mix: float) 
     They follow the gradients' norms up to a cap of 1, and add up to `batch_size`. If fewer rows than that have a
     gradient, all of those are kept and the other rows share the rest.
     """
-    size, mix, g = as_real(batch_size, "batch_size", True), _as_mix(mix), as_gradients(g)
+    size, mix, g = as_real(batch_size, "batch_size", True), as_mix(mix), as_gradients(g)
     n = g.shape[0]
     if size > n:
         raise ValueError(f"batch_size is {batch_size}, but there are only {n} rows to draw from")
