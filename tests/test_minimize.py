@@ -156,6 +156,14 @@ def test_dependent_constant_and_empty_columns(loss):
     assert np.abs(w).max() < 100
 
 
+def test_rounding_does_not_move_the_hinge_minimiser_along_dependent_columns():
+    X, y, _ = problem("hinge", 100, 3)
+    X, rng = np.column_stack([X, X[:, 0] - 3 * X[:, 1], np.full(100, 7)]), np.random.default_rng(0)
+    orders = [rng.permutation(100) for _ in range(20)]
+    found = [fn.LinearRisk(X[order], y[order], "hinge", intercept=True).minimize() for order in orders]
+    assert np.ptp(found, axis=0).max() < 1e-4
+
+
 @pytest.mark.parametrize("scale", [1e-30, 1e30])
 @pytest.mark.parametrize("loss", ["quadratic", "poisson"])
 def test_targets_of_any_size(loss, scale):

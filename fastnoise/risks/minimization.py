@@ -277,6 +277,9 @@ class Solver:
             if tol <= self.tol and miss <= max(self.tol, 16 * self.margin_rounding() * self.slope / self.scale):
                 return np.where(on_corner, 0.0, self.w)
             tol = max(self.tol, min(tol, miss * 1e-4))
+            # The corners have moved, so steps are long again. With next to no damping, rounding would lend
+            # dependent columns a curvature, and w would drift along them.
+            self.damping = max(self.damping, 1e-4)
 
 
 def minimize(risk: LinearRisk, tol: float, max_iter: int) -> Floats:
