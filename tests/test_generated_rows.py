@@ -95,3 +95,10 @@ def test_threads_do_not_change_a_sample():
         with fn.threads(count):
             results.append(fn.moments(g).variance)
     assert results[0] == results[1]
+
+
+def test_rows_are_unrelated_to_the_batches_of_the_same_seed():
+    model, seeds = fn.GaussianRegression(np.ones(4), 1.0, 1.0), range(500)
+    X = np.array([model.sample(8, rng=seed).toarrays()[0] for seed in seeds])
+    sizes = [len(fn.Poisson(8, 4, rng=seed).draw()) for seed in seeds]
+    assert np.abs(np.corrcoef(sizes, X.reshape(500, -1).T ** 2)[0, 1:]).max() < 0.2

@@ -36,6 +36,9 @@ BINARY_LOSSES = {
     "squared_hinge": (1.0, False),
 }
 
+# Parts a sample's key from that of a sampler with the same seed, whose batches must not depend on the rows' values.
+SAMPLE_KEY = 0x9E3779B97F4A7C15
+
 
 class GaussianRisk(StreamingRisk):
     """The risk of a linear model whose rows are normal with mean 0."""
@@ -105,7 +108,7 @@ class GaussianRisk(StreamingRisk):
         With one seed, a smaller sample is the start of a larger one. `toarrays()` gives its X and y.
         """
         n = as_integer(n, "n", 1, STREAM_ROWS - 1)
-        return GeneratedRisk(self, as_key(rng), 0, n)
+        return GeneratedRisk(self, as_key(rng) ^ SAMPLE_KEY, 0, n)
 
     def value(self, w: ArrayLike) -> float:
         point = self._model.checked(w)
