@@ -163,7 +163,7 @@ def test_a_handle_keeps_its_weights_and_outlives_its_sampler():
     sampler.update([1], [1e30])
     assert set(filled(api.SamplerHandle(sampler), 0)[0]) == {1}
     # No handle has the new weights any more, so they are updated in place.
-    weights = sampler._tree.weights
+    weights = sampler._scheme.tree.weights
     sampler.update([1], [2.0])
     assert weights[1] == 2
     del sampler

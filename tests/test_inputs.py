@@ -12,6 +12,7 @@ from scipy import sparse
 
 import fastnoise as fn
 
+from .processes import measures_memory
 from .reference import LAYOUTS, assert_close, explicit_gradients, problem
 
 X, Y, W = problem("logistic", 50, 6)
@@ -231,7 +232,7 @@ for make in [*makers, mapped, lambda: csr("d", np.int32), lambda: csr("f", np.in
 """
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
+@measures_memory
 def test_peak_memory_stays_far_below_the_size_of_x(tmp_path):
     command = [sys.executable, "-c", PEAK_MEMORY, str(tmp_path / "X.npy")]
     shares = [float(line) for line in subprocess.check_output(command, text=True).split()]

@@ -16,6 +16,10 @@ from .batches import Batches
 cnp.import_array()
 
 
+def copy_of_tree(WeightTree tree):
+    return WeightTree(tree.weights)
+
+
 cdef class Cursor:
     cdef Scheme scheme(self):
         if self._scheme is None:
@@ -112,7 +116,7 @@ cdef class Cursor:
         cdef Weighted scheme = <Weighted?>self._scheme, copy
         # Other owners, and calls that are running in other threads, keep the weights that they have.
         while scheme.readers:
-            copy = Weighted(WeightTree(scheme.tree.weights), scheme.capacity)
+            copy = Weighted(scheme.read(copy_of_tree), scheme.capacity)
             if self._scheme is scheme:
                 self._scheme = copy
             scheme = self._scheme

@@ -2,10 +2,10 @@
 
 from cpython.exc cimport PyErr_CheckSignals
 from cpython.ref cimport Py_DECREF, Py_INCREF
-from cython.parallel cimport prange, threadid
+from cython.parallel cimport parallel, threadid
 from libc.stdint cimport int64_t
 from libc.stdlib cimport free, malloc
-from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
+from posix.time cimport CLOCK_MONOTONIC, clock_gettime, nanosleep, timespec
 
 from .resources import allowed_threads
 
@@ -29,13 +29,27 @@ cdef extern from * nogil:
     const bint HAS_OPENMP
     int omp_get_max_threads()
 
+cdef extern from "<sched.h>" nogil:
+    int sched_yield()
+
+cdef extern from * nogil:
+    const int RELAXED "__ATOMIC_RELAXED"
+    int64_t fetch_add "__atomic_fetch_add"(int64_t* counter, int64_t amount, int order)
+
 cdef extern from "pythread.h" nogil:
     unsigned long PyThread_get_thread_ident()
 
 # Waking sleeping threads takes tens of microseconds.
 cdef double THREADED_NANOSECONDS = 40_000
 cdef double POLL_SECONDS = 0.1
+cdef double WATCHFUL_SECONDS = 0.02
 cdef size_t HUGE_PAGE = 2 << 20
+
+cdef struct Loop:
+    Team* team
+    Task task
+    void* job
+    int64_t count, claimed, finished
 
 OPENMP = HAS_OPENMP
 
@@ -79,8 +93,30 @@ cdef bint stopped(Team* team) noexcept nogil:
     return team.failure != NO_FAILURE
 
 
+cdef void take_tasks(Loop* loop, int worker) noexcept nogil:
+    cdef int64_t index, finished = 0
+    while not stopped(loop.team):
+        index = fetch_add(&loop.claimed, 1, RELAXED)
+        if index >= loop.count:
+            break
+        loop.task(loop.job, index, worker)
+        finished += 1
+    fetch_add(&loop.finished, finished, RELAXED)
+
+
+cdef void watch_signals(Loop* loop) noexcept nogil:
+    """Wait for the other threads' last tasks here, since at OpenMP's barrier nobody would answer Ctrl-C."""
+    cdef timespec nap = timespec(0, 200_000)
+    cdef double drowsy = seconds() + WATCHFUL_SECONDS
+    while fetch_add(&loop.finished, 0, RELAXED) < loop.count and not stopped(loop.team):
+        if seconds() < drowsy:
+            sched_yield()
+        else:
+            nanosleep(&nap, NULL)
+
+
 cdef void for_each(Team* team, int64_t count, Task task, void* job) noexcept nogil:
-    """Run `count` short tasks in any order. Each is told its worker's number, which is below `count`."""
+    """Run `count` tasks in any order. Each is told its worker's number, which is below `count`."""
     cdef int64_t index
     cdef int threads = min(team.threads, count)
     if threads <= 1 or team.busy:
@@ -89,10 +125,12 @@ cdef void for_each(Team* team, int64_t count, Task task, void* job) noexcept nog
                 return
             task(job, index, 0)
         return
+    cdef Loop loop = Loop(team, task, job, count, 0, 0)
     team.busy = True
-    for index in prange(count, schedule="dynamic", num_threads=threads):
-        if not stopped(team):
-            task(job, index, threadid())
+    with parallel(num_threads=threads):
+        take_tasks(&loop, threadid())
+        if threadid() == 0:
+            watch_signals(&loop)
     team.busy = False
 
 

@@ -6,7 +6,7 @@ import os
 import resource
 from contextvars import ContextVar
 
-CGROUP_ROOT = "/sys/fs/cgroup"
+CGROUP_ROOT, OWN_CGROUPS = "/sys/fs/cgroup", "/proc/self/cgroup"
 requested_threads: ContextVar[int | None] = ContextVar("fastnoise_threads", default=None)
 _threaded_process: int | None = None
 
@@ -41,7 +41,7 @@ def note_import() -> None:
 def _cgroup_folders(controller: str) -> list[str]:
     """This process's control group and its ancestors, under cgroup v2 and v1. Each may set a limit."""
     folders = []
-    for line in _words("/proc/self/cgroup"):
+    for line in _words(OWN_CGROUPS):
         controllers, _, path = line.partition(":")[2].partition(":")
         if not controllers or controller in controllers.split(","):
             parts = path.rstrip("/").split("/")

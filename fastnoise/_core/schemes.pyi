@@ -1,9 +1,12 @@
-from typing import Self, final
+from collections.abc import Callable
+from typing import Self, TypeVar, final
 
 from typing_extensions import disjoint_base
 
 from .aliases import Floats, Indices
 from .weight_tree import WeightTree
+
+_T = TypeVar("_T")
 
 @disjoint_base
 class Scheme:
@@ -13,6 +16,7 @@ class Scheme:
     ragged: bool
     def __init__(self, n: int, capacity: int) -> None: ...
     def shared(self) -> Self: ...
+    def mean_size(self) -> float: ...
 
 class Sequence(Scheme):
     def span(self, key: int, start: int, count: int) -> Indices: ...
@@ -25,6 +29,7 @@ class Independent(Sequence):
 class Weighted(Sequence):
     tree: WeightTree
     def __init__(self, tree: WeightTree, batch_size: int) -> None: ...
+    def read(self, function: Callable[[WeightTree], _T]) -> _T: ...
 
 @final
 class Epochs(Sequence):
@@ -49,6 +54,7 @@ class Bernoulli(Grouped):
     def __init__(
         self,
         n: int,
+        mean: float,
         members: Indices | None,
         bounds: Indices,
         factors: Floats,

@@ -13,12 +13,15 @@ from .simd cimport ceil_div, prefetch
 from .subset cimport fill_subset, is_dense, redraw_repeats
 from .weight_tree cimport WeightTree
 
+from .resources import require_memory
+
 cnp.import_array()
 
 cdef enum:
     TASK_ROWS = 1 << 14
     SHARED_BATCH_ROWS = 1 << 20  # larger batches are made one at a time, by all threads
     STACK_ROWS = 1024
+    UNCHECKED_ROWS = 1 << 24
 
 # Releasing the GIL for less would cost more than it gives.
 cdef double NOGIL_NANOSECONDS = 5000
@@ -44,6 +47,10 @@ cdef class Scheme:
         """Itself, for a second owner: from now on, whoever changes it must take a copy."""
         self.readers |= 1 << 30
         return self
+
+    def mean_size(self):
+        """The rows in a batch, on average."""
+        return self.capacity
 
     cdef int64_t size(self, uint64_t key, int64_t t, Team* team) noexcept nogil:
         return self.capacity
@@ -125,6 +132,14 @@ cdef class Weighted(Sequence):
         super().__init__(tree.n, batch_size)
         self.tree = tree
 
+    def read(self, function):
+        """`function(tree)`. It may release the GIL, and no other thread's update will show in it."""
+        self.readers += 1
+        try:
+            return function(self.tree)
+        finally:
+            self.readers -= 1
+
     cdef void fill_span(self, uint64_t key, int64_t start, int64_t count, int64_t* out) noexcept nogil:
         self.tree.fill(key, shared_stream(0), start, count, out)
 
@@ -148,6 +163,9 @@ cdef class Epochs(Sequence):
         self.batches_per_epoch = n // batch_size if drop_last else ceil_div(n, batch_size)
         self.epoch_rows = self.batches_per_epoch * batch_size if drop_last else n
         self.limit = max(self.limit, self.batches_per_epoch)
+
+    def mean_size(self):
+        return self.epoch_rows / <double>self.batches_per_epoch
 
     cdef int64_t start(self, int64_t t) noexcept nogil:
         return t // self.batches_per_epoch * self.epoch_rows + t % self.batches_per_epoch * self.capacity
@@ -280,13 +298,17 @@ cdef class Bernoulli(Grouped):
     cdef const int64_t* table_bounds
     cdef const double* cumulative
     cdef const double* survival
+    cdef double mean
 
-    def __init__(self, int64_t n, members, bounds, factors, survival, lowest, table_bounds, cumulative):
+    def __init__(self, int64_t n, double mean, members, bounds, factors, survival, lowest, table_bounds, cumulative):
         super().__init__(n, int(lowest.sum()) + len(cumulative) - len(lowest))
         self.set_groups(members, bounds, factors, (survival, lowest, table_bounds, cumulative))
         self.survival, self.cumulative = doubles(survival), doubles(cumulative)
         self.lowest, self.table_bounds = integers(lowest), integers(table_bounds)
-        self.ragged = True
+        self.ragged, self.mean = True, mean
+
+    def mean_size(self):
+        return self.mean
 
     cdef int64_t next_count(self, Stream* stream, int64_t group) noexcept nogil:
         cdef const double* table = self.cumulative + self.table_bounds[group]
@@ -377,6 +399,9 @@ cdef int run(
 
 cdef cnp.ndarray batch_offsets(Scheme scheme, uint64_t key, int64_t first, int64_t count):
     """Where each of `count` batches starts when they are laid end to end, and where the last ends."""
+    # Measuring the batches can take as long as making them.
+    if count * (scheme.capacity + 1.0) > UNCHECKED_ROWS:
+        require_memory(count * (scheme.mean_size() + 1.0), f"a result of {count} batches")
     cdef cnp.ndarray array = new_array(cnp.NPY_INT64, count + (count < INT64_MAX))
     cdef int64_t* offsets = integers(array)
     cdef int64_t i

@@ -28,6 +28,17 @@ cdef struct Positions:
     int64_t[2 * FILTER_TILE] stack
 
 
+cdef inline bint clear(uint64_t* words, int64_t count, Team* team) noexcept nogil:
+    """Fresh pages are slow enough to hold up Ctrl-C. Returns False if the team stopped."""
+    while count > POLL_ROWS:
+        count -= POLL_ROWS
+        memset(words + count, 0, POLL_ROWS * sizeof(uint64_t))
+        if stopped(team):
+            return False
+    memset(words, 0, count * sizeof(uint64_t))
+    return True
+
+
 cdef inline void mark_rows(Stream* stream, int64_t n, int64_t count, int64_t* rows, uint64_t* seen,
                            Team* team, bint far) noexcept nogil:
     cdef int64_t i
@@ -161,8 +172,9 @@ cdef void redraw_repeats(Stream* stream, int64_t n, int64_t count, int64_t* rows
     cdef uint64_t* seen = &stack[0] if words <= STACK_WORDS else <uint64_t*>allocate(team, words * sizeof(uint64_t))
     if not seen:
         return
-    memset(seen, 0, words * sizeof(uint64_t))
-    if not exact:
+    if not clear(seen, words, team):
+        pass
+    elif not exact:
         filter_rows(stream, n, count, rows, seen, words, team)
     elif words > IN_CACHE_WORDS:
         mark_rows(stream, n, count, rows, seen, team, True)

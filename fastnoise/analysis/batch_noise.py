@@ -8,6 +8,7 @@ import numpy as np
 from .._core.aliases import Floats, Indices
 from .._core.batches import Batches
 from .._core.estimates import batch_sums
+from .._core.resources import require_memory
 from .._core.schemes import Sequence
 from ..gradients.cloud import Cloud
 from ..gradients.lazy import Gradients, as_gradients
@@ -18,11 +19,23 @@ BLOCK_ROWS = 1 << 18
 BLOCK_NUMBERS = 1 << 18
 
 
+def checked_repeats(sampler: Sampler, count: int) -> Sampler:
+    """A source of `count` batches with the law of the next one. It is cheap, so ask before reading the data."""
+    repeats = sampler._repeats()
+    scheme = repeats._scheme
+    if count > scheme.limit - repeats.position:
+        raise ValueError(f"batches = {count} runs past this sampler's {scheme.limit} batches")
+    if scheme.capacity > BLOCK_ROWS and not isinstance(scheme, Sequence):
+        require_memory(scheme.mean_size(), "the row numbers of one batch")
+    return repeats
+
+
 class BatchNoise:
     """Subtracts the full gradient from the estimates that a sampler's corrections give."""
 
     def __init__(self, g: Gradients, known: Moments, sampler: Sampler) -> None:
-        self.g, self.sampler = g, sampler
+        # Draws and corrections must come from the same weights, whatever other threads do to the sampler.
+        self.g, self.sampler = g, sampler.__copy__()
         shift, drift, _ = known._split_mean()
         self.data_mean = shift + drift
         # The corrections weight the penalty too, so it stays in the noise unless they add up to 1.
@@ -57,9 +70,7 @@ class BatchNoise:
 
     def drawn(self, count: int) -> Iterator[Cloud]:
         """The noise of `count` batches with the law of the sampler's next one."""
-        repeats = self.sampler._repeats()
-        if count > repeats._scheme.limit - repeats.position:
-            raise ValueError(f"batches = {count} runs past this sampler's {repeats._scheme.limit} batches")
+        repeats = checked_repeats(self.sampler, count)
         if self.sampler.batch_size > BLOCK_ROWS:
             yield from (self._of_huge(repeats) for _ in range(count))
             return

@@ -14,7 +14,7 @@ from ..gradients.cloud import Cloud
 from ..gradients.lazy import Gradients
 from ..gradients.statistics import Moments, moments
 from ..sampling.sampler import Sampler
-from .batch_noise import BatchNoise
+from .batch_noise import BatchNoise, checked_repeats
 from .exact import checked_gradients
 
 
@@ -111,6 +111,7 @@ def simulate(
     """
     gradients = checked_gradients(g, sampler)
     batches = as_integer(batches, "batches", 1)
+    checked_repeats(sampler, batches)
     if covariance:
         size = gradients.shape[1]
         require_memory(8.0 * size * size, f"a measured {size} x {size} covariance and its errors")

@@ -16,7 +16,7 @@ from ..gradients.cloud import Cloud, part
 from ..gradients.lazy import BLOCK_NUMBERS, Gradients
 from ..gradients.statistics import Moments, centred_cloud, moments
 from ..sampling.sampler import Sampler, as_batches
-from .batch_noise import BatchNoise
+from .batch_noise import BatchNoise, checked_repeats
 from .exact import checked_gradients
 from .report import Check, Report, judged
 from .simulation import run_batches
@@ -47,6 +47,8 @@ class Experiment:
     """One sampler on one set of gradients: the theory, and what its batches show."""
 
     def __init__(self, g: Gradients, known: Moments, sampler: Sampler, batches: int | None) -> None:
+        # Theory and experiment must see the same state, whatever other threads do to the sampler.
+        sampler = sampler.__copy__()
         self.g, self.known, self.sampler, self.batches = g, known, sampler, batches
         self.exact = sampler._noise(g, False, False)
         outcomes = sampler._outcomes(MOST_ENUMERATED)
@@ -218,4 +220,5 @@ def verify(g: Gradients | ArrayLike, sampler: Sampler, *, batches: int | None = 
     """
     gradients = checked_gradients(g, sampler)
     count = None if batches is None else as_integer(batches, "batches", 2)
+    checked_repeats(sampler, count or 0)
     return checks_of(Experiment(gradients, moments(gradients), sampler, count))

@@ -19,6 +19,10 @@ from .sampler import Sampler, inverse_where_positive
 from .with_replacement import few_multisets, independent_noise, independent_outcomes
 
 
+def _shares(tree: WeightTree) -> Floats:
+    return (tree.weights if tree.scale == 1 else tree.weights * tree.scale) / tree.total
+
+
 class Importance(Sampler):
     """Batches of `batch_size` independent rows, in proportion to `weights`.
 
@@ -33,21 +37,17 @@ class Importance(Sampler):
         super().__init__(Weighted(WeightTree(weights), batch_size), batch_size, rng)
 
     @property
-    def _tree(self) -> WeightTree:
-        return cast(Weighted, self._scheme).tree
-
-    @property
     def probabilities(self) -> Floats:
         """Each row's chance in one draw, as a new array."""
-        tree = self._tree
-        return (tree.weights if tree.scale == 1 else tree.weights * tree.scale) / tree.total
+        return cast(Weighted, self._scheme).read(_shares)
 
     def update(self, indices: ArrayLike, weights: ArrayLike) -> None:
         """Set the weights of k rows in O(k log n). If a row appears twice, its last weight counts."""
         self._assign_weights(indices, weights)
 
     def state_dict(self) -> dict[str, Any]:
-        return {**super().state_dict(), "weights": self._tree.weights.copy()}
+        weights = cast(Weighted, self._scheme).read(lambda tree: tree.weights.copy())
+        return {**super().state_dict(), "weights": weights}
 
     def _scheme_of(self, state: Mapping[str, Any]) -> Scheme:
         tree = WeightTree(state["weights"], "state's weights")

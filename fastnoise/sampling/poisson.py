@@ -48,7 +48,7 @@ def _count_tables(sizes: Iterable[int], means: Iterable[float]) -> tuple[Indices
     return np.array(lowest, np.int64), np.cumsum([0, *map(len, tables)]), np.concatenate(tables)
 
 
-def _thinned_scheme(pi: Floats) -> Bernoulli:
+def _thinned_scheme(pi: Floats, size: float) -> Bernoulli:
     """Group the rows by the power of two above their probability, so that at least half of the draws survive."""
     rows = np.flatnonzero(pi)
     # Rows rarer than about 1 / n share one group, which offers at most two of them to a batch on average.
@@ -59,7 +59,8 @@ def _thinned_scheme(pi: Floats) -> Bernoulli:
     tables = _count_tables(sizes.tolist(), np.ldexp(sizes, distinct).tolist())
     with np.errstate(divide="ignore", over="ignore"):
         factors = 1 / (len(pi) * pi)
-    return Bernoulli(len(pi), members, np.cumsum([0, *sizes]), factors, np.ldexp(pi[members], -powers), *tables)
+    survival = np.ldexp(pi[members], -powers)
+    return Bernoulli(len(pi), size, members, np.cumsum([0, *sizes]), factors, survival, *tables)
 
 
 class Poisson(Sampler):
@@ -78,7 +79,7 @@ class Poisson(Sampler):
         size = int(size) if size.is_integer() else size
         if size > n:
             raise ValueError(f"batch_size is {batch_size}, but there are only {n} rows to draw from")
-        scheme = Bernoulli(n, None, np.array([0, n]), np.array([1 / size]), None, *_count_tables([n], [size]))
+        scheme = Bernoulli(n, size, None, np.array([0, n]), np.array([1 / size]), None, *_count_tables([n], [size]))
         super().__init__(scheme, size, rng)
 
     @classmethod
@@ -93,7 +94,8 @@ class Poisson(Sampler):
             raise ValueError("pi is all zero")
         sampler = cls.__new__(cls)
         # The size is part of a stored state, so it must not depend on the order of summation.
-        Sampler.__init__(sampler, _thinned_scheme(pi), math.fsum(pi), rng)
+        size = math.fsum(pi)
+        Sampler.__init__(sampler, _thinned_scheme(pi, size), size, rng)
         sampler._pi, sampler._digest = pi, digest(pi)
         return sampler
 

@@ -87,6 +87,10 @@ class Reshuffling(Sampler):
         return subset_noise(known, size, covariance, fourth)
 
     def _noise(self, g: Gradients, covariance: bool, fourth: bool) -> Noise:
+        # Another thread may draw from this sampler meanwhile.
+        return self.__copy__()._conditional_noise(g, covariance, fourth)
+
+    def _conditional_noise(self, g: Gradients, covariance: bool, fourth: bool) -> Noise:
         _, used, size = self._progress()
         if not used:
             return super()._noise(g, covariance, fourth)

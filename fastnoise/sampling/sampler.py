@@ -63,7 +63,11 @@ class Sampler(Cursor):
         """`k` samplers with these parameters, at position 0, independent of this one and of all others."""
         k = as_integer(k, "k")
         require_memory(64.0 * k, f"{k} samplers")
-        children = [self._copy(key, 0) for key in self._derived_keys(SPAWN_STREAM, self._spawned, k)]
+        first = None
+        # If another thread spawned meanwhile, these children are its children too.
+        while first != self._spawned:
+            first = self._spawned
+            children = [self._copy(key, 0) for key in self._derived_keys(SPAWN_STREAM, first, k)]
         self._spawned += k
         for child in children:
             child._spawned = 0

@@ -1,0 +1,198 @@
+"""`verify` passes correct code, fails wrong samplers and formulas, and admits when it cannot tell."""
+
+import itertools
+import math
+
+import numpy as np
+import pytest
+
+import fastnoise as fn
+from fastnoise.analysis import verification
+from fastnoise.sampling import without_replacement
+
+SCHEMES = {
+    "with-replacement": lambda n, size, rng: fn.WithReplacement(n, size, rng=rng),
+    "without-replacement": lambda n, size, rng: fn.WithoutReplacement(n, size, rng=rng),
+    "importance": lambda n, size, rng: fn.Importance(1 + np.arange(n) % 4, size, rng=rng),
+    "reshuffling": lambda n, size, rng: fn.Reshuffling(n, size, rng=rng),
+    "poisson": lambda n, size, rng: fn.Poisson(n, size, rng=rng),
+    "stratified": lambda n, size, rng: fn.Stratified(np.arange(n) % 2, size, rng=rng),
+}
+SIZES = {"enumeration": (6, 3), "simulation": (2000, 500)}
+
+
+def rising(n):
+    """Gradients with a trend along the rows, so that favouring early rows shows."""
+    return np.random.default_rng(0).normal(size=(n, 3)) + np.linspace(0, 2, n)[:, None]
+
+
+def failures(report):
+    assert report.passed == bool(report) == all(check.status != "failed" for check in report.checks)
+    return {check.name for check in report.checks if check.status == "failed"}
+
+
+@pytest.mark.parametrize("method", SIZES)
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_each_identity_is_named_and_passes(scheme, method):
+    n, size = SIZES[method]
+    q, sampler = rising(n), SCHEMES[scheme](n, size, 0)
+    report = fn.verify(q, sampler)
+    names = {
+        "without-replacement": ["unbiased", "without-replacement-variance", "without-replacement-lemma"],
+        "reshuffling": ["reshuffling-mean", "reshuffling-second-moment", "epoch-start-unbiased", "epoch-sum-zero"],
+    }.get(scheme, ["unbiased", f"{scheme}-variance"])
+    assert [check.name for check in report.checks] == names + ["draws-follow-the-law"] * (method == "enumeration")
+    assert {check.status for check in report.checks} == {"passed"}
+    mean, second = report.checks[:2]
+    assert mean.method.startswith(method) and second.method.startswith(method)
+    assert mean.expected == 0 and second.expected == fn.noise(q, sampler).second_moment
+    assert second.observed == pytest.approx(second.expected, rel=1e-12 if method == "enumeration" else 0.04)
+    assert all(name in str(report) for name in names)
+    assert sampler.position == 0
+
+
+@pytest.mark.parametrize(("n", "size"), [(1, 1), (2, 1), (7, 3), (7, 7), (14, 6)])
+def test_the_lemma_against_a_loop_over_subsets(n, size):
+    q = rising(n)
+    z = q - q.mean(0)
+    check = fn.verify(q, fn.WithoutReplacement(n, size, rng=0))["without-replacement-lemma"]
+    loop = np.mean([np.sum(z[list(rows)].sum(0) ** 2) for rows in itertools.combinations(range(n), size)])
+    assert (check.expected, check.observed) == pytest.approx((loop, loop), rel=1e-12, abs=1e-20)
+    assert (check.method, check.status) == (f"enumeration of {math.comb(n, size)} batches", "passed")
+
+
+def test_enumeration_ends_at_5000_batches():
+    methods = [fn.verify(rising(n), fn.WithReplacement(n, 1, rng=0)).checks[0].method for n in (5000, 5001)]
+    assert methods[0] == "enumeration of 5000 batches" and methods[1].startswith("simulation")
+
+
+class Replacing(fn.WithoutReplacement):
+    def draw(self, k=None):
+        return np.random.default_rng(super().draw(k).ravel()[:8]).integers(self.n, size=(k, self.batch_size))
+
+
+class NeverReplacing(fn.WithReplacement):
+    def draw(self, k=None):
+        return fn.WithoutReplacement(self.n, self.batch_size, rng=super().draw(k).ravel()[:8]).draw(k)
+
+
+class Skewed(fn.WithReplacement):
+    """The lower of two rows, one time in eight."""
+
+    def draw(self, k=None):
+        rows, rivals, dice = (fn.WithReplacement.draw(self, k) for _ in range(3))
+        return np.where(dice < max(self.n // 8, 1), np.minimum(rows, rivals), rows)
+
+
+class Stuck(fn.WithoutReplacement):
+    def draw(self, k=None):
+        return np.tile(self.batch(0), (k, 1))
+
+
+class Stuttering(fn.WithReplacement):
+    """Each row has the right chance, but the second half of a batch repeats the first."""
+
+    def draw(self, k=None):
+        rows, half = super().draw(k), self.batch_size // 2
+        rows[:, -half:] = rows[:, :half]
+        return rows
+
+
+class Uncorrected(fn.Importance):
+    def __init__(self, n, batch_size, rng):
+        super().__init__(np.linspace(1, 3, n), batch_size, rng=rng)
+
+    def correction(self, indices):
+        return np.full_like(super().correction(indices), 1 / self.batch_size)
+
+
+class SelfNormalised(fn.Poisson):
+    """Divides by the rows drawn, and not by their expected number."""
+
+    def correction(self, indices):
+        sizes = np.diff(indices.offsets)
+        return 1 / np.repeat(sizes, sizes)
+
+
+class Forgetful(fn.Reshuffling):
+    """Visits row 1 in place of row 0."""
+
+    def draw(self, k=None):
+        batches = super().draw(k)
+        rows = getattr(batches, "indices", batches)
+        rows[rows == 0] = 1
+        return batches
+
+
+@pytest.mark.parametrize(
+    ("kind", "when_enumerated", "when_simulated"),
+    [
+        (Replacing, "draws-follow-the-law", "without-replacement-lemma"),
+        (NeverReplacing, "draws-follow-the-law", "with-replacement-variance"),
+        (Skewed, "draws-follow-the-law", "unbiased"),
+        (Stuck, "draws-follow-the-law", "unbiased"),
+        (Stuttering, "draws-follow-the-law", "with-replacement-variance"),
+        (Uncorrected, "unbiased", "unbiased"),
+        (SelfNormalised, "poisson-variance", "poisson-variance"),
+        (Forgetful, "epoch-sum-zero", "epoch-sum-zero"),
+    ],
+)
+def test_a_wrong_sampler_fails(kind, when_enumerated, when_simulated):
+    assert when_enumerated in failures(fn.verify(rising(6), kind(6, 3, rng=0)))
+    assert when_simulated in failures(fn.verify(rising(2000), kind(2000, 500, rng=0), batches=4000))
+
+
+@pytest.mark.parametrize("kind", [Replacing, Skewed, Stuck, Stuttering, Uncorrected, SelfNormalised, Forgetful])
+def test_a_wrong_sampler_fails_on_many_rows(kind):
+    # Repeats are so rare here that they change the noise by 0.06%: only the batches themselves can show them.
+    assert failures(fn.verify(rising(100_000), kind(100_000, 64, rng=0)))
+
+
+@pytest.mark.parametrize("kind", [Stuck, Skewed, Uncorrected])
+def test_a_wrong_sampler_fails_on_huge_batches(kind):
+    assert failures(fn.verify(rising(600_000), kind(600_000, 300_000, rng=0), batches=60))
+
+
+@pytest.mark.parametrize(
+    ("method", "formula"),
+    [
+        ("enumeration", lambda n, b: (n - b) / (b * (n - 1)) * (1 + 1e-8)),
+        ("enumeration", lambda n, b: (n - b) / (b * n)),
+        ("simulation", lambda n, b: 1 / b),
+        ("simulation", lambda n, b: (n - b) / (b * (n - 1)) * 0.92),
+    ],
+)
+def test_a_wrong_formula_fails(method, formula, monkeypatch):
+    n, size = SIZES[method]
+    monkeypatch.setattr(without_replacement, "subset_factor", formula)
+    assert failures(fn.verify(rising(n), fn.WithoutReplacement(n, size, rng=0))) == {"without-replacement-variance"}
+
+
+def test_an_undrawable_row_is_named_as_bias():
+    q = rising(5)
+    report = fn.verify(q, fn.Importance([0, 1, 1, 2, 3], 2, rng=0))
+    assert report.passed
+    assert report["bias-of-undrawable-rows"].observed == pytest.approx(np.linalg.norm(q[0]) / 5)
+
+
+@pytest.mark.parametrize("cause", ["one huge gradient", "one tiny weight", "few batches"])
+def test_it_is_inconclusive_when_the_batches_cannot_tell(cause, monkeypatch):
+    monkeypatch.setattr(verification, "MOST_BATCHES", 20_000)
+    q, weights = rising(100_000), np.ones(100_000)
+    q[17] *= 1e6 if cause == "one huge gradient" else 1
+    weights[17] = 1e-12 if cause == "one tiny weight" else 1
+    report = fn.verify(q, fn.Importance(weights, 2, rng=0), batches=10 if cause == "few batches" else None)
+    assert report.passed and report["importance-variance"].status == "inconclusive"
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_correct_code_never_fails(scheme):
+    for seed in range(60):
+        rng = np.random.default_rng(seed)
+        n = int(rng.choice([5, 60, 3000], p=[0.1, 0.45, 0.45]))
+        tails = [rng.normal(size=(n, 2)), rng.standard_cauchy((n, 2)), rng.lognormal(0, 4, (n, 2))]
+        q = [*tails, rng.random((n, 2)) < 2 / n, 1e8 + tails[0]][seed % 5]
+        sampler = SCHEMES[scheme](n, int(rng.integers(3, min(n, 40))), seed)
+        sampler.seek(int(rng.integers(100)))
+        report = fn.verify(q, sampler, batches=int(rng.choice([2, 30, 2000])))
+        assert report.passed, (seed, report)
