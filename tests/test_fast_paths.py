@@ -127,7 +127,9 @@ def test_additive_noise_of_zero_is_gradient_descent_and_can_diverge():
 
 
 @pytest.mark.parametrize("layout", ["c", "fortran", "csr"])
-@pytest.mark.parametrize(("offset", "scale"), [(0, 1), (2, 1), (1e4, 1), (1e8, 1), (1e8, 1e146), (0, 1e150), (0, 1e-140)])
+@pytest.mark.parametrize(
+    ("offset", "scale"), [(0, 1), (2, 1), (1e4, 1), (1e8, 1), (1e8, 1e146), (0, 1e150), (0, 1e-140)]
+)
 @pytest.mark.parametrize("loss", ["softmax", "hinge"])
 def test_many_classes_or_points_keep_their_digits(loss, offset, scale, layout):
     # With one label and tiny margins, all rows have the same residuals, so an offset in X is one in the gradients.
@@ -165,3 +167,19 @@ def test_rows_whose_own_squares_overflow_or_underflow(layout):
         variance = (2 * y[:, None] * X).var(0).sum() * (size * residual) ** 2
         for found in (fn.moments(risk.gradients(np.zeros(5))), *fn.moments_along(risk, np.zeros((3, 5)))):
             assert found.variance == pytest.approx(variance, rel=1e-12, abs=0)
+
+
+def test_sparse_rows_that_are_fuller_than_the_rest_keep_their_digits():
+    q = np.zeros((2000, 400))
+    q[:20, :200] = 1e8 + np.random.default_rng(0).normal(size=(20, 200))
+    q[np.arange(20, 2000), np.arange(20, 2000) % 400] = 1
+    sampler = fn.Stratified(np.arange(2000) < 20, 100, allocation=[95, 5])
+    strata = [(q[20:], 95), (q[:20], 5)]
+    expected = sum((len(z) / 2000) ** 2 * (1 / b - 1 / len(z)) * z.var(0, ddof=1).sum() for z, b in strata)
+    assert_close(fn.noise(LAYOUTS["csr"](q), sampler).second_moment, expected)
+
+
+def test_a_warm_start_is_not_mistaken_for_divergence():
+    risk = fn.LinearRisk([[1, 0], [-1, 0], [2, 1], [-2, 1]], [1, 0, 1, 0], "hinge", l2=1e-8)
+    found = fn.sgd(risk, [1 + 1e-9, 0], fn.WithReplacement(4, 1, rng=0), 0.1, steps=100)
+    assert found.w[0, 0] > 1.05 and not found.diverged.any()

@@ -349,7 +349,9 @@ def test_a_cpu_quota_limits_the_threads(container, membership, files, threads):
         assert thread_count() == threads
 
 
-@pytest.mark.parametrize(("membership", "file"), [("0::/", "memory.max"), ("5:memory:/", "memory/memory.limit_in_bytes")])
+@pytest.mark.parametrize(
+    ("membership", "file"), [("0::/", "memory.max"), ("5:memory:/", "memory/memory.limit_in_bytes")]
+)
 def test_a_memory_quota_limits_the_results(container, membership, file):
     container(membership, {file: 2**27})
     with pytest.raises(fn.TooLargeError, match=r"more than the 0\.125 GiB"):

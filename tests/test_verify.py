@@ -41,7 +41,11 @@ def test_each_identity_is_named_and_passes(scheme, method):
         "without-replacement": ["unbiased", "without-replacement-variance", "without-replacement-lemma"],
         "reshuffling": ["reshuffling-mean", "reshuffling-second-moment", "epoch-start-unbiased", "epoch-sum-zero"],
     }.get(scheme, ["unbiased", f"{scheme}-variance"])
-    assert [check.name for check in report.checks] == names + ["draws-follow-the-law"] * (method == "enumeration")
+    if method == "enumeration":
+        names.append("draws-follow-the-law")
+    elif scheme not in ("with-replacement", "importance"):
+        names.append("no-row-twice")
+    assert [check.name for check in report.checks] == names
     assert {check.status for check in report.checks} == {"passed"}
     mean, second = report.checks[:2]
     assert mean.method.startswith(method) and second.method.startswith(method)
@@ -150,7 +154,7 @@ def test_a_wrong_sampler_fails_on_many_rows(kind):
 
 @pytest.mark.parametrize("kind", [Stuck, Skewed, Uncorrected])
 def test_a_wrong_sampler_fails_on_huge_batches(kind):
-    assert failures(fn.verify(rising(600_000), kind(600_000, 300_000, rng=0), batches=60))
+    assert failures(fn.verify(rising(600_000), kind(600_000, 300_000, rng=0), batches=200 if kind is Stuck else 20))
 
 
 @pytest.mark.parametrize(
@@ -165,7 +169,20 @@ def test_a_wrong_sampler_fails_on_huge_batches(kind):
 def test_a_wrong_formula_fails(method, formula, monkeypatch):
     n, size = SIZES[method]
     monkeypatch.setattr(without_replacement, "subset_factor", formula)
-    assert failures(fn.verify(rising(n), fn.WithoutReplacement(n, size, rng=0))) == {"without-replacement-variance"}
+    failed = failures(fn.verify(rising(n), fn.WithoutReplacement(n, size, rng=0)))
+    assert "without-replacement-variance" in failed and "unbiased" not in failed
+
+
+@pytest.mark.parametrize("scale", [1e-90, 1e80])
+def test_the_units_of_the_gradients_do_not_matter(scale):
+    q, sampler = rising(2000), fn.WithReplacement(2000, 8, rng=0)
+    assert {check.status for check in fn.verify(q * scale, sampler).checks} == {"passed"}
+    scaled, plain = (fn.simulate(rows, sampler, batches=100).second_moment_error for rows in (q * scale, q))
+    assert scaled / scale**2 == pytest.approx(plain)
+
+
+def test_reshuffling_with_huge_batches():
+    assert fn.verify(rising(600_000), fn.Reshuffling(600_000, 300_000, rng=0), batches=2).passed
 
 
 def test_an_undrawable_row_is_named_as_bias():

@@ -37,12 +37,12 @@ cdef double TOLERATED_DRIFT = 8
 cdef double EPSILON = 2.0 ** -52
 
 
-def heavy_columns(Model model not None, shift, offset):
+def heavy_columns(Model model not None, double entries, shift, offset):
     """The columns of a sparse model that are treated as dense: those where the centre is largest.
 
-    A column loses digits only if most rows store it, and there are at most twice a row's entries of those.
+    A column loses digits only if most rows store it, and there are at most twice a row's `entries` of those.
     """
-    cdef int64_t width = model.rows.width, count = int(2 * model.rows.entries_per_row) + 2
+    cdef int64_t width = model.rows.width, count = int(2 * entries) + 2
     chosen = []
     for centre in (shift, offset):
         sizes = np.abs(centre.reshape(model.classes, -1)[:, :width]).max(axis=0)
@@ -57,7 +57,7 @@ cdef class Deviations(Pass):
     `scale`, `share` and `weight` have an entry for each chosen row, or are one number for all.
     """
 
-    cdef cnp.ndarray points, anchor, centres, shifts, offset
+    cdef cnp.ndarray points, anchor, centres, shifts, offset, row_weights
     cdef list kept
     cdef int64_t point_count, tally_at, stride
     cdef const double* w
@@ -78,6 +78,7 @@ cdef class Deviations(Pass):
         self.take_factors(0, scale)
         self.take_factors(1, share)
         self.take_factors(2, weight)
+        self.row_weights = self.kept[len(self.kept) - 1] if self.arrays[2] else None
         self.general = self.arrays[1] or self.arrays[2] or self.constants[1] != 0 or self.constants[2] != 1
         # Zeros that are never written cost no memory, which matters for wide sparse data.
         cdef cnp.npy_intp[2] shape = [self.point_count + 1, model.size]
@@ -106,6 +107,19 @@ cdef class Deviations(Pass):
     cdef inline double* shift_of(self, int64_t point) noexcept:
         return doubles(self.shifts) + point * self.model.size
 
+    cdef double typical_entries(self) except -1:
+        """The entries of a sparse row. Those that are chosen, or weigh most, may be fuller than the rest."""
+        cdef double typical = self.model.rows.entries_per_row
+        if not self.count or not (self.indices or self.arrays[2] or self.count < self.model.rows.n):
+            return typical
+        starts = (<object>self.model.rows).arrays[2]
+        rows = self.index_array[:self.count] if self.indices else slice(self.first, self.first + self.count)
+        lengths = starts[1:][rows] - starts[rows]
+        if not self.arrays[2]:
+            return max(typical, <double>lengths.mean())
+        weights = np.abs(self.row_weights[:self.count])
+        return max(typical, <double>np.average(lengths, weights=weights / weights.max())) if weights.any() else typical
+
     cdef int split_columns(self, int64_t point) except -1:
         """Prepare a sparse model's centres, once the point's shift is set."""
         cdef Model model = self.model
@@ -114,7 +128,7 @@ cdef class Deviations(Pass):
         cdef int i
         shift = self.shifts[point]
         offset = self.shifts[self.point_count] if self.offset is None else self.offset
-        heavy = heavy_columns(model, shift, offset)
+        heavy = heavy_columns(model, self.typical_entries(), shift, offset)
         slots = np.full(model.rows.width, -1, np.int32)
         slots[heavy] = np.arange(len(heavy))
         self.kept += [heavy, slots]

@@ -18,5 +18,6 @@ class DenseRows(Rows):
 
 @final
 class SparseRows(Rows):
+    arrays: tuple[Array, Array, Array]
     has_duplicates: bool
     def __init__(self, data: Array, indices: Array, indptr: Array, width: int, name: str) -> None: ...

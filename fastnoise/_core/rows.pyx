@@ -134,7 +134,7 @@ cdef class DenseRows(Rows):
 cdef class SparseRows(Rows):
     """A CSR matrix whose arrays are contiguous and native, with one index type. Building it checks them."""
 
-    cdef tuple arrays
+    cdef readonly tuple arrays
     cdef const char* values
     cdef const char* columns
     cdef const char* starts

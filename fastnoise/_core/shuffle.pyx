@@ -40,6 +40,7 @@ cdef enum:
     STACK_ROWS = 1024
     IN_CACHE_ROWS = 1 << 17
     STRIPE_ROWS = 1 << 22
+    PAGE_ROWS = 512
 
 
 cdef void fisher_yates(Stream* stream, int64_t* items, int64_t n, int64_t count) noexcept nogil:
@@ -119,6 +120,14 @@ cdef void count_stripe(void* job, int64_t stripe, int _worker) noexcept nogil:
     walk_stripe(<Scatter*>job, stripe, False)
 
 
+cdef void touch_pages(void* scatter, int64_t stripe, int _worker) noexcept nogil:
+    """The first rows to be placed would fault in the whole result at once, with no look at Ctrl-C."""
+    cdef Scatter* job = <Scatter*>scatter
+    cdef int64_t row
+    for row from stripe * STRIPE_ROWS <= row < min((stripe + 1) * STRIPE_ROWS, job.count) by PAGE_ROWS:
+        job.out[row] = 0
+
+
 cdef void place_stripe(void* job, int64_t stripe, int _worker) noexcept nogil:
     walk_stripe(<Scatter*>job, stripe, True)
 
@@ -173,6 +182,8 @@ cdef void scatter_shuffle(uint64_t key, int64_t n, int64_t count, int64_t* out, 
                 size = job.cursors[stripe * job.buckets + bucket]
                 (<int64_t**>job.cursors)[stripe * job.buckets + bucket] = target
                 target += size
+        if count > 4 * STRIPE_ROWS:
+            for_each(team, ceil_div(count, STRIPE_ROWS), touch_pages, &job)
         for_each(team, stripes, place_stripe, &job)
         for_each(team, job.last_bucket + 1, shuffle_bucket, &job)
     release(job.overflow)

@@ -310,7 +310,7 @@ cdef class Descent:
                 if adding:
                     self.add_rows(worker, run, 0, count, chunk.factors + position, size)
                 position += count
-                if (position - start) % 4096 < count and stopped(&self.team):
+                if (position - start) % 256 < count and stopped(&self.team):
                     return
             if not adding:
                 self.shrink(run, size * sum_of(chunk.factors, start, stop))

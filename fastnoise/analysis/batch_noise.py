@@ -71,7 +71,9 @@ class BatchNoise:
     def drawn(self, count: int) -> Iterator[Cloud]:
         """The noise of `count` batches with the law of the sampler's next one."""
         repeats = checked_repeats(self.sampler, count)
-        if self.sampler.batch_size > BLOCK_ROWS:
+        # Pieces come straight from the scheme, which would hide what a subclass does to the batches.
+        kind = type(self.sampler)
+        if self.sampler.batch_size > BLOCK_ROWS and (kind.draw, kind.correction) == (Sampler.draw, Sampler.correction):
             yield from (self._of_huge(repeats) for _ in range(count))
             return
         for done in range(0, count, self.batches_per_block):
@@ -81,16 +83,15 @@ class BatchNoise:
         """One batch, in pieces. Only a scheme that must know the whole batch holds all its row numbers."""
         vector: Floats = -self.data_mean
         excess = -1.0
-        for rows, factors in _pieces(repeats):
+        for rows, factors in _pieces(repeats, self.sampler._largest_corrections()):
             vector = vector + Cloud(self.g, rows, scale=factors).sums()[0]
             excess += factors.sum()
         return Cloud(as_gradients((vector if self.penalty is None else vector + excess * self.penalty)[None]))
 
 
-def _pieces(sampler: Sampler) -> Iterator[tuple[Indices, Floats]]:
+def _pieces(sampler: Sampler, factors: float | Floats) -> Iterator[tuple[Indices, Floats]]:
     """The next batch and its corrections, a piece at a time."""
     scheme, size = sampler._scheme, 4 * BLOCK_ROWS
-    factors = sampler._largest_corrections()
     if isinstance(scheme, Sequence):
         start, stop = sampler.position * scheme.capacity, (sampler.position + 1) * scheme.capacity
         sampler.seek(sampler.position + 1)

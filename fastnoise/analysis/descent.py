@@ -158,6 +158,8 @@ class _Journey:
 def _diverged(risk: Any, w0: Floats, w: Floats, travel: float) -> Array:
     moves = w - w0.ravel()
     distances = np.sqrt(np.einsum("ij,ij->i", moves, moves))
+    # Gradients at a good start can be nearly zero, so a move no longer than w0 itself shows nothing.
+    distances -= math.sqrt(squared_norm(w0))
     g = risk.gradients(w0)
     # One row settles the usual case. The full pass also names a bad row of X, which is no divergence.
     if (distances <= RUNAWAY * travel * math.sqrt(squared_norm(g.toarray([0])))).all():
@@ -183,7 +185,7 @@ def sgd(
     Run 0 follows the sampler's own next batches. `step` is a number, `Decaying`, `EpochDoubling`, or any
     function from an array of step numbers to their sizes. The start and the end are recorded, and so is every
     `record_every`-th step; `record_path` keeps the iterates there, by default at every step. A run has diverged
-    if it overflowed, or went 10,000 times further than gradients as large as those at `w0` could carry it.
+    if it overflowed, or went ‖w0‖ plus 10,000 times further than gradients as large as those at `w0` could carry it.
 
     A step on sparse rows costs their stored entries, unless the risk has an `l1` penalty.
     """

@@ -57,6 +57,13 @@ class _Average:
         return mean, np.sqrt(np.maximum(self.squares / count - mean * mean, 0) / (count - 1))
 
 
+def _rescaled(estimate: tuple[Any, Any], unit: float) -> tuple[float, float]:
+    if not is_finite(unit):
+        raise ValueError("the measured noise overflows float64; rescale the gradients")
+    value, error = map(float, estimate)
+    return value * unit, error * unit if is_finite(error) else error
+
+
 def _block_sums(cloud: Cloud) -> tuple[Floats, Floats, Floats]:
     """The sums of a block's noise vectors and of their squared entries, and each vector's squared norm."""
     stored = cloud.g._source.X
@@ -75,10 +82,13 @@ def run_batches(
     g: Gradients, known: Moments, sampler: Sampler, batches: int, covariance: bool = False, fourth: bool = False
 ) -> Simulation:
     vectors, second, fourths, products = _Average(), _Average(), _Average(), _Average()
-    centre = None
+    centre, unit = None, 0.0
     for cloud in BatchNoise(g, known, sampler).drawn(batches):
         total, entry_squares, squares = _block_sums(cloud)
         vectors.add(total, entry_squares)
+        # The errors take up to eighth powers, which would leave the range of float64.
+        unit = unit or float(squares.max())
+        squares = squares / (unit or 1)
         powers = squares * squares
         second.add(squares.sum(), powers.sum())
         if fourth:
@@ -96,9 +106,9 @@ def run_batches(
         matrix, error = products.result(batches)
         fields |= {"covariance": matrix - np.outer(mean - centre, mean - centre), "covariance_error": error}
     if fourth:
-        fields["fourth_moment"], fields["fourth_moment_error"] = map(float, fourths.result(batches))
-    value, error = second.result(batches)
-    return Simulation(batches, mean, mean_error, float(value), float(error), **fields)
+        fields["fourth_moment"], fields["fourth_moment_error"] = _rescaled(fourths.result(batches), unit * unit)
+    value, error = _rescaled(second.result(batches), unit)
+    return Simulation(batches, mean, mean_error, value, error, **fields)
 
 
 def simulate(

@@ -16,7 +16,7 @@ from ..gradients.cloud import Cloud, part
 from ..gradients.lazy import BLOCK_NUMBERS, Gradients
 from ..gradients.statistics import Moments, centred_cloud, moments
 from ..sampling.sampler import Sampler, as_batches
-from .batch_noise import BatchNoise, checked_repeats
+from .batch_noise import BLOCK_ROWS, BatchNoise, checked_repeats
 from .exact import checked_gradients
 from .report import Check, Report, judged
 from .simulation import run_batches
@@ -91,7 +91,9 @@ class Experiment:
         return max(float(np.max(np.sqrt(piece.squares()) * part(corrections, place))) for place, piece in pieces) ** 2
 
     def _exact_spread(self) -> float | None:
-        """The standard deviation of the squared noise, if its exact value is cheap."""
+        """The standard deviation of the squared noise, if its exact value is cheap and within float64's range."""
+        if not 1e-140 < (self.exact.second_moment or 1) < 1e140:
+            return None
         rows, size = self.g._model.rows, self.g.shape[1]
         width = 20 * rows.entries_per_row * self.g._model.classes if Cloud(self.g).is_mostly_zero() else size
         if not hasattr(self.g, "_moments") and rows.n * width * min(rows.n, width) > FOURTH_MOMENT_WORK:
@@ -154,6 +156,14 @@ class Experiment:
         observed = statistic if (known[places] == seen).all() else math.inf
         return judged("draws-follow-the-law", freedom, observed, f"chi-square of {draws} draws", tolerance, scale=0)
 
+    def repeats_check(self) -> Check:
+        """Among many rows, a few repeats change the noise too little to measure, so they are counted."""
+        sampler = self.sampler
+        draws = int(max(min(BLOCK_ROWS / max(sampler.batch_size, 1), 2**62 // sampler.n), 1))
+        drawn = as_batches(sampler._repeats().draw(draws))
+        apart = np.sort(drawn.indices + np.repeat(np.arange(draws) * sampler.n, np.diff(drawn.offsets)))
+        return judged("no-row-twice", 0, np.count_nonzero(apart[1:] == apart[:-1]), f"{draws} real batches", 0)
+
 
 def _fingerprints(batches: Batches) -> Array:
     """A hash of each batch that ignores its order."""
@@ -208,6 +218,8 @@ def checks_of(experiment: Experiment) -> Report:
     checks += [IDENTITIES[name](name, experiment) for name in sampler._identities]
     if experiment.outcomes is not None:
         checks.append(experiment.law_check(len(experiment.outcomes)))
+    elif not sampler._replaces:
+        checks.append(experiment.repeats_check())
     return Report(tuple(checks))
 
 

@@ -108,7 +108,9 @@ class Cloud(NamedTuple):
                 continue
             stretch = (typical / squared_norm(direction)) ** 0.5
             moved = piece._moved(stretch * direction).squares()
-            projections = (moved - squares - typical) / (2 * stretch)
+            # If u is itself only rounding, the difference is too, and can break Cauchy and Schwarz's bound.
+            most = np.sqrt(squares * squared_norm(direction))
+            projections = np.clip((moved - squares - typical) / (2 * stretch), -most, most)
             second += weighted_total(projections**2, piece.weight)
             third += weighted_total(projections * squares, part(third_weight, place))
         return second, third

@@ -31,6 +31,7 @@ class Importance(Sampler):
 
     _name = "importance"
     _balanced = False
+    _replaces = True
 
     def __init__(self, weights: ArrayLike, batch_size: int, *, rng: Seed = None) -> None:
         batch_size = as_integer(batch_size, "batch_size", 1)

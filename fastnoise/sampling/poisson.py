@@ -66,7 +66,8 @@ def _thinned_scheme(pi: Floats, size: float) -> Bernoulli:
 class Poisson(Sampler):
     """Keeps each of `n` rows with probability `batch_size / n`, in O(batch_size) time.
 
-    Batches come in random order and vary in size. Empty ones are kept, and their estimate is 0.
+    Batches vary in size. Empty ones are kept, and their estimate is 0. Rows come in random order, except that
+    `from_probabilities` lists rarer rows first.
     """
 
     _name = "poisson"

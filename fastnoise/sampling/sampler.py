@@ -35,6 +35,8 @@ class Sampler(Cursor):
     _name: ClassVar[str]
     # Whether every batch's corrections add up to 1, so that the penalty cancels from the noise.
     _balanced: ClassVar[bool] = True
+    # Whether a batch can hold a row twice.
+    _replaces: ClassVar[bool] = False
     # The scheme's further identities that `verify` checks.
     _identities: ClassVar[tuple[str, ...]] = ()
 

@@ -44,6 +44,7 @@ class WithReplacement(Sampler):
     """Batches of `batch_size` independent, uniform rows out of `n`."""
 
     _name = "with-replacement"
+    _replaces = True
 
     def __init__(self, n: int, batch_size: int, *, rng: Seed = None) -> None:
         batch_size = as_integer(batch_size, "batch_size", 1)
