@@ -183,3 +183,16 @@ def test_a_warm_start_is_not_mistaken_for_divergence():
     risk = fn.LinearRisk([[1, 0], [-1, 0], [2, 1], [-2, 1]], [1, 0, 1, 0], "hinge", l2=1e-8)
     found = fn.sgd(risk, [1 + 1e-9, 0], fn.WithReplacement(4, 1, rng=0), 0.1, steps=100)
     assert found.w[0, 0] > 1.05 and not found.diverged.any()
+
+
+@pytest.mark.parametrize("noisy", [False, True])
+@pytest.mark.parametrize(("share", "diverged"), [(0.999, False), (1.001, True)])
+def test_a_slow_blow_up_is_divergence(share, diverged, noisy):
+    X, y, _ = problem("quadratic", N, 3)
+    risk, sampler = fn.LinearRisk(X, y, "quadratic"), fn.WithoutReplacement(N, N, rng=0)
+    if noisy:
+        risk, sampler = fn.AdditiveNoise(risk, 0.01), fn.Streaming(1, rng=0)
+    stable = 1 / np.linalg.eigvalsh(X.T @ X / N)[-1]
+    found = fn.sgd(risk, np.zeros(3), sampler, share * stable, steps=7000, runs=2)
+    assert found.diverged.tolist() == [diverged] * 2
+    assert (found.excess_risk[-1] > 1e6) == diverged

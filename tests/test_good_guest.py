@@ -379,7 +379,8 @@ def test_importing_changes_no_global_state_and_loads_only_numpy():
 
         before, loaded = state(), set(sys.modules)
         import fastnoise
-        packages = {name.partition(".")[0] for name in set(sys.modules) - loaded if hasattr(sys.modules[name], "__file__")}
+        added = [name for name in set(sys.modules) - loaded if hasattr(sys.modules[name], "__file__")]
+        packages = {name.partition(".")[0] for name in added}
         print([name for name, value in state().items() if value != before[name]])
         print(sorted(packages - sys.stdlib_module_names - {"numpy"}))
     """

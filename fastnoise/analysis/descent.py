@@ -19,6 +19,7 @@ from .._core.resources import require_memory
 from .._core.results import Result
 from .._core.small_sums import squared_norm
 from .._core.steps import Descent, descend_with_noise
+from ..gradients.cloud import Cloud
 from ..gradients.statistics import moments
 from ..sampling.sampler import RUN_STREAM, Sampler
 from .exact import require_sampler
@@ -30,6 +31,8 @@ MOST_BLOCK_STEPS = 1 << 17
 BLOCK_NANOSECONDS = 2e8
 # A run has diverged if its steps averaged this many times the length that the first gradients suggest.
 RUNAWAY = 1e4
+# So has one whose gradients and weights both grew this many times, however slowly.
+GRADIENT_GROWTH, WEIGHT_GROWTH = 1e3, 1e2
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -154,8 +157,37 @@ class _Journey:
             yield descent.w[:, None].copy()
 
 
+def _mean_square(risk: Any, w: Floats, rows: Indices | None = None) -> float:
+    """The mean of ‖gradient‖² over some or all rows; infinite if it overflows."""
+    try:
+        g = risk.gradients(w)
+        if rows is not None:
+            return Cloud(g, rows, 1 / len(rows), share=1.0, offset=g._penalty).sums()[1]
+        known = moments(g)
+    except ValueError:
+        return math.inf
+    return known.variance + squared_norm(known.mean)
+
+
 @np.errstate(over="ignore", invalid="ignore")
-def _diverged(risk: Any, w0: Floats, w: Floats, travel: float) -> Array:
+def _blew_up(risk: Any, w0: Floats, w: Floats, settled: Array, rows_drawn: float) -> Array:
+    """Which of the runs that seem `settled` ended among far larger gradients than they began with."""
+    lengths = np.where(settled, np.einsum("ij,ij->i", w, w), 0)
+    grown: Array = lengths > WEIGHT_GROWTH**2 * squared_norm(w0)
+    if not grown.any():
+        return grown
+    # A share of the rows, at the longest w, settles the usual case for little beside the steps themselves.
+    count = int(min(max(rows_drawn / 128, 32), 1 << 14, risk.n))
+    rows = np.arange(count) * (risk.n // count)
+    if _mean_square(risk, w[lengths.argmax()], rows) <= GRADIENT_GROWTH * _mean_square(risk, w0, rows):
+        return np.zeros(len(w), bool)
+    limit = GRADIENT_GROWTH**2 * _mean_square(risk, w0)
+    grown[grown] = [_mean_square(risk, end) > limit for end in w[grown]]
+    return grown
+
+
+@np.errstate(over="ignore", invalid="ignore")
+def _ran_away(risk: Any, w0: Floats, w: Floats, travel: float) -> Array:
     moves = w - w0.ravel()
     distances = np.sqrt(np.einsum("ij,ij->i", moves, moves))
     # Gradients at a good start can be nearly zero, so a move no longer than w0 itself shows nothing.
@@ -185,7 +217,8 @@ def sgd(
     Run 0 follows the sampler's own next batches. `step` is a number, `Decaying`, `EpochDoubling`, or any
     function from an array of step numbers to their sizes. The start and the end are recorded, and so is every
     `record_every`-th step; `record_path` keeps the iterates there, by default at every step. A run has diverged
-    if it overflowed, or went ‖w0‖ plus 10,000 times further than gradients as large as those at `w0` could carry it.
+    if it overflowed; if it went ‖w0‖ plus 10,000 times further than gradients as large as those at `w0` could carry
+    it; or if its gradients grew 1000 times and its weights 100 times.
 
     A step on sparse rows costs their stored entries, unless the risk has an `l1` penalty.
     """
@@ -213,7 +246,8 @@ def sgd(
         averages = _without_nan(np.array(journey.averages).reshape(-1, runs, *start.shape).swapaxes(0, 1).copy())
     path = iterates.reshape(runs, -1, *start.shape) if record_path and iterates is not None else None
     recorded = np.append(np.arange(0, steps, every), steps)
-    diverged = _diverged(risk, start, w, journey.travel)
+    diverged = _ran_away(risk, start, w, journey.travel)
+    diverged |= _blew_up(risk, start, w, ~diverged, steps * sampler.batch_size)
     result = Runs(w.reshape(runs, *start.shape), diverged, recorded, path, averages, risk, iterates)
     if curves is not None:
         vars(result)["_curves"] = curves

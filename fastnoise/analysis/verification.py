@@ -162,7 +162,8 @@ class Experiment:
         draws = int(max(min(BLOCK_ROWS / max(sampler.batch_size, 1), 2**62 // sampler.n), 1))
         drawn = as_batches(sampler._repeats().draw(draws))
         apart = np.sort(drawn.indices + np.repeat(np.arange(draws) * sampler.n, np.diff(drawn.offsets)))
-        return judged("no-row-twice", 0, np.count_nonzero(apart[1:] == apart[:-1]), f"{draws} real batches", 0)
+        repeats = int(np.count_nonzero(apart[1:] == apart[:-1]))
+        return judged("no-row-twice", 0, repeats, f"{draws} real batches", 0)
 
 
 def _fingerprints(batches: Batches) -> Array:
