@@ -8,8 +8,9 @@ import pytest
 
 import fastnoise as fn
 
+from .processes import measures_memory
+
 SCRIPT = Path(__file__).parents[1] / "docs" / "examples" / "huge_n.py"
-on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 
 def run(part):
@@ -18,7 +19,7 @@ def run(part):
     return [dict(field.split("=") for field in line.split()) for line in done.stdout.splitlines()]
 
 
-@on_linux
+@measures_memory
 def test_more_than_2_to_the_32_generated_rows_take_no_more_memory():
     small, huge = run("generated")
     assert int(huge["n"]) == 2**32 + 10**6
@@ -28,7 +29,7 @@ def test_more_than_2_to_the_32_generated_rows_take_no_more_memory():
     assert abs(float(small["variance"]) - 9) > 2.5e-3
 
 
-@on_linux
+@measures_memory
 def test_a_memmap_is_swept_under_a_cap_that_forbids_a_copy():
     (found,) = run("memmap")
     assert found["copy"] == "refused" and float(found["variance"]) == 128
