@@ -17,9 +17,7 @@ from fastnoise.sampling.sampler import as_batches
 from .reference import LOSSES, explicit_gradients, independent_batches, noise_of, poisson_batches, subset_batches
 
 # An l1 at the bottom of float64's range draws warnings from the solvers. Their results are still checked.
-pytestmark = pytest.mark.filterwarnings(
-    "ignore::RuntimeWarning:.*(minimization|proximal|bvls)"
-)
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:.*(minimization|proximal|bvls)")
 
 
 def fuzz(examples):
@@ -219,6 +217,13 @@ def changed(method):
     return call
 
 
+def estimated(small, big, **arguments):
+    estimator = fn.NoiseScaleEstimator(**arguments)
+    estimator.update(3.0, 1.0)
+    estimator.update(small, big)
+    return estimator.estimate()
+
+
 def descended(**arguments):
     runs = fn.sgd(**arguments)
     return runs, runs.msd, runs.excess_risk
@@ -276,6 +281,11 @@ CALLS = {
     "neyman_allocation": (fn.neyman_allocation, {"g": X, "labels": Y, "batch_size": 3}),
     "control_variate": (fn.control_variate, {"g": X, "anchor": X[::-1]}),
     "estimate_noise_scale": (fn.estimate_noise_scale, {"chunks": np.tile(X, (9, 1)), "population": 99, "level": 0.9}),
+    "NoiseScaleEstimator": (estimated, {"small": 4.0, "big": 1.5, "small_batch": 2, "big_batch": 8}),
+    "interpolation_step": (
+        fn.interpolation_step,
+        {"risk": fn.LinearRisk(X, X @ W, "quadratic"), "sampler": fn.WithReplacement(4, 2), "pl_constant": 1.0},
+    ),
     "bound": (fn.bound, {"risk": RISK, "sampler": pairs()}),
     "verify_bounds": (fn.verify_bounds, {"risk": RISK, "sampler": pairs()}),
     "steady_state": (fn.steady_state, {"risk": RISK, "sampler": pairs(), "step": 0.01}),

@@ -200,19 +200,19 @@ def test_a_call_sees_whole_updates_and_none_is_lost(on_eight_threads):
     n, rounds = 200_000, 25
     halves = np.arange(n) % 2
     sampler, marks = fn.Importance(halves, 5000, rng=0), np.arange(4 * rounds).reshape(4, rounds)
-    marked = fn.Importance(np.ones(n), 5000, rng=0)
+    marked, ends = fn.Importance(np.ones(n), 5000, rng=0), fn.Importance(np.ones(8 * n), 1, rng=0)
 
     def work(thread):
         for turn in range(rounds):
             if thread < 4:
                 marked.update([marks[thread, turn]], 7.0)
                 sampler.update(np.arange(n), halves ^ turn % 2)
+                ends.update([0, 8 * n - 1], 1.0 + turn + rounds * thread)
             else:
                 marked.draw(2)
                 assert np.ptp(sampler.draw(2) % 2) == 0
-                for weights in (sampler.probabilities, sampler.state_dict()["weights"]):
-                    assert np.ptp(np.flatnonzero(weights) % 2) == 0
-                    assert np.count_nonzero(weights) == n // 2
+                for weights in (ends.probabilities, ends.state_dict()["weights"]):
+                    assert weights[0] == weights[-1]
 
     on_eight_threads(work)
     assert np.array_equal(np.flatnonzero(marked.state_dict()["weights"] == 7), marks.ravel())
