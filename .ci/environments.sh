@@ -14,10 +14,11 @@ install_in() {
     "$1/bin/fastnoise" report | tail -n 1
 }
 
-# test_in NAME: the tests that need no other library than NumPy and SciPy.
+# test_in NAME: the core's tests and the compiled interfaces, on the NumPy and SciPy that are there.
 test_in() {
-    "$1/bin/pip" install -q pytest hypothesis mpmath Cython setuptools
+    "$1/bin/pip" freeze | grep -E '^(numpy|scipy)==' >"$1/pinned"
+    "$1/bin/pip" install -q -c "$1/pinned" pytest hypothesis mpmath Cython setuptools scikit-learn numba
     "$1/bin/pytest" -q -p no:cacheprovider \
-        tests/test_{generator,laws,reproducibility,samplers,gradients,accuracy,noise,sgd,verify}.py \
+        tests/test_{generator,laws,reproducibility,samplers,gradients,accuracy,noise,sgd,verify,fuzz}.py \
         tests/test_{minimize,streams,bounds,steady,catalogue,compiled}.py
 }
