@@ -15,7 +15,8 @@ from .losses cimport SLOPE
 from .model cimport Model, Worker
 from .passes cimport Pass
 from .simd cimport MAX_LANES, round_up
-from .tile cimport Centre, Terms
+from .sparse cimport add_interleaved, interleaved_margins
+from .tile cimport Centre, Terms, Vectors
 from .tile_math cimport add_outer_products, add_scaled, divide, scale_and_centre, weighted_squares, weighted_sum
 
 import numpy as np
@@ -62,6 +63,7 @@ cdef class Deviations(Pass):
     cdef int64_t point_count, tally_at, stride
     cdef const double* w
     cdef const double* v
+    cdef const double* interleaved  # the points column by column, for sparse rows about zero
     cdef const double* arrays[3]
     cdef double[3] constants
     cdef bint general, centred, unshifted
@@ -203,10 +205,17 @@ cdef class Deviations(Pass):
         cdef double* residuals = worker.extra + 4 * self.stride
         cdef double* unused = residuals + self.point_count * classes * self.stride
         cdef Terms terms = Terms(ones, zeros, zeros, self.centre)
-        self.model.margins(worker, self.point_count, self.w, residuals)
+        cdef Vectors vectors = Vectors(residuals, stride, self.point_count * classes)
+        if self.interleaved:
+            interleaved_margins(&worker.tile, self.interleaved, self.model.intercept, vectors)
+        else:
+            self.model.margins(worker, self.point_count, self.w, residuals)
         for point in range(self.point_count):
             self.model.apply_loss(worker, SLOPE, 0, count, residuals + point * classes * stride)
-        self.model.add_gradients(worker, 0, count, self.point_count, residuals, total)
+        if self.interleaved:
+            add_interleaved(&worker.tile, vectors, self.model.intercept, total)
+        else:
+            self.model.add_gradients(worker, 0, count, self.point_count, residuals, total)
         for i in range(count):
             norms[i], ones[i] = self.model.intercept, 1
         worker.tile.ahead_step = 0
@@ -228,7 +237,13 @@ cdef class Deviations(Pass):
         self.extra = 4 * self.stride + heavy_count
         if self.unshifted:
             self.extra += self.point_count * self.model.classes * self.stride + span
+        by_column = None
+        if self.unshifted and self.model.rows.sparse:
+            by_column = np.ascontiguousarray(self.points.reshape(-1, span).T)
+        self.interleaved = doubles(by_column)
         cdef cnp.ndarray totals = self.run(self.tally_at + 3 * self.point_count, self.point_count)
+        if self.interleaved:
+            totals[:by_column.size] = totals[:by_column.size].reshape(span, -1).T.ravel()
         # Sparse rows left the light columns' part of the centre out of their sums.
         for k in range(self.point_count * self.model.classes):
             centre, total = self.centre + k, doubles(totals) + k * span

@@ -26,7 +26,8 @@ from .simd cimport (
 cnp.import_array()
 
 cdef enum:
-    TILE_GROUPS = 16
+    TILE_GROUPS = 24
+    INTERLEAVED = 3 + LANES // 8  # vectors of counters, as registers allow
 
 
 cdef inline void fill_blocks(
@@ -47,12 +48,14 @@ cdef inline void fill_blocks(
 
 cdef void fill_words(uint64_t key, uint64_t number, uint64_t group, int64_t groups, uint64_t* out) noexcept nogil:
     cdef int64_t done = 0, blocks = 8 * groups
-    while done + 4 * LANES <= blocks:
-        fill_blocks(key, number, 8 * group, done, 4, out)
-        done += 4 * LANES
-    while done < blocks:
-        fill_blocks(key, number, 8 * group, done, 8 // LANES, out)
-        done += 8
+    while done + INTERLEAVED * LANES <= blocks:
+        fill_blocks(key, number, 8 * group, done, INTERLEAVED, out)
+        done += INTERLEAVED * LANES
+    while done + 2 * LANES <= blocks:
+        fill_blocks(key, number, 8 * group, done, 2, out)
+        done += 2 * LANES
+    if done < blocks:
+        fill_blocks(key, number, 8 * group, done, 1, out)
 
 
 cdef void replace_rejected(
@@ -81,11 +84,12 @@ cdef inline bint scale_halves(const uint32_t* halves, uint64_t n, uint64_t thres
                               int64_t* out) noexcept nogil:
     """Lemire's product for each 32-bit half. Returns whether any must be rejected."""
     cdef uvec product, rejected = splat_word(0)
-    cdef int i
-    for i from 0 <= i < count by LANES:
-        product = multiply_halves(load_halves(halves + i), splat_word(n))
-        store_words(out + i, product >> 32)
-        rejected |= (product & splat_word(0xFFFFFFFFU)) - splat_word(threshold)
+    cdef int group, i
+    for group from 0 <= group < count by GROUP_HALVES:
+        for i from 0 <= i < GROUP_HALVES by LANES:
+            product = multiply_halves(load_halves(halves + group + i), splat_word(n))
+            store_words(out + group + i, product >> 32)
+            rejected |= (product & splat_word(0xFFFFFFFFU)) - splat_word(threshold)
     return any_negative(rejected)
 
 
@@ -116,6 +120,8 @@ cdef void fill_uniform(
     cdef int shift = 5 if narrow else 4
     cdef int64_t group = start >> shift, skip = start - (group << shift), groups, made, taken, i
     cdef int64_t* target
+    cdef int64_t* values
+    cdef const uint64_t* own
     cdef bint rejected
     while count > 0:
         groups = min(<int64_t>TILE_GROUPS, ((skip + count - 1) >> shift) + 1)
@@ -128,9 +134,9 @@ cdef void fill_uniform(
         else:
             rejected = scale_words(words, n, threshold, made, target)
         for i in range(groups if rejected else 0):
-            replace_rejected(
-                key, number, group + i, n, threshold, narrow, words + i * GROUP_WORDS, target + (i << shift)
-            )
+            own, values = words + i * GROUP_WORDS, target + (i << shift)
+            if not narrow or scale_halves(<const uint32_t*>own, n, threshold, GROUP_HALVES, values):
+                replace_rejected(key, number, group + i, n, threshold, narrow, own, values)
         if target != out:
             memcpy(out, staged + skip, taken * sizeof(int64_t))
         out += taken

@@ -12,10 +12,10 @@ from libc.string cimport memset
 from .arguments cimport as_floats, doubles, new_array
 from .losses cimport SLOPE, Loss, Order
 from .parallel cimport BROKEN_MATRIX, Team, allocate
-from .row_major cimport ROW_MAJOR, Vectors, add_to_many, many_margins
+from .row_major cimport ROW_MAJOR, add_to_many, many_margins
 from .rows cimport Request, Rows
 from .simd cimport CACHE_LINE, MAX_LANES, prefetch, round_up
-from .tile cimport Terms, Tile
+from .tile cimport Terms, Tile, Vectors
 from .tile_math cimport weighted_sum
 
 cnp.import_array()

@@ -1,12 +1,6 @@
 from libc.stdint cimport int64_t
 
-from .tile cimport Kernels, Tile
-
-
-# `count` vectors, `step` numbers apart.
-cdef struct Vectors:
-    double* first
-    int64_t step, count
+from .tile cimport Kernels, Tile, Vectors
 
 
 cdef Kernels ROW_MAJOR

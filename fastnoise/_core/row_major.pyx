@@ -22,7 +22,7 @@ from .simd cimport (
     sum_lanes,
     vec,
 )
-from .tile cimport Kernels, Terms, Tile, fetch_upcoming
+from .tile cimport Kernels, Terms, Tile, Vectors, fetch_upcoming
 
 
 cdef enum:

@@ -1,4 +1,7 @@
-from .tile cimport Kernels
+from .tile cimport Kernels, Tile, Vectors
 
 
 cdef Kernels SPARSE
+
+cdef void interleaved_margins(Tile* tile, const double* weights, bint intercept, Vectors out) noexcept nogil
+cdef void add_interleaved(Tile* tile, Vectors scales, bint intercept, double* totals) noexcept nogil

@@ -3,8 +3,20 @@
 from libc.stdint cimport int32_t, int64_t
 from libc.string cimport memset
 
-from .simd cimport LANES, load_doubles, load_some, prefetch, prefetch_once, splat, sum_lanes, vec
-from .tile cimport Centre, Kernels, Terms, Tile
+from .simd cimport (
+    LANES,
+    MAX_LANES,
+    add_to,
+    lane,
+    load_doubles,
+    load_some,
+    prefetch,
+    prefetch_once,
+    splat,
+    sum_lanes,
+    vec,
+)
+from .tile cimport Centre, Kernels, Terms, Tile, Vectors
 
 
 cdef enum:
@@ -122,3 +134,39 @@ cdef void expand(Tile* tile, double* out, int64_t step) noexcept nogil:
 
 
 SPARSE = Kernels(margins, margin, add_rows, add_row, deviate, expand)
+
+
+# Many classes or points, stored column by column, so that an entry of X touches one place and not one for each.
+
+cdef void interleaved_margins(Tile* tile, const double* weights, bint intercept, Vectors out) noexcept nogil:
+    cdef int64_t count = out.count, row, k, at
+    cdef vec total
+    cdef int n, i
+    for row in range(tile.count):
+        for k from 0 <= k < count by LANES:
+            n = min(count - k, LANES)
+            total = splat(0)
+            if intercept:
+                total = load_some(weights + tile.width * count + k, n)
+            for at in range(tile.starts[row], tile.starts[row + 1]):
+                total += tile.values[at] * load_some(weights + tile.columns[at] * count + k, n)
+            for i in range(n):
+                out.first[(k + i) * out.step + row] = lane(total, i)
+
+
+cdef void add_interleaved(Tile* tile, Vectors scales, bint intercept, double* totals) noexcept nogil:
+    cdef const int32_t* columns = tile.columns
+    cdef const double* values = tile.values
+    cdef int64_t count = scales.count, row, k, at
+    cdef double[MAX_LANES] lanes
+    cdef vec scale
+    cdef int i
+    for row in range(tile.count):
+        for k from 0 <= k < count by LANES:
+            for i in range(LANES):
+                lanes[i] = scales.first[(k + i) * scales.step + row] if k + i < count else 0
+            scale = load_doubles(lanes)
+            for at in range(tile.starts[row], tile.starts[row + 1]):
+                add_to(totals + columns[at] * count + k, values[at] * scale)
+            if intercept:
+                add_to(totals + tile.width * count + k, scale)

@@ -15,10 +15,10 @@ from .arguments cimport doubles, new_array
 from .losses cimport SLOPE
 from .model cimport Model, Worker, close
 from .parallel cimport Team, allocate, assemble, for_each, raise_failure, release, stopped
-from .row_major cimport Vectors, add_paired, paired_margins
+from .row_major cimport add_paired, paired_margins
 from .schemes cimport Scheme, Sequence
 from .simd cimport MAX_LANES, ceil_div, round_up
-from .tile cimport Tile
+from .tile cimport Tile, Vectors
 from .tile_math cimport add_scaled, weighted_sum
 
 import numpy as np

@@ -5,6 +5,11 @@ from libc.stdint cimport int32_t, int64_t
 from .simd cimport CACHE_LINE, prefetch_far
 
 
+# `count` vectors, `step` numbers apart.
+cdef struct Vectors:
+    double* first
+    int64_t step, count
+
 # Row i's deviation is scale[i] * x[i] + share[i] * offset - shift.
 cdef struct Centre:
     const double* shift
