@@ -14,10 +14,9 @@ install_in() {
     "$1/bin/fastnoise" report | tail -n 1
 }
 
-# test_in NAME: the core's tests and the compiled interfaces, on the NumPy and SciPy that are there.
+# test_in NAME [REQUIREMENT...]: the tests of the core and of the compiled interfaces.
 test_in() {
-    "$1/bin/pip" freeze | grep -E '^(numpy|scipy)==' >"$1/pinned"
-    "$1/bin/pip" install -q -c "$1/pinned" pytest hypothesis mpmath Cython setuptools scikit-learn numba
+    "$1/bin/pip" install -q pytest hypothesis mpmath Cython setuptools scikit-learn numba "${@:2}"
     "$1/bin/pytest" -q -p no:cacheprovider \
         tests/test_{generator,laws,reproducibility,samplers,gradients,accuracy,noise,sgd,verify,fuzz}.py \
         tests/test_{minimize,streams,bounds,steady,catalogue,compiled}.py

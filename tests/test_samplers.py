@@ -211,7 +211,9 @@ def test_a_batch_larger_than_an_epoch_is_the_epoch():
 def test_choice_has_the_shapes_of_numpy(population, size):
     for options in ({}, {"replace": False}, {"p": np.full(5, 0.2)}, {"replace": False, "p": np.full(5, 0.2)}):
         ours = np.asarray(fn.choice(population, size, rng=0, **options))
-        theirs = np.asarray(np.random.default_rng(0).choice(population, size, **options))
+        # NumPy 1.26 itself fails on a matrix with size=(), so it only draws the rows here.
+        rows = np.random.default_rng(0).choice(5, size, **options)
+        theirs = np.asarray(rows if np.ndim(population) == 0 else np.asarray(population)[rows])
         assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
 
 
