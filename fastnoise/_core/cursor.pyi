@@ -4,6 +4,7 @@ from typing_extensions import disjoint_base
 
 from .aliases import ArrayLike, Floats, Indices
 from .schemes import Scheme
+from .weight_tree import WeightTree
 
 @disjoint_base
 class Cursor:
@@ -19,3 +20,5 @@ class Cursor:
     def seek(self, t: int) -> None: ...
     def correction(self, indices: ArrayLike) -> Floats: ...
     def _assign_weights(self, indices: ArrayLike, weights: ArrayLike) -> None: ...
+
+def copy_of_tree(tree: WeightTree) -> WeightTree: ...

@@ -6,7 +6,7 @@ from .aliases import ArrayLike, Floats, Indices
 from .model import Model
 from .passes import Pass
 
-def heavy_columns(model: Model, shift: Floats, offset: Floats) -> Indices: ...
+def heavy_columns(model: Model, entries: float, shift: Floats, offset: Floats) -> Indices: ...
 
 @disjoint_base
 class Deviations(Pass):
