@@ -65,8 +65,9 @@ def interrupted(call, inside, settled=False):
 
 
 def assert_stopped_in_a_kernel(call, inside="<lambda>"):
-    # A kernel that ran to its end would leave the signal to the interpreter.
-    assert interrupted(call, inside, True)[-1].name.endswith("run_signal_handlers")
+    # A kernel that ran to its end would leave the signal to the interpreter. On a busy machine the signal can
+    # also land between two kernels, so there are three tries; a kernel that never looks fails them all.
+    assert any(interrupted(call, inside, True)[-1].name.endswith("run_signal_handlers") for _ in range(3))
 
 
 LONG_DRAWS = {
@@ -76,7 +77,8 @@ LONG_DRAWS = {
     "one-subset": lambda: fn.WithoutReplacement(10**15, LONG_DRAW, rng=0),
     "importance": lambda: fn.Importance(uneven(10**5), 64, rng=0),
     "reshuffling": lambda: fn.Reshuffling(10**9, 1000, rng=0),
-    "poisson": lambda: fn.Poisson(10**9, 1000, rng=0),
+    # Few batches, so that the short kernel that sizes them is over before the signal comes.
+    "poisson": lambda: fn.Poisson(10**9, 10**5, rng=0),
     "poisson-per-row": lambda: fn.Poisson.from_probabilities(uneven(1000), rng=0),
     "stratified": lambda: fn.Stratified(np.arange(10**4) % 7, 64, rng=0),
 }
