@@ -41,7 +41,7 @@ _LAZY = {
     "simulate": "analysis.simulation",
     "sweep": "analysis.sweeps",
     "Table": "analysis.table",
-    "control_variate": "analysis.variance_reduction",
+    "control_variate": "analysis.control_variates",
     "neyman_allocation": "analysis.variance_reduction",
     "optimal_poisson": "analysis.variance_reduction",
     "optimal_weights": "analysis.variance_reduction",
@@ -64,6 +64,7 @@ _LAZY = {
 }
 
 if TYPE_CHECKING:
+    from .analysis.control_variates import control_variate
     from .analysis.descent import Runs, sgd
     from .analysis.estimators import NoiseScaleEstimate, NoiseScaleEstimator, estimate_noise_scale
     from .analysis.noise_sweeps import noise_sweep
@@ -73,7 +74,7 @@ if TYPE_CHECKING:
     from .analysis.simulation import Simulation, simulate
     from .analysis.sweeps import SweepWarning, sweep
     from .analysis.table import Table
-    from .analysis.variance_reduction import control_variate, neyman_allocation, optimal_poisson, optimal_weights
+    from .analysis.variance_reduction import neyman_allocation, optimal_poisson, optimal_weights
     from .analysis.verification import verify
     from .integrations.compiled import get_include
     from .integrations.sklearn import from_sklearn

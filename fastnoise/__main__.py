@@ -1,8 +1,6 @@
 """`python -m fastnoise` is the `fastnoise` command."""
 
-import sys
-
-from .cli import main
+from .cli import run_process
 
 if __name__ == "__main__":
-    sys.exit(main())
+    run_process()

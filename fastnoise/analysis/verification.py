@@ -12,10 +12,11 @@ from .._core.aliases import Array, ArrayLike, Floats
 from .._core.arguments import as_integer
 from .._core.batches import Batches
 from .._core.small_sums import squared_norm
-from ..gradients.cloud import Cloud, part
+from ..gradients.cloud import Cloud, PerRow, part
 from ..gradients.lazy import BLOCK_NUMBERS, Gradients
 from ..gradients.statistics import Moments, centred_cloud, moments
 from ..sampling.sampler import Sampler, as_batches
+from ..sampling.streaming import STREAM_ROWS
 from .batch_noise import BLOCK_ROWS, BatchNoise, checked_repeats
 from .exact import checked_gradients
 from .report import Check, Report, judged
@@ -33,6 +34,11 @@ EPSILON = 2.0**-52
 
 def norm(vector: Floats) -> float:
     return math.sqrt(squared_norm(vector))
+
+
+def _longest(squares: Floats, factors: PerRow) -> float:
+    """The largest norm among vectors of these squared norms, each times its factor."""
+    return float(np.max(np.sqrt(squares.max() if isinstance(factors, float) else squares) * factors))
 
 
 class Observation(NamedTuple):
@@ -84,11 +90,11 @@ class Experiment:
     def _largest_term(self) -> float:
         """The most that one row can add to a batch's squared noise."""
         g, corrections = self.g, self.sampler._largest_corrections()
-        if hasattr(g, "_moments"):
+        if g.shape[0] == STREAM_ROWS:
             return 0.0
         cloud = centred_cloud(g, None, self.known) if self.sampler._balanced else Cloud(g, share=1.0, offset=g._penalty)
         pieces = cloud.pieces(BLOCK_NUMBERS)
-        return max(float(np.max(np.sqrt(piece.squares()) * part(corrections, place))) for place, piece in pieces) ** 2
+        return max(_longest(piece.squares(), part(corrections, place)) for place, piece in pieces) ** 2
 
     def _exact_spread(self) -> float | None:
         """The standard deviation of the squared noise, if its exact value is cheap and within float64's range."""
@@ -96,7 +102,7 @@ class Experiment:
             return None
         rows, size = self.g._model.rows, self.g.shape[1]
         width = 20 * rows.entries_per_row * self.g._model.classes if Cloud(self.g).is_mostly_zero() else size
-        if not hasattr(self.g, "_moments") and rows.n * width * min(rows.n, width) > FOURTH_MOMENT_WORK:
+        if self.g.shape[0] != STREAM_ROWS and rows.n * width * min(rows.n, width) > FOURTH_MOMENT_WORK:
             return None
         fourth, second = self.sampler._noise(self.g, False, True).fourth_moment or 0.0, self.exact.second_moment
         return math.sqrt(max(fourth - second * second, 0))

@@ -1,13 +1,14 @@
-"""The bound on each scheme's noise at every w, and how near the exact noise comes to it."""
+"""`fastnoise bound`."""
 
 import argparse
 
 from ..analysis.report import Report
 from ..analysis.swept_schemes import SCHEMES
+from ..theory.bounds import bound, verify_bounds
 from .arguments import add_plot, add_schemes, count
 from .output import Output, Row
-from .plots import plot_bound, save
-from .problem import RememberingRisk, add_problem, load_risk
+from .problem import add_problem, load_risk
+from .remembering import RememberingRisk
 from .schemes import Samplers
 
 
@@ -19,8 +20,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from ..theory.bounds import bound, verify_bounds
-
     output = Output()
     risk = load_risk(options, output, RememberingRisk)
     output.line("w*", "the minimiser", w_source="the minimiser")
@@ -41,5 +40,7 @@ def run(options: argparse.Namespace) -> int:
     output.fields |= {"batch_size": options.batch_size, "bounds": bounds, "checks": checks, "passed": report.passed}
     output.show(options.json)
     if options.plot:
+        from .plots import plot_bound, save
+
         save(options.plot, plot_bound, risk, list(samplers.values()))
     return 0 if report.passed else 1

@@ -20,6 +20,12 @@ def plural(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def quoted(text: str) -> str:
+    """The start of a cell or a line, for a message."""
+    text = text.strip()
+    return repr(text if len(text) <= 40 else text[:37] + "...")
+
+
 @dataclasses.dataclass
 class Output:
     """What a command has to say, in both forms: labelled lines and then blocks of text, or the fields of JSON."""

@@ -4,7 +4,6 @@ import argparse
 import codecs
 import math
 import unicodedata
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -13,31 +12,15 @@ import numpy as np
 from .._core.aliases import Array, Floats
 from .._core.resources import require_memory
 from ..gradients.labels import distinct_labels
-from ..risks.constants import Constants
 from ..risks.linear import LinearRisk
 from ..risks.losses import LOSSES
 from .arguments import amount, count, whole
-from .output import Output, plural
+from .output import Output, plural, quoted
 from .reading import FORMATS_OF_OPTION, READERS, flag, read_dataset, read_numbers
 from .reading.dataset import Dataset
-from .reading.text import quoted
 
 GENERATED_ROWS, GENERATED_FEATURES = 4096, 16
 MOST_CLASSES = 100
-
-
-class RememberingRisk(LinearRisk):
-    """A command's data never changes, so one minimiser and one set of constants serve all its schemes."""
-
-    def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, **options)
-        self._minimize, self._constants = cache(super().minimize), cache(super().constants)
-
-    def minimize(self, **options: Any) -> Floats:
-        return self._minimize(**options).copy()
-
-    def constants(self) -> Constants:
-        return self._constants()
 
 
 def _delimiter(text: str) -> str:

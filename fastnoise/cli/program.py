@@ -2,6 +2,8 @@
 
 import argparse
 import contextlib
+import gc
+import importlib
 import io
 import os
 import re
@@ -11,13 +13,20 @@ from typing import NoReturn
 
 from .._core.config import threads
 from .._core.version import __version__
-from . import bound, report, sgd, sweep, verify
 from .arguments import count
 
-COMMANDS = {"report": report, "sweep": sweep, "bound": bound, "sgd": sgd, "verify": verify}
+# Each is a module with `add_arguments` and `run`. Only the one that is used gets imported.
+COMMANDS = {
+    "report": "Exact noise beside measured noise, for each scheme and several batch sizes, and the checks.",
+    "sweep": "The noise over numbers of rows, schemes and batch sizes, in a sweep that can be stopped and resumed.",
+    "bound": "The bound on each scheme's noise at every w, and how near the exact noise comes to it.",
+    "sgd": "Runs of SGD with a constant step, beside the steady state that the theory predicts.",
+    "verify": "Check every named result of the theory against an independent route.",
+}
 EXTRAS = {"sklearn": "files", "duckdb": "files", "matplotlib": "plot"}
 # The last two are what a shell reports for SIGINT and SIGPIPE.
 MISTAKE, INTERRUPTED, PIPE_CLOSED = 2, 130, 141
+OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 
 class _Parser(argparse.ArgumentParser):
@@ -25,12 +34,15 @@ class _Parser(argparse.ArgumentParser):
         raise ValueError(f"{message} (see {self.prog} --help)")
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser(chosen: str | None) -> argparse.ArgumentParser:
     parser = _Parser(prog="fastnoise", description="The noise of mini-batch gradients, exact and measured.")
     parser.add_argument("--version", action="version", version=f"fastnoise {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for name, module in COMMANDS.items():
-        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        if name != chosen:
+            continue
+        module = importlib.import_module(f".{name}", __package__)
         module.add_arguments(command)
         command.add_argument("--threads", type=count, metavar="N", help="default: every core that may be used")
         command.add_argument("--json", action="store_true", help="print one JSON object instead of text")
@@ -38,8 +50,8 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _run(arguments: Sequence[str] | None) -> int:
-    parser = _parser()
+def _run(arguments: Sequence[str]) -> int:
+    parser = _parser(next((word for word in arguments if word in COMMANDS), None))
     options = parser.parse_args(arguments)
     if "run" not in options:
         parser.print_help()
@@ -59,7 +71,7 @@ def _explanation(error: Exception) -> str:
     return text + " (counting from 0)" * bool(re.match(r"X has .* row \d", text))
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
+def main(arguments: Sequence[str]) -> int:
     """Run a command line. Returns 0, or 1 if a check, a point or a run failed, or 2 after a mistake."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A name that the terminal cannot show must not cost the result.
@@ -77,3 +89,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (ValueError, TypeError, OSError, MemoryError, ArithmeticError, RuntimeError, ImportError) as error:
         print(f"fastnoise: {_explanation(error)}", file=sys.stderr)
         return MISTAKE
+
+
+def run_process() -> NoReturn:
+    """Run this process's command line, and exit."""
+    # Imports make many objects and no garbage. Searching them for cycles, above all on the way out, would take a
+    # good part of a short command's time.
+    gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
+    status = main(sys.argv[1:])
+    gc.freeze()
+    sys.exit(status)

@@ -1,4 +1,4 @@
-"""Exact noise beside measured noise, for each scheme and several batch sizes, and the checks."""
+"""`fastnoise report`."""
 
 import argparse
 import dataclasses
@@ -13,8 +13,8 @@ from ..analysis.verification import verify
 from ..gradients.statistics import moments
 from .arguments import add_plot, add_schemes, counts, several
 from .output import Output, Row
-from .plots import plot_noise, save
 from .problem import add_point, add_problem, load_points, load_risk
+from .remembering import RememberingGradients
 from .schemes import Samplers
 
 BATCH_SIZES = (4, 16, 64, 256)
@@ -46,7 +46,7 @@ def run(options: argparse.Namespace) -> int:
     output = Output()
     risk = load_risk(options, output)
     (w,) = load_points(risk, options, output)
-    g, samplers = risk.gradients(w), Samplers(risk, w, options.seed)
+    g, samplers = RememberingGradients(risk.gradients(w)), Samplers(risk, w, options.seed)
     known = moments(g)
     signal = squared_norm(known.mean)
     output.line(
@@ -77,5 +77,7 @@ def run(options: argparse.Namespace) -> int:
     output.fields["passed"] = report.passed
     output.show(options.json)
     if options.plot:
+        from .plots import plot_noise, save
+
         save(options.plot, plot_noise, Table.from_rows(rows))
     return 0 if report.passed else 1

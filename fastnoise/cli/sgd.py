@@ -1,4 +1,4 @@
-"""Runs of SGD with a constant step, beside the steady state that the theory predicts."""
+"""`fastnoise sgd`."""
 
 import argparse
 import math
@@ -6,10 +6,12 @@ import math
 from ..analysis.descent import Runs, sgd
 from ..analysis.swept_schemes import SCHEMES
 from ..risks.linear import LinearRisk
+from ..theory.steady import steady_state
 from .arguments import add_plot, add_schemes, amount, count, counts, several
 from .output import Output, Row
 from .plots import plot_sgd, save, scheme_label
-from .problem import RememberingRisk, add_point, add_problem, load_points, load_risk
+from .problem import add_point, add_problem, load_points, load_risk
+from .remembering import RememberingRisk
 from .schemes import Samplers
 
 RECORDS = 100
@@ -57,8 +59,6 @@ def _is_drifting(runs: Runs) -> bool:
 
 
 def run(options: argparse.Namespace) -> int:
-    from ..theory.steady import steady_state
-
     output = Output()
     risk = load_risk(options, output, RememberingRisk)
     (start,) = load_points(risk, options, output, "start")

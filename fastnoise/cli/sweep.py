@@ -1,4 +1,4 @@
-"""The noise over numbers of rows, schemes and batch sizes, in a sweep that can be stopped and resumed."""
+"""`fastnoise sweep`."""
 
 import argparse
 import math
@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 
 from .._core.resources import require_memory
+from ..analysis.noise_sweeps import noise_sweep
 from ..analysis.swept_schemes import SCHEMES, SWEPT
 from ..analysis.table import Table
+from ..analysis.tasks import SweepWarning
 from .arguments import add_plot, add_schemes, counts, several
 from .output import Output, plural
-from .plots import plot_noise, save
 from .problem import add_point, add_problem, describe_model, load_points, load_risk, refuse_file_options
 from .schemes import strata_of
 
@@ -70,9 +71,6 @@ def _round_numbers(largest: int) -> list[int]:
 
 
 def run(options: argparse.Namespace) -> int:
-    from ..analysis.noise_sweeps import noise_sweep
-    from ..analysis.tasks import SweepWarning
-
     output = Output()
     if options.file is None:
         sizes = options.sizes or list(SIZES)
@@ -100,7 +98,8 @@ def run(options: argparse.Namespace) -> int:
             schemes=options.schemes,
             batches=options.batches,
             path=options.checkpoint,
-            rng=options.seed,
+            # A seed imports `numpy.random`, which takes longer than a small exact sweep.
+            rng=options.seed if options.batches or options.checkpoint else None,
         )
     points = int(table["point"].max()) + 1
     if table.height < len(sizes) * points * len(options.schemes) * len(batch_sizes):
@@ -111,6 +110,8 @@ def run(options: argparse.Namespace) -> int:
     output.fields |= {"seed": options.seed, "batches": options.batches, "noise": table.rows()}
     output.show(options.json)
     if options.plot:
+        from .plots import plot_noise, save
+
         x = "batch_size" if len(batch_sizes) > 1 else "n" if len(sizes) > 1 else "point" if points > 1 else "batch_size"
         save(options.plot, plot_noise, table, x=x)
     return int("failure" in table)

@@ -1,9 +1,10 @@
-"""Check every named result of the theory against an independent route."""
+"""`fastnoise verify`."""
 
 import argparse
 import dataclasses
 import json
 
+from ..theory.catalogue import CHECK_NAMES, verify_all
 from .output import Output
 
 
@@ -13,8 +14,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from ..theory.catalogue import CHECK_NAMES, verify_all
-
     if options.list:
         print(json.dumps({"names": list(CHECK_NAMES)}, indent=1) if options.json else "\n".join(CHECK_NAMES))
         return 0

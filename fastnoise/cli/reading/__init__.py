@@ -2,23 +2,19 @@
 
 import argparse
 import contextlib
-import lzma
+import importlib
 import stat
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
 from ..._core.aliases import Array
+from . import mapped
 from .dataset import Dataset
-from .delimited import read_delimited
-from .libsvm import looks_like_libsvm, read_libsvm
-from .mapped import NPY_MAGIC, open_npy, read_npy
-from .tables import read_parquet
-from .text import TextFile
 
-READERS = {"libsvm": read_libsvm, "csv": read_delimited, "parquet": read_parquet, "npy": read_npy}
+# The module whose `read` takes each format. Those of text and tables are imported only when they are needed.
+READERS = {"libsvm": "libsvm", "csv": "delimited", "parquet": "parquet", "npy": "mapped"}
 FORMATS_OF_OPTION = {
     "target": ("csv", "parquet", "npy"),
     "target_file": ("npy",),
@@ -45,23 +41,26 @@ def _reading(path: Path) -> Iterator[bytes]:
             # Looking at the start of a pipe would use up those rows.
             raise ValueError("this is a folder, a pipe or a device; give a regular file")
         with path.open("rb") as file:
-            start = file.read(len(NPY_MAGIC))
+            start = file.read(len(mapped.MAGIC))
         if not start:
             raise ValueError("the file is empty")
         yield start
-    except (ValueError, EOFError, OSError, lzma.LZMAError, zlib.error) as error:
+    except (ValueError, OSError) as error:
         raise ValueError(
             f"{getattr(error, 'filename', None) or path}: {getattr(error, 'strerror', 0) or error}"
         ) from None
 
 
 def _format_of(path: Path, start: bytes, options: argparse.Namespace) -> str:
-    if start == NPY_MAGIC:
+    if start == mapped.MAGIC:
         return "npy"
     if start.startswith(b"PAR1"):
         return "parquet"
     if start.startswith(b"PK\x03\x04"):
         raise ValueError("this is a zip archive, such as .xlsx or .npz; save the data as CSV, Parquet or .npy")
+    from .libsvm import looks_like_libsvm
+    from .text import TextFile
+
     return "libsvm" if looks_like_libsvm(TextFile(path, options.encoding, options.skip_lines)) else "csv"
 
 
@@ -73,14 +72,18 @@ def read_dataset(path: Path, options: argparse.Namespace) -> tuple[str, Dataset]
         for option, formats in FORMATS_OF_OPTION.items():
             if getattr(options, option) is not None and name not in formats:
                 raise ValueError(f"{flag(option)} is for {' and '.join(formats)} files, but this one is {name}")
-        return name, READERS[name](path, options) if target is None else read_npy(path, options, target)
+        if target is not None:
+            return name, mapped.read(path, options, target)
+        return name, importlib.import_module(f".{READERS[name]}", __name__).read(path, options)
 
 
 def read_numbers(path: Path) -> Array:
     """An array from a .npy file, or from text with spaces or commas between the numbers of a row."""
     with _reading(path) as start:
-        if start == NPY_MAGIC:
-            return open_npy(path)
+        if start == mapped.MAGIC:
+            return mapped.open_array(path)
+        from .text import TextFile
+
         rows = [text.replace(",", " ") for _, text in TextFile(path).lines() if not text.startswith("#")]
         if not rows:
             raise ValueError("there are no numbers")

@@ -12,10 +12,10 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from ..output import plural
+from ..output import plural, quoted
 from .dataset import Dataset, Header
 from .tables import DECIMAL_COMMA, MISSING, Cells, UnreadableTable, database, table_dataset
-from .text import Line, TextFile, quoted
+from .text import Block, TextFile, after, lines_of
 
 # Commas come late, since they are also decimal marks. A space stands for any run of blanks.
 DELIMITERS = ("\t", ";", "|", ",", " ")
@@ -32,22 +32,32 @@ class DelimitedFile:
     def __init__(self, file: TextFile, delimiter: str) -> None:
         self.file, self.by_blanks = file, delimiter == " "
         self.delimiter = "\t" if self.by_blanks else delimiter
-        self.empty_lines: set[int] = set()
+        # The search is quick only if it starts with a fixed character, and so not with ^.
+        self._filler = re.compile(rf'\n(?:[^\S\n]|["{re.escape(self.delimiter)}])+(?=\n)')
+        self.bare_lines = 0
 
-    def lines(self) -> Iterator[Line]:
-        filler = self.delimiter + ' "\n'
-        for number, text in self.file.lines():
-            if not text.strip(filler) and self.delimiter in text:
-                self.empty_lines.add(number)
-            else:
-                yield number, "\t".join(text.split()) + "\n" if self.by_blanks else text
+    def _emptied(self, line: re.Match[str]) -> str:
+        """Nothing for a line of blanks, or of separators between empty cells."""
+        if line[0].isspace():
+            return "\n"
+        if self.delimiter not in line[0]:
+            return line[0]
+        self.bare_lines += 1
+        return "\n"
+
+    def blocks(self) -> Iterator[Block]:
+        """The text with one delimiter between cells, and with empty lines in place of those that hold no cells."""
+        self.bare_lines = 0
+        for first, text in self.file.blocks():
+            text = self._filler.sub(self._emptied, "\n" + text)[1:]
+            yield first, "\n".join(map("\t".join, map(str.split, text.split("\n")))) if self.by_blanks else text
 
     def records(self, strict: bool = False) -> Iterator[Record]:
         """The slow way through the file, for its head and to find the place of a fault."""
         numbers: list[int] = []
 
         def texts() -> Iterator[str]:
-            for number, text in self.lines():
+            for number, text in lines_of(self.blocks()):
                 numbers.append(number)
                 yield text
 
@@ -137,7 +147,7 @@ def _has_header(head: list[Record]) -> bool:
     return False
 
 
-def read_delimited(path: Path, options: argparse.Namespace) -> Dataset:
+def read(path: Path, options: argparse.Namespace) -> Dataset:
     file = _split(TextFile(path, options.encoding, options.skip_lines), options.delimiter)
     head = file.head()
     if not head:
@@ -156,7 +166,7 @@ def read_delimited(path: Path, options: argparse.Namespace) -> Dataset:
     try:
         with database() as (connection, body):
             with body.open("w", encoding="utf-8") as copy:
-                copy.writelines(text for number, text in file.lines() if number > start)
+                copy.writelines(text for _, text in after(start, file.blocks()))
             relation = connection.read_csv(
                 str(body),
                 auto_detect=False,
@@ -168,8 +178,8 @@ def read_delimited(path: Path, options: argparse.Namespace) -> Dataset:
                 hive_partitioning=False,
             )
             notes = [] if has_header else ["the first row is data, not names"]
-            if file.empty_lines:
-                notes.append(f"passed over {plural(len(file.empty_lines), 'line')} of bare separators")
+            if file.bare_lines:
+                notes.append(f"passed over {plural(file.bare_lines, 'line')} of bare separators")
             header = Header(head[0].cells if has_header else [""] * width)
             return table_dataset(Cells(relation, header, place, bool(options.decimal_comma)), options, notes)
     except UnreadableTable:

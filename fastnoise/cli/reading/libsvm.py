@@ -11,8 +11,9 @@ from typing import IO, Any
 
 import numpy as np
 
+from ..output import quoted
 from .dataset import Dataset
-from .text import Line, TextFile, quoted
+from .text import Block, Line, TextFile
 
 ROW = re.compile(r"\s*[-+.\d][^\s;]*\s+(qid:\S+\s+)?\d+:[^\s:;]+(\s+\d+:|\s*(#|$))")
 BLOCK_LINES = 1000
@@ -28,17 +29,18 @@ def _rows(file: TextFile) -> Iterator[Line]:
     return (line for line in file.lines() if not line[1].lstrip().startswith("#"))
 
 
-def _load(lines: Iterable[Line], scratch: IO[bytes]) -> tuple[Any, Any, Any] | str:
-    """The rows, labels and query numbers, or what is wrong with them."""
+def _load(blocks: Iterable[Block], scratch: IO[bytes]) -> tuple[Any, Any] | str:
+    """The rows and labels, or what is wrong with them."""
     from sklearn.datasets import load_svmlight_file
 
-    scratch.writelines(text.encode() for _, text in lines)
+    scratch.writelines(text.encode() for _, text in blocks)
     scratch.seek(0)
     try:
-        X, y, queries = load_svmlight_file(scratch, query_id=True)
+        # Asking for the query numbers too would take time quadratic in the rows.
+        X, y = load_svmlight_file(scratch)
     except (ValueError, OverflowError) as error:
         return str(error).replace(": b'", ": '").rstrip(".")[:120]
-    return (X, y, queries) if np.isfinite(X.data).all() and np.isfinite(y).all() else "a value is NaN or infinite"
+    return (X, y) if np.isfinite(X.data).all() and np.isfinite(y).all() else "a value is NaN or infinite"
 
 
 def _first_fault(file: TextFile) -> str:
@@ -52,17 +54,18 @@ def _first_fault(file: TextFile) -> str:
     return "this is not LIBSVM text"
 
 
-def read_libsvm(path: Path, options: argparse.Namespace) -> Dataset:
+def read(path: Path, options: argparse.Namespace) -> Dataset:
     file = TextFile(path, options.encoding, options.skip_lines)
     with tempfile.TemporaryFile() as scratch:
-        loaded = _load(_rows(file), scratch)
+        loaded = _load(file.blocks(), scratch)
     if isinstance(loaded, str):
         raise ValueError(_first_fault(file))
-    X, y, queries = loaded
+    X, y = loaded
     if not len(y):
         raise ValueError("there are no rows")
     if options.features is not None:
         if options.features < X.shape[1]:
             raise ValueError(f"there are {X.shape[1]} features, more than --features {options.features}")
         X.resize(len(y), options.features)
-    return Dataset(X, y, "the label that starts each line", notes=["qid is not used"] if len(queries) else [])
+    notes = ["qid is not used"] if "qid:" in next(_rows(file))[1] else []
+    return Dataset(X, y, "the label that starts each line", notes=notes)

@@ -11,10 +11,12 @@ from ..._core.resources import require_memory
 from ..output import plural
 from .dataset import Dataset, Header
 
-NPY_MAGIC = b"\x93NUMPY"
+MAGIC = b"\x93NUMPY"
+# So a copy of the target is at most an eighth of the file.
+SPREAD_TO_COPY = 8
 
 
-def open_npy(path: Path) -> Array:
+def open_array(path: Path) -> Array:
     try:
         array: Array = np.lib.format.open_memmap(path, "r")
     except (ValueError, SyntaxError, TypeError, tokenize.TokenError) as error:
@@ -30,8 +32,14 @@ def _columns(array: Array, columns: list[int], notes: list[str]) -> Array:
     return array[:, columns]
 
 
-def read_npy(path: Path, options: argparse.Namespace, y: Array | None = None) -> Dataset:
-    array = open_npy(path)
+def _target(array: Array, column: int) -> Array:
+    """Labels are read several times, and in long rows each reading would cost much of one of the whole file."""
+    y = array[:, column]
+    return y.copy() if y.strides[0] >= SPREAD_TO_COPY * y.itemsize else y
+
+
+def read(path: Path, options: argparse.Namespace, y: Array | None = None) -> Dataset:
+    array = open_array(path)
     if array.ndim != 2 or not array.size or array.dtype.kind not in "biuf":
         raise ValueError(
             f"the array must hold rows and columns of real numbers, not {array.dtype} of shape {array.shape}"
@@ -39,9 +47,8 @@ def read_npy(path: Path, options: argparse.Namespace, y: Array | None = None) ->
     header = Header([""] * array.shape[1])
     if y is None:
         features, target, notes = header.split(options)
-        return Dataset(
-            _columns(array, features, notes), array[:, target], header.target_label(target, options), None, notes
-        )
+        X = _columns(array, features, notes)
+        return Dataset(X, _target(array, target), header.target_label(target, options), None, notes)
     if y.shape not in ((len(array),), (len(array), 1)):
         raise ValueError(f"there are {plural(len(array), 'row')}, but {options.target_file} has shape {y.shape}")
     dropped = header.dropped(options)

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import itertools
 import re
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -13,13 +14,13 @@ import numpy as np
 from ..._core.aliases import Array, Floats
 from ..._core.parallel import thread_count
 from ..._core.resources import require_memory
-from ..output import plural
+from ..output import plural, quoted
 from .dataset import Dataset, Header
-from .text import quoted
 
 MISSING = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "?")
 DECIMAL_COMMA = re.compile(r"[-+]?\d*,\d+([eE][-+]?\d+)?")
 NUMERIC_TYPES = re.compile(r"U?(TINY|SMALL|BIG|HUGE)INT|U?INTEGER|FLOAT|DOUBLE|BOOLEAN|DECIMAL\(.*\)")
+TILE_ROWS = 2048
 
 
 @contextlib.contextmanager
@@ -121,42 +122,51 @@ def _checked(cells: Cells, column: int, numbers: Floats, is_target: bool, drop_m
     return texts.astype(str) if are_labels else numbers, missing
 
 
-def table_dataset(cells: Cells, options: argparse.Namespace, notes: Sequence[str] = ()) -> Dataset:
-    header, columns = cells.header, cells.numbers()
-    if not len(columns[0]):
-        raise ValueError("there are no rows of data")
-    # A separator at the end of every line leaves a column with no name and no cells.
-    last = len(columns) - 1
-    trailing = []
-    while last >= 0 and not header.names[last] and np.isnan(columns[last]).all() and not any(cells.texts(last)):
-        trailing.append(last)
-        last -= 1
-    features, target, dropped = header.split(options, trailing)
-    notes = [*notes, *dropped, *(f"passed over {header.label(j)}, which is empty" for j in trailing[::-1])]
-    for j in (*features, target) if any(header.names) else ():
-        if re.fullmatch(r"|Unnamed: 0|__index_level_\d+__", header.names[j]) and (j != target or not options.target):
+def _trailing(cells: Cells, columns: list[Floats]) -> list[int]:
+    """A separator at the end of every line leaves a column with no name and no cells."""
+
+    def is_empty(j: int) -> bool:
+        return not cells.header.names[j] and bool(np.isnan(columns[j]).all()) and not any(cells.texts(j))
+
+    return sorted(itertools.takewhile(is_empty, reversed(range(len(columns)))))
+
+
+def _refuse_indexes(header: Header, columns: Sequence[int]) -> None:
+    for j in columns if any(header.names) else ():
+        if re.fullmatch(r"|Unnamed: 0|__index_level_\d+__", header.names[j]):
             raise ValueError(
                 f"{header.label(j)} has no name of its own, like an index of the rows; leave it out with --drop "
                 f"{j + 1}, or name it"
             )
+
+
+def _as_rows(columns: list[Array]) -> Floats:
+    """A matrix whose rows lie together, as batches are gathered by row. It is turned a tile at a time, in cache."""
+    n = len(columns[0])
+    require_memory(2.0 * n * len(columns), f"a table of {n} x {len(columns)} numbers")
+    X = np.empty((n, len(columns)))
+    for start in range(0, n, TILE_ROWS):
+        np.stack([column[start : start + TILE_ROWS] for column in columns], 1, out=X[start : start + TILE_ROWS])
+    return X
+
+
+def table_dataset(cells: Cells, options: argparse.Namespace, notes: Sequence[str] = ()) -> Dataset:
+    header, columns = cells.header, cells.numbers()
+    if not len(columns[0]):
+        raise ValueError("there are no rows of data")
+    trailing = _trailing(cells, columns)
+    features, target, dropped = header.split(options, trailing)
+    notes = [*notes, *dropped, *(f"passed over {header.label(j)}, which is empty" for j in trailing)]
+    _refuse_indexes(header, features if options.target else [*features, target])
     complete = np.ones(len(columns[0]), bool)
     for j in sorted((*features, target)):
         columns[j], missing = _checked(cells, j, columns[j], j == target, bool(options.drop_missing))
         complete[missing] = False
-    n = int(complete.sum())
-    if not n:
+    if not complete.any():
         raise ValueError("every row has a missing value; leave out the columns concerned with --drop")
-    if n < len(complete):
-        notes.append(f"left out {plural(len(complete) - n, 'row')} with a missing value, as --drop-missing asks")
-    require_memory(2.0 * n * len(features), f"a table of {n} x {len(features)} numbers")
-    # Rows lie together, as batches are gathered by row.
-    X = np.ascontiguousarray(np.stack([columns[j][complete] for j in features]).T)
+    if not complete.all():
+        notes.append(f"left out {plural(int((~complete).sum()), 'row')} with a missing value, as --drop-missing asks")
+        columns = [column[complete] for column in columns]
+    X = _as_rows([columns[j] for j in features])
     names = [header.names[j] for j in features] if any(header.names) else None
-    return Dataset(X, columns[target][complete], header.target_label(target, options), names, notes)
-
-
-def read_parquet(path: Path, options: argparse.Namespace) -> Dataset:
-    with database() as (connection, alias):
-        alias.symlink_to(path.resolve())
-        relation = connection.read_parquet(str(alias), hive_partitioning=False)
-        return table_dataset(Cells(relation, Header(relation.columns), lambda row: f"row {row + 1}"), options)
+    return Dataset(X, columns[target], header.target_label(target, options), names, notes)

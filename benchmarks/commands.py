@@ -1,0 +1,155 @@
+"""Whole processes: the import, and each command against the script that a user would write in its place."""
+
+import compileall
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+import fastnoise as fn
+
+from .problems import make_problem
+from .race import NOTES, OURS, Job, contender
+
+
+def python(*arguments):
+    return subprocess.run([sys.executable, *map(str, arguments)], check=True, capture_output=True, text=True).stdout
+
+
+class Process(Job):
+    def prepare(self):
+        # Installing does this. A checkout may have no bytecode, and every process would then compile it.
+        compileall.compile_dir(Path(fn.__file__).parent, quiet=1)
+
+
+class Import(Process):
+    title, target = "starting Python and importing fastnoise, against NumPy alone", None
+
+    def check(self, name, answer):
+        if name == OURS:
+            program = "import numpy, time; t = time.perf_counter(); import fastnoise; print(time.perf_counter() - t)"
+            added = np.median([float(python("-c", program)) for _ in range(5)])
+            NOTES.append(f"`import fastnoise` adds {1000 * added:.0f} ms to NumPy (target 30)")
+
+    @contender
+    def fastnoise(self):
+        return lambda: python("-c", "import fastnoise")
+
+    @contender
+    def numpy(self):
+        return lambda: python("-c", "import numpy")
+
+
+Import.enter()
+
+
+def save(path, form, X, y):
+    if form == "LIBSVM":
+        from sklearn.datasets import dump_svmlight_file
+
+        return dump_svmlight_file(X, y, str(path), zero_based=False)
+    if form == ".npy":
+        with path.open("wb") as file:
+            return np.save(file, np.column_stack([X, y]))
+    import duckdb
+
+    table = {f"x{j}": column for j, column in enumerate(X.T.round(6))} | {"y": y}  # noqa: F841
+    relation = duckdb.sql("FROM table_".replace("table_", '"table"'))
+    return (relation.write_csv if form == "CSV" else relation.write_parquet)(str(path))
+
+
+DENSE = "; X, y = data[:, :-1], data[:, -1]; squares = np.einsum('ij,ij->i', X, X)"
+LOADING = {
+    ".npy": "data = np.load(path, mmap_mode='r')" + DENSE,
+    "CSV": "import pandas; data = pandas.read_csv(path).to_numpy()" + DENSE,
+    "Parquet": "import pandas; data = pandas.read_parquet(path).to_numpy()" + DENSE,
+    "LIBSVM": "from sklearn.datasets import load_svmlight_file; X, y = load_svmlight_file(path);"
+    "squares = X.power(2) @ np.ones(X.shape[1])",
+}
+
+
+class Command(Process):
+    """`SCRIPT` has X, y and the rows' `squares`, and sets the `answer` that `figure` finds in the command's JSON."""
+
+    def prepare(self):
+        super().prepare()
+        self.path = self.file(self.form, self.n, self.m)
+        self.once = self.form != ".npy"
+
+    @staticmethod
+    def file(form, n, m, folder=tempfile.TemporaryDirectory()):  # noqa: B008
+        path = Path(folder.name, f"{n}x{m}{form}")
+        if not path.exists():
+            save(path, form, *make_problem(n, m, layout="CSR" if form == "LIBSVM" else "float64", entries=20)[:2])
+        return path
+
+    @contender
+    def fastnoise(self):
+        arguments = [*self.ARGUMENTS.split(), self.path, "--schemes", "with-replacement", "--json"]
+        return lambda: self.figure(json.loads(python("-m", "fastnoise", *arguments)))
+
+    @contender
+    def script(self):
+        return self.script_that(LOADING[self.form])
+
+    def script_that(self, loads):
+        program = f"import numpy as np; path = {str(self.path)!r}; {loads}\n{self.SCRIPT}\nprint(answer)"
+        return lambda: float(python("-c", program))
+
+
+class Sweep(Command):
+    title, ARGUMENTS = "`fastnoise sweep` on a {n} x {m} {form} file", "sweep --batch-sizes 1"
+    SCRIPT = "r = -y / 2; mean = r @ X / len(y); answer = (r * r) @ squares / len(y) - mean @ mean"
+
+    def figure(self, found):
+        return found["noise"][0]["exact"]
+
+
+class Report(Command):
+    title, ARGUMENTS = "`fastnoise report` on a {n} x {m} {form} file, against a script with no checks", "report"
+    SCRIPT = f"""{Sweep.SCRIPT}
+for size in (4, 16, 64, 256):
+    rows = np.random.default_rng(0).integers(len(y), size=(2000, size))
+    noises = np.einsum('tb,tbj->tj', r[rows], X[rows]) / size - mean
+    print((noises**2).sum(1).mean(), file=__import__('sys').stderr)"""
+
+    def figure(self, found):
+        return found["variance"]
+
+
+class Bound(Command):
+    title = "`fastnoise bound` on a {n} x {m} {form} file, against a script with no checks"
+    ARGUMENTS = "bound --loss quadratic"
+    SCRIPT = """r = 2 * (X @ np.linalg.solve(X.T @ X, y @ X) - y)
+beta2 = 8 * np.linalg.eigvalsh((X.T * squares) @ X / len(y))[-1] / 16
+answer = beta2 + 2 * (r * r) @ squares / len(y) / 16"""
+
+    def figure(self, found):
+        return found["bounds"][0]["beta2"] + found["bounds"][0]["sigma2"]
+
+
+class Sgd(Command):
+    title, tolerance = "`fastnoise sgd` on a {n} x {m} {form} file, against a script with no prediction", 0.2
+    ARGUMENTS = "sgd --loss quadratic --batch-sizes 16 --step 0.05 --steps 5000"
+    SCRIPT = """best, w, rng, distances = np.linalg.solve(X.T @ X, y @ X), np.zeros((16, X.shape[1])), np.random.default_rng(0), []
+for t in range(1, 5001):
+    rows = rng.integers(len(y), size=(16, 16))
+    batch = X[rows]
+    w -= 0.1 / 16 * np.einsum('rb,rbj->rj', np.einsum('rbj,rj->rb', batch, w) - y[rows], batch)
+    if t % 50 == 0:
+        distances.append(((w - best) ** 2).sum(1).mean())
+answer = np.mean(distances[-25:])"""
+
+    def figure(self, found):
+        return found["results"][0]["msd"]
+
+
+for command in (Sweep, Report, Bound, Sgd):
+    for n in (1000, 2 * 10**6):
+        command.enter(form=".npy", n=n, m=30)
+for form, m in (("CSV", 30), ("Parquet", 30), ("LIBSVM", 5000)):
+    for n in (1000, 200_000):
+        Sweep.enter(form=form, n=n, m=m)
