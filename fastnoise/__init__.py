@@ -24,7 +24,7 @@ from .sampling.without_replacement import WithoutReplacement
 # These load on first use, which keeps `import fastnoise` quick.
 _LAZY = {
     "Interpolation": "theory.interpolation",
-    "SweepWarning": "analysis.sweeps",
+    "SweepWarning": "analysis.tasks",
     "moments_along": "analysis.paths",
     "ConvergenceError": "risks.minimization",
     "Runs": "analysis.descent",
@@ -72,8 +72,9 @@ if TYPE_CHECKING:
     from .analysis.report import Check, Report
     from .analysis.schedules import Decaying, EpochDoubling
     from .analysis.simulation import Simulation, simulate
-    from .analysis.sweeps import SweepWarning, sweep
+    from .analysis.sweeps import sweep
     from .analysis.table import Table
+    from .analysis.tasks import SweepWarning
     from .analysis.variance_reduction import neyman_allocation, optimal_poisson, optimal_weights
     from .analysis.verification import verify
     from .integrations.compiled import get_include

@@ -7,11 +7,16 @@ import numpy as np
 
 from .._core.aliases import ArrayLike
 from .._core.results import Result
+from .._core.small_sums import squared_norm
 from ..gradients.cloud import Cloud
-from ..gradients.lazy import BLOCK_NUMBERS, Gradients, as_gradients, blocks
-from ..gradients.statistics import centred_cloud, measure, moments
+from ..gradients.lazy import BLOCK_NUMBERS, Gradients, as_gradients
+from ..gradients.statistics import centred_cloud, measure
 from ..risks.curvature import Design
 from ..risks.linear import LinearRisk
+
+CACHED_NUMBERS = 1 << 15
+# A difference below this share of its terms has lost too many digits.
+CANCELLATION = 1e-3
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -27,17 +32,23 @@ class ControlVariate(Result):
     plain_variance: float
 
 
-def _variance_of_difference(g: Gradients, h: Gradients, factor: float) -> float:
-    """The variance of the rows of g - factor * h."""
+def _variance_of_difference(first: Cloud, second: Cloud, factor: float) -> float:
+    """The variance of the rows of first - factor * second, which are both centred."""
+    g, h = first.g, second.g
     if g._source is h._source and isinstance(g._source, LinearRisk):
+        if factor == 1 and not (g._subtracted or h._subtracted):
+            return measure(g - h).variance
         # Both are multiples of the same rows of X, which may be sparse.
         rows, residuals = Gradients(Design(g._source), None, None), g._residuals(None) - factor * h._residuals(None)
         return sum(Cloud(rows, None, 1 / len(r), np.ascontiguousarray(r)).centred()[1] for r in residuals.T)
-    first, second = (centred_cloud(side, None, measure(side))._replace(weight=1.0) for side in (g, h))
-    return moments(
-        first._replace(rows=block).matrix() - factor * second._replace(rows=block).matrix()
-        for _, block in blocks(None, g.shape[0], max(1, BLOCK_NUMBERS // g.shape[1]))
-    ).variance
+    # A pass also reads the mean, so very long rows go several at a time.
+    height, total = max(1, CACHED_NUMBERS // g.shape[1], min(16, BLOCK_NUMBERS // g.shape[1])), 0.0
+    for (_, ours), (_, theirs) in zip(first.pieces(height), second.pieces(height), strict=True):
+        difference = theirs.matrix()
+        difference *= -factor
+        difference += ours.matrix()
+        total += squared_norm(difference) / g.shape[0]
+    return g._finite(total, None)
 
 
 def control_variate(g: Gradients | ArrayLike, anchor: Gradients | ArrayLike) -> ControlVariate:
@@ -50,11 +61,17 @@ def control_variate(g: Gradients | ArrayLike, anchor: Gradients | ArrayLike) -> 
         raise ValueError(f"anchor has shape {h.shape}, but g has {g.shape}")
     if hasattr(g, "_moments") or hasattr(h, "_moments"):
         raise TypeError("g and anchor must be arrays or the gradients of a LinearRisk whose rows are in this process")
-    plain, anchored = measure(g).variance, measure(h).variance
-    svrg = _variance_of_difference(g, h, 1.0)
+    known = [measure(side) for side in (g, h)]
+    first, second = (
+        centred_cloud(side, None, found)._replace(weight=1.0) for side, found in zip((g, h), known, strict=True)
+    )
+    plain, anchored, svrg = known[0].variance, known[1].variance, _variance_of_difference(first, second, 1.0)
     if not (plain and anchored):
         return ControlVariate(0.0, plain, svrg, plain)
-    # At equal variances, the difference gives 1 - correlation without cancellation, however close it is to 0.
-    balance = math.copysign(math.sqrt(plain) / math.sqrt(anchored), plain + anchored - svrg)
-    shortfall = _variance_of_difference(g, h, balance) / (2 * plain)
+    covariance, limit = (plain - svrg) / 2 + anchored / 2, math.sqrt(plain) * math.sqrt(anchored)
+    balance = math.copysign(math.sqrt(plain) / math.sqrt(anchored), covariance)
+    # This is 1 - |correlation|. Where it cancels, a difference at equal variances gives it accurately.
+    shortfall = 1 - abs(covariance) / limit
+    if not shortfall * limit > CANCELLATION * (plain + anchored):
+        shortfall = _variance_of_difference(first, second, balance) / (2 * plain)
     return ControlVariate(balance * (1 - shortfall), max(plain * shortfall * (2 - shortfall), 0.0), svrg, plain)

@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from .._core.aliases import ArrayLike, Floats, Indices
+from .._core.aliases import ArrayLike
 from .._core.arguments import as_integer, as_real
-from .._core.resources import require_memory
 from .._core.results import Result
 from .._core.small_sums import squared_norm
-from ..gradients.lazy import BLOCK_NUMBERS, Gradients, as_gradients, blocks
-from ..gradients.statistics import Moments, _is_chunked, measure
+from ..gradients.lazy import Gradients
+from ..gradients.statistics import _is_chunked
 from ..sampling.without_replacement import subset_factor
+from .groups import Groups, random_groups
 
-# The jackknife leaves out one of this many groups of rows at a time.
-GROUPS = 32
 FEWEST_ROWS = 4
 
 
@@ -58,45 +57,22 @@ def _student(degrees: float, level: float) -> float:
     return float(stdtrit(degrees, (1 + level) / 2))
 
 
-def _measure(g: Gradients, rows: Indices) -> Moments:
-    try:
-        return measure(g, rows)
-    except ValueError:
-        # An earlier row may be bad too.
-        g._blame(None)
+def _unbiased_variance(n: Any, scatter: Any, population: int | None) -> Any:
+    """The population's variance, from the sum of squared deviations of a subsample of n rows."""
+    return np.maximum(scatter, 0) / (n - 1) * (1 if population is None else (population - 1) / population)
 
 
-def _group_moments(chunks: ArrayLike) -> list[Moments]:
-    """The moments of random groups of rows, which do not depend on how the rows are cut into chunks."""
-    groups: dict[int, Moments] = {}
-    rng, seen = np.random.default_rng(0), 0
-    for number, chunk in enumerate(chunks):
-        if tuple(getattr(chunk, "shape", ()))[:1] == (0,):
-            continue
-        try:
-            g = as_gradients(chunk)
-            if hasattr(g, "_moments"):
-                raise TypeError("these gradients are a whole population; `moments(g).noise_scale` is exact for them")
-            require_memory((GROUPS + 8.0) * g.shape[1], f"the means of {GROUPS} groups of gradients")
-            if groups and groups[0].mean.size != g.shape[1]:
-                raise ValueError(f"the gradients have {g.shape[1]} entries, but earlier ones had {groups[0].mean.size}")
-            for place, rows in blocks(None, g.shape[0], BLOCK_NUMBERS):
-                # Random groups, since the rows may be sorted; but first one row for each.
-                counted = seen + np.arange(len(rows))
-                homes = np.where(counted < GROUPS, counted, rng.random(len(rows)) * GROUPS).astype(np.int8)
-                for home in np.unique(homes).tolist():
-                    found = _measure(g, place.start + np.flatnonzero(homes == home))
-                    groups[home] = replace(groups[home] + found if home in groups else found, _parts=None)
-                seen += len(rows)
-        except (TypeError, ValueError) as error:
-            raise type(error)(f"in chunk {number}: {error}") from None
-    return list(groups.values())
-
-
-def _unbiased(n: int, mean: Floats, scatter: float, population: int | None) -> tuple[float, float]:
-    """The population's variance and ‖mean‖², from a subsample's mean and its sum of squared deviations."""
-    variance = max(scatter, 0) / (n - 1) * (1 if population is None else (population - 1) / population)
-    return variance, squared_norm(mean) - _factor(population, n) * variance
+def _jackknife_error(groups: Groups, variance: float, signal: float, population: int | None) -> float:
+    """The variance of the estimate of the signal, from how it changes without each group."""
+    n, counts = groups.n, groups.counts
+    rests, floor = n - counts, _factor(population, n)
+    gaps, pulls = np.einsum("kj,kj->k", groups.gaps, groups.gaps), np.einsum("kj,j->k", groups.gaps, groups.mean)
+    scatters = groups.scatter - groups.scatters - counts * n / rests * gaps
+    variances = _unbiased_variance(rests, scatters, population) / variance
+    floors = np.array([_factor(population, rest) for rest in rests.tolist()])
+    signal_changes = counts / rests * (counts / rests * gaps - 2 * pulls) / variance - floors * variances + floor
+    influences = rests / n * (signal_changes - signal * (variances - 1))
+    return float(np.var(influences, ddof=1)) * len(counts) * (1 if population is None else 1 - n / population)
 
 
 def _signal_interval(observed: float, floor: float, spread: float, tail: float) -> tuple[float, float]:
@@ -133,33 +109,28 @@ def estimate_noise_scale(
 
     level = _as_level(level)
     population = None if population is None else as_integer(population, "population", 1)
-    groups = _group_moments(chunks if _is_chunked(chunks) else [chunks])
-    n = sum(group.n for group in groups)
+    groups = random_groups(chunks if _is_chunked(chunks) else [chunks])
+    n = groups.n
     if population is not None and n > population:
         raise ValueError(f"chunks has {n} rows, more than the population of {population} that they were drawn from")
     if n < FEWEST_ROWS and n != population:
         raise ValueError(f"chunks has {n} rows, but an estimate needs at least {FEWEST_ROWS}")
-    total = sum(groups[1:], groups[0])
-    if n == population or total.variance == 0:
-        exact = total.noise_scale
-        return NoiseScaleEstimate(exact, exact, exact, level, total.variance, squared_norm(total.mean), n)
-    variance, squared_mean = _unbiased(n, total.mean, n * total.variance, population)
-    if not math.isfinite(squared_mean):
+    observed = squared_norm(groups.mean)
+    if not math.isfinite(observed):
         raise ValueError("the squared mean of the gradients overflows float64; rescale them")
+    if n == population or groups.scatter == 0:
+        exact = _ratio(groups.scatter / n, observed)
+        return NoiseScaleEstimate(exact, exact, exact, level, groups.scatter / n, observed, n)
+    variance, floor = float(_unbiased_variance(n, groups.scatter, population)), _factor(population, n)
+    squared_mean = observed - floor * variance
 
     # The reciprocal, signal = ‖mean‖² / variance, stays finite when the mean vanishes.
-    signal, floor = max(squared_mean / variance, 0), _factor(population, n)
-    influences = []
-    for group in groups:
-        rest, gap = n - group.n, group.mean - total.mean
-        scatter = n * total.variance - group.n * (group.variance + n / rest * squared_norm(gap))
-        without = _unbiased(rest, total.mean - group.n / rest * gap, scatter, population)
-        influences.append(rest / n * ((without[1] - squared_mean) - signal * (without[0] - variance)) / variance)
-    error = float(np.var(influences, ddof=1)) * len(groups) * (1 if population is None else 1 - n / population)
+    signal = max(squared_mean / variance, 0)
+    error = _jackknife_error(groups, variance, signal, population)
     # Evenly spread noise is the least that the error can be, whatever the jackknife happened to see.
-    spread = max(error / (2 * floor + 4 * signal), floor / total.mean.size)
-    tail = max(float(ndtr(-_student(len(groups) - 1, level))), 1e-15)
-    least, most = _signal_interval(squared_norm(total.mean) / variance, floor, spread, tail)
+    spread = max(error / (2 * floor + 4 * signal), floor / groups.mean.size)
+    tail = max(float(ndtr(-_student(len(groups.counts) - 1, level))), 1e-15)
+    least, most = _signal_interval(observed / variance, floor, spread, tail)
     value = _ratio(variance, squared_mean)
     # A mean that is shorter than noise alone explains must not rule out every finite scale.
     most = max(most, _signal_interval(floor, floor, spread, tail)[1])
@@ -194,20 +165,22 @@ class NoiseScaleEstimator:
         if self._decay < 0.5:
             raise ValueError(f"half_life must be at least 1, not {half_life}")
         self._count, self._weight, self._squared_weight = 0, 0.0, 0.0
-        # Of the pairs (variance, squared mean), in units of the first norm so that their squares stay in range.
-        self._unit, self._mean, self._scatter = 0.0, np.zeros(2), np.zeros((2, 2))
+        # Of the pairs (u, v) = (variance, squared mean), in units of the first norm so that their squares stay in
+        # range. The scatter is that of u u, u v and v v.
+        self._unit, self._mean, self._scatter = 0.0, (0.0, 0.0), (0.0, 0.0, 0.0)
 
     def update(self, small_squared_norm: float, big_squared_norm: float) -> None:
         """Add one step. With several small batches, pass the mean of their squared norms."""
         small, big = as_real(small_squared_norm, "small_squared_norm"), as_real(big_squared_norm, "big_squared_norm")
         (first, second), unit = self._factors, self._unit or max(small, big)
-        weight = self._decay * self._weight + 1
-        with np.errstate(over="ignore", invalid="ignore"):
-            gap = np.array([small - big, first * big - second * small]) / (unit or 1) / (first - second) - self._mean
-            scatter = self._decay * self._scatter + (1 - 1 / weight) * np.outer(gap, gap)
-        if not np.isfinite(scatter).all():
+        decay, weight = self._decay, self._decay * self._weight + 1
+        (mean_u, mean_v), (uu, uv, vv), share = self._mean, self._scatter, 1 - 1 / weight
+        u = (small - big) / (unit or 1) / (first - second) - mean_u
+        v = (first * big - second * small) / (unit or 1) / (first - second) - mean_v
+        scatter = decay * uu + share * u * u, decay * uv + share * u * v, decay * vv + share * v * v
+        if not math.isfinite(scatter[0] + scatter[2]):
             raise ValueError(f"the squared norms {small} and {big} are so far above the first that float64 overflows")
-        self._unit, self._mean, self._scatter = unit, self._mean + gap / weight, scatter
+        self._unit, self._mean, self._scatter = unit, (mean_u + u / weight, mean_v + v / weight), scatter
         self._count, self._weight = self._count + 1, weight
         self._squared_weight = self._decay**2 * self._squared_weight + 1
 
@@ -215,13 +188,14 @@ class NoiseScaleEstimator:
         """The ratio of the averages so far, with Fieller's interval. After one update that is 0 to infinity."""
         if not self._count:
             raise ValueError("there is nothing to estimate from before the first update")
-        variance, squared_mean = self._mean.tolist()
+        variance, squared_mean = self._mean
         value, low, high = _ratio(variance, squared_mean), 0.0, math.inf
         if self._count > 1:
             degrees = self._weight**2 / self._squared_weight - 1
-            errors = self._scatter / (self._weight * degrees) * _student(degrees, self._level) ** 2
+            (uu, uv, vv), factor = self._scatter, _student(degrees, self._level) ** 2 / (self._weight * degrees)
             # The scales S at which variance - S * squared_mean is within its error of 0: c - 2 b S + a S² <= 0.
-            (c, b), (_, a) = (np.outer(self._mean, self._mean) - errors).tolist()
+            c, b = variance * variance - factor * uu, variance * squared_mean - factor * uv
+            a = squared_mean * squared_mean - factor * vv
             root = b + math.sqrt(max(b * b - a * c, 0))
             low = min(_ratio(c, root), value)
             high = max(_ratio(root, a), value) if a > 0 and squared_mean > 0 else math.inf

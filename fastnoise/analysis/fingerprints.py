@@ -9,7 +9,6 @@ import enum
 import functools
 import hashlib
 import inspect
-import json
 import numbers
 import os
 import types
@@ -23,7 +22,7 @@ from ..gradients.lazy import Gradients
 from ..gradients.matrix import is_sparse
 from ..risks.linear import LinearRisk
 from ..sampling.sampler import Sampler
-from .stored_values import encode
+from .stored_values import encode, sorted_json
 
 BLOCK_NUMBERS = 1 << 18
 DEEPEST_SETTING = 8
@@ -35,7 +34,7 @@ Parents = tuple[int, ...]
 
 
 def digest(description: Any) -> str:
-    return hashlib.sha256(json.dumps(description, sort_keys=True).encode()).hexdigest()[:32]
+    return hashlib.sha256(sorted_json(description).encode()).hexdigest()[:32]
 
 
 def _array_digest(array: Array) -> str:

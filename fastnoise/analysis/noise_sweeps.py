@@ -4,13 +4,14 @@ The work comes in two rounds of tasks. The first reads the data and keeps summar
 at any batch size follows. The second, on request, measures each row of the table.
 """
 
+from __future__ import annotations
+
 import contextlib
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Executor
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -25,8 +26,11 @@ from .simulation import run_batches
 from .sweep_file import SweepFile
 from .swept_schemes import DEFAULT_MIX, SCHEMES, SWEPT, SchemeOptions, Summary, moments_summary
 from .table import Table
-from .tasks import Failure, Outcome, Task, point_rng, require_executor, run_tasks, warn_of_failures
+from .tasks import Failure, Outcome, Task, failure_column, point_rng, require_executor, run_tasks, warn_of_failures
 from .variance_reduction import as_mix
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
 
 # A summary's data size, and its point and scheme unless it is the shared reading of the moments.
 Source = tuple[int] | tuple[int, int, str]
@@ -97,13 +101,15 @@ def _strata_of(risk: Any, strata: Any) -> Array:
     return labels
 
 
-def _settings(cases: dict[int, _Case], sized: bool) -> Iterator[tuple[str, Any]]:
-    """What a file must share with this sweep. Each size has its own entries, so that sizes can be added."""
+def _opened(path: str | os.PathLike[str], cases: dict[int, _Case], sized: bool, options: dict[str, Any]) -> SweepFile:
+    """Each size has its own settings in the file, so that sizes can be added."""
+    settings = {"function": "fastnoise.noise_sweep", "use of sizes": sized, **options}
     for n, case in cases.items():
         parts = {"risk and its data": case.risk, "w": case.points, "strata": case.options.strata}
         for name, value in parts.items():
             if value is not None:
-                yield f"{name} at n = {n}" if sized else name, digest(described(value))
+                settings[f"{name} at n = {n}" if sized else name] = digest(described(value))
+    return SweepFile(path, settings, set())
 
 
 def _read_moments(case: _Case, keep_means: bool) -> dict[str, Any]:
@@ -166,6 +172,23 @@ def _exact_columns(all_series: list[_Series]) -> dict[str, Any]:
     }
 
 
+def _tabulated(all_series: list[_Series], measured: list[Outcome] | None) -> tuple[Table, list[tuple[int, Failure]]]:
+    """The table, and its rows that failed. `measured` has an outcome for each row of a series that did not fail."""
+    columns = _exact_columns(all_series)
+    if measured is None and not any(series.failure for series in all_series):
+        return Table(columns), []
+    outcomes = iter(measured or ())
+    ends = [series.failure or next(outcomes, {}) for series in all_series for _ in series.batch_sizes]
+    for name in () if measured is None else ("measured", "error"):
+        columns[name] = [math.nan if isinstance(end, Failure) else end[name] for end in ends]
+    failures = [(place, end) for place, end in enumerate(ends) if isinstance(end, Failure)]
+    if len(failures) == len(ends):
+        raise ValueError(failures[0][1].summary.removeprefix("ValueError: "))
+    if failures:
+        columns["failure"] = failure_column(ends)
+    return Table(columns), failures
+
+
 def noise_sweep(
     risk: Any,
     w: ArrayLike,
@@ -207,13 +230,8 @@ def noise_sweep(
     height = sum(len(case.points) for case in cases.values()) * len(names) * len(counts)
     require_memory((200.0 if batches else 16.0) * height, f"a table of {height} rows")
 
-    with contextlib.ExitStack() as stack:
-        file = None
-        if path is not None:
-            options = {"batches": batches, "mix": mix, "seed": None if rng is None else key}
-            fixed = {"function": "fastnoise.noise_sweep", "use of sizes": sizes is not None, **options}
-            file = SweepFile(path, fixed | dict(_settings(cases, sizes is not None)), set())
-            stack.callback(file.close)
+    options = {"batches": batches, "mix": mix, "seed": None if rng is None else key}
+    with contextlib.nullcontext() if path is None else _opened(path, cases, sizes is not None, options) as file:
         readings = dict(_readings(cases, names, batches is not None))
         read = dict(zip(readings, run_tasks(list(readings.values()), executor, file), strict=True))
         all_series = [
@@ -222,24 +240,15 @@ def noise_sweep(
             for point in range(len(case.points))
             for name in names
         ]
-        columns = _exact_columns(all_series)
-        if not len(columns["n"]):
+        if not any(series.batch_sizes for series in all_series):
             raise ValueError(f"none of the batch_sizes can be drawn by {' or '.join(names)} from {max(cases)} rows")
+        measured = None
         if batches:
             tasks = [t for s in all_series for t in _measurements(s, cases[s.n], read[(s.n,)], batches, key)]
-            measured = iter(run_tasks(tasks, executor, file))
-        elif not any(series.failure for series in all_series):
-            return Table(columns)
-
-    ends = [s.failure or (next(measured) if batches else {}) for s in all_series for _ in s.batch_sizes]
-    for name in ("measured", "error") if batches else ():
-        columns[name] = [math.nan if isinstance(end, Failure) else end[name] for end in ends]
-    failed = [(place, end) for place, end in enumerate(ends) if isinstance(end, Failure)]
-    if len(failed) == len(ends):
-        raise ValueError(failed[0][1].summary.removeprefix("ValueError: "))
-    if failed:
-        columns["failure"] = [end.summary if isinstance(end, Failure) else None for end in ends]
-        place, first = failed[0]
-        row = {name: columns[name].item(place) for name in ("n", "point", "scheme", "batch_size")}
-        warn_of_failures(len(failed), len(ends), row, first)
-    return Table(columns)
+            measured = run_tasks(tasks, executor, file)
+    table, failures = _tabulated(all_series, measured)
+    if failures:
+        place, first = failures[0]
+        row = {name: table[name].item(place) for name in ("n", "point", "scheme", "batch_size")}
+        warn_of_failures(len(failures), table.height, row, first)
+    return table

@@ -1,5 +1,6 @@
 """Values as strict JSON that reads back exactly. What JSON lacks is an object with one key that starts with "$"."""
 
+import json
 import math
 from typing import Any
 
@@ -7,6 +8,8 @@ import numpy as np
 
 _PLAIN = (type(None), bool, int, str)
 _ARRAY_KINDS = "biufcSU"
+# The same text for equal values, in whatever order their keys are.
+sorted_json = json.JSONEncoder(sort_keys=True).encode
 
 
 def _is_storable(dtype: "np.dtype[Any]") -> bool:

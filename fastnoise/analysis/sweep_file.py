@@ -5,9 +5,9 @@ import json
 import os
 import weakref
 from collections.abc import Mapping
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Self
 
-from .stored_values import decode
+from .stored_values import decode, sorted_json
 
 FORMAT = 1
 _HEADER = "fastnoise_sweep"
@@ -25,7 +25,7 @@ os.register_at_fork(after_in_child=_close_inherited)
 
 def point_key(label: Mapping[str, Any]) -> str:
     """The same text for the same point, in whatever order its values are given."""
-    return json.dumps([label["point"], label.get("repeat", 0)], sort_keys=True)
+    return sorted_json([label["point"], label.get("repeat", 0)])
 
 
 class SweepFile:
@@ -59,7 +59,7 @@ class SweepFile:
             elif is_news:
                 self.append({"settings": settings})
         except BaseException:
-            self.close()
+            self._file.close()
             raise
 
     def _lock(self) -> None:
@@ -107,5 +107,8 @@ class SweepFile:
         self._file.write(json.dumps(record, allow_nan=False).encode() + b"\n")
         self._file.flush()
 
-    def close(self) -> None:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
         self._file.close()

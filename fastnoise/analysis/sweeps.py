@@ -16,9 +16,7 @@ from .._core.resources import require_memory
 from .fingerprints import described, function_parts
 from .sweep_file import SweepFile, point_key
 from .table import Table
-from .tasks import Failure, SweepWarning, Task, point_rng, require_executor, run_tasks, warn_of_failures
-
-__all__ = ["SweepWarning", "sweep"]
+from .tasks import Failure, Task, failure_column, point_rng, require_executor, run_tasks, warn_of_failures
 
 Grid = Mapping[str, Iterable[Any]] | Iterable[Mapping[str, Any]]
 # About how many 8-byte words a point occupies while the sweep runs.
@@ -38,16 +36,21 @@ def _product(grid: Mapping[str, Any]) -> list[dict[str, Any]]:
     return [dict(zip(grid, values, strict=True)) for values in itertools.product(*axes)] if axes else []
 
 
+def _has_names(value: Any) -> bool:
+    return isinstance(value, (dict, Mapping)) and all(map(isinstance, value, itertools.repeat(str)))
+
+
 def _points(grid: Any, reserved: set[str]) -> list[dict[str, Any]]:
-    points = _product(grid) if isinstance(grid, Mapping) else list(grid) if isinstance(grid, Iterable) else [grid]
+    is_product = isinstance(grid, Mapping)
+    points = _product(grid) if is_product else list(grid) if isinstance(grid, Iterable) else [grid]
     if not points:
         raise ValueError("grid is empty")
-    for point in points:
-        if not isinstance(point, Mapping) or not all(isinstance(name, str) for name in point):
+    for point in points[:1] if is_product else points:
+        if not _has_names(point):
             raise TypeError(f"grid must be a dict of lists or a list of dicts, with names as keys; got {point!r:.60}")
         for name in reserved.intersection(point):
             raise ValueError(f"grid has the name {name!r}, which the sweep itself uses")
-    return [dict(point) for point in points]
+    return points if is_product else [dict(point) for point in points]
 
 
 def _labels(points: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -67,12 +70,18 @@ def _labels(points: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 def _evaluate(function: Callable[..., Any], point: dict[str, Any], seed: tuple[int, Any] | None) -> dict[str, Any]:
     result = function(**point, rng=point_rng(*seed)) if seed else function(**point)
-    if not isinstance(result, Mapping) or not all(isinstance(name, str) for name in result):
+    if not _has_names(result):
         raise TypeError(f"function must return a dict with names as keys, not {result!r:.60}")
+    news = dict(result)
     for name in result:
-        if name == "failure" or (name in point and described(result[name]) != described(point[name])):
+        if name == "failure" or (name in point and described(news.pop(name)) != described(point[name])):
             raise ValueError(f"function returned {name!r}, which would replace the column of that name")
-    return {name: value for name, value in result.items() if name not in point}
+    return news
+
+
+def _opened(path: str | os.PathLike[str], function: Any, key: int | None, function_changed: bool) -> SweepFile:
+    parts, advice = function_parts(function), ", or pass function_changed=True if its finished points still hold"
+    return SweepFile(path, {"seed": key, **parts}, set(parts if function_changed else ()), advice)
 
 
 def sweep(
@@ -106,17 +115,14 @@ def sweep(
         Task(label, functools.partial(_evaluate, function, point, None if key is None else (key, label)))
         for point, label in zip(points, labels, strict=True)
     ]
-    with contextlib.ExitStack() as stack:
-        file = None
-        if path is not None:
-            parts = function_parts(function)
-            advice = ", or pass function_changed=True if its finished points still hold"
-            file = SweepFile(path, {"seed": key, **parts}, set(parts if function_changed else ()), advice)
-            stack.callback(file.close)
-        ends = list(zip(points, run_tasks(tasks, executor, file), strict=True))
-    failures = [(point, outcome) for point, outcome in ends if isinstance(outcome, Failure)]
-    table = Table.from_rows(point if isinstance(outcome, Failure) else point | outcome for point, outcome in ends)
+    with contextlib.nullcontext() if path is None else _opened(path, function, key, function_changed) as file:
+        outcomes = run_tasks(tasks, executor, file)
+    failures, rows = [], []
+    for point, outcome in zip(points, outcomes, strict=True):
+        if isinstance(outcome, Failure):
+            failures.append((point, outcome))
+        rows.append(point if isinstance(outcome, Failure) else point | outcome)
     if not failures:
-        return table
+        return Table.from_rows(rows)
     warn_of_failures(len(failures), len(points), *failures[0])
-    return Table({**table, "failure": [end.summary if isinstance(end, Failure) else None for _, end in ends]})
+    return Table({**Table.from_rows(rows), "failure": failure_column(outcomes)})

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn
@@ -12,6 +13,7 @@ from .._core.aliases import Array
 from .._core.results import format_table
 
 PRINTED_ROWS = 60
+_SCALARS = {type(None), bool, int, float, str, bytes}
 
 
 def _column_type(cells: list[Any]) -> type:
@@ -19,9 +21,12 @@ def _column_type(cells: list[Any]) -> type:
     kinds = set(map(type, cells))
     if kinds and kinds <= {bool, np.bool_}:
         return np.bool_
+    if kinds == {float} or str in kinds:
+        return object if str in kinds else np.float64
     integer_kinds = {kind for kind in kinds if issubclass(kind, (int, np.integer)) and kind is not bool}
     others = kinds - integer_kinds
-    largest = max((abs(int(cell)) for cell in cells if type(cell) in integer_kinds), default=0) if integer_kinds else 0
+    integers = [cell for cell in cells if type(cell) in integer_kinds] if others else cells
+    largest = max(int(max(integers)), -int(min(integers))) if integers else 0
     if not others:
         return np.int64 if kinds and largest < 2**63 else object
     if others <= {float, np.float16, np.float32, np.float64, type(None)} and kinds != {type(None)}:
@@ -32,15 +37,42 @@ def _column_type(cells: list[Any]) -> type:
 def _as_column(name: str, values: Any) -> Array:
     if not isinstance(name, str):
         raise TypeError(f"a column's name must be text, not {name!r}")
-    if isinstance(values, (str, bytes, Mapping)) or not isinstance(values, Iterable):
-        raise TypeError(f"column {name!r} must be a sequence of values, not {type(values).__name__}")
+    if isinstance(values, np.ndarray) and hasattr(values, "mask"):
+        values = values.tolist()
     if isinstance(values, np.ndarray) and values.ndim == 1:
         column = np.array(values)
+    elif isinstance(values, (str, bytes, Mapping)) or not np.iterable(values):
+        raise TypeError(f"column {name!r} must be a sequence of values, not {type(values).__name__}")
     else:
         cells = list(values)
         column = np.fromiter(cells, _column_type(cells), len(cells))
     column.setflags(write=False)
     return column
+
+
+def _holds_scalars(column: Array) -> bool:
+    """Whether NumPy's `==` compares each cell as a whole."""
+    return column.dtype != object or set(map(type, column.tolist())) <= _SCALARS
+
+
+def _matches(column: Array, value: Any) -> Array:
+    matches: Array
+    if (type(value) in _SCALARS or isinstance(value, np.generic)) and _holds_scalars(column):
+        matches = column == (np.array(value, object) if column.dtype == object else value)
+    else:
+        matches = np.fromiter((np.array_equal(cell, value) for cell in column), bool, len(column))
+    return matches
+
+
+def _are_equal(first: Array, second: Array) -> bool:
+    if _holds_scalars(first) and _holds_scalars(second):
+        differs = first != second
+        return not differs.any() or bool(((first != first) & (second != second))[differs].all())
+    try:
+        np.testing.assert_equal(first.tolist(), second.tolist())
+    except AssertionError:
+        return False
+    return True
 
 
 class Table(dict[str, Array]):
@@ -62,7 +94,7 @@ class Table(dict[str, Array]):
     def from_rows(cls, rows: Iterable[Mapping[str, Any]]) -> Table:
         """A table with a column for every key of any row, in order of first appearance."""
         rows = list(rows)
-        names = dict.fromkeys(name for row in rows for name in row)
+        names = dict.fromkeys(itertools.chain.from_iterable(rows))
         return cls({name: [row.get(name) for row in rows] for name in names})
 
     @property
@@ -77,10 +109,12 @@ class Table(dict[str, Array]):
 
     def where(self, **wanted: Any) -> Table:
         """The rows with these values, as in `table.where(scheme="poisson", n=1000)`."""
-        keep = np.ones(self.height, bool)
-        for name, value in wanted.items():
-            keep &= np.fromiter((np.array_equal(cell, value) for cell in self[name]), bool, len(keep))
-        return Table({name: column[keep] for name, column in self.items()})
+        rows = np.arange(self.height)
+        # Objects are slow to compare, so they get only the rows that the numbers leave.
+        for name in sorted(wanted, key=lambda name: self[name].dtype == object):
+            column = self[name] if len(rows) == self.height else self[name][rows]
+            rows = rows[_matches(column, wanted[name])]
+        return Table({name: column[rows] for name, column in self.items()})
 
     def __missing__(self, name: object) -> NoReturn:
         raise KeyError(f"no column {name!r}; the columns are {', '.join(self)}")
@@ -104,13 +138,9 @@ class Table(dict[str, Array]):
 
     def __eq__(self, other: object) -> bool:
         """Whether the columns have the same names and values. NaN equals NaN."""
-        if not isinstance(other, Table):
+        if not isinstance(other, Table) or (self.keys(), self.height) != (other.keys(), other.height):
             return False
-        try:
-            np.testing.assert_equal(self.rows(), other.rows())
-        except AssertionError:
-            return False
-        return self.keys() == other.keys()
+        return all(_are_equal(column, other[name]) for name, column in self.items())
 
     def __ne__(self, other: object) -> bool:
         return not self == other

@@ -1,15 +1,16 @@
 """Runs a sweep's points, here or on an executor, and records each as it ends."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
 import importlib.util
+import os
 import sys
 import traceback
-import uuid
 import warnings
 from collections.abc import Callable, Generator, Iterator, Sequence
-from concurrent import futures
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -17,6 +18,9 @@ from .._core.config import threads
 from .fingerprints import digest
 from .stored_values import decode, encode
 from .sweep_file import SweepFile, point_key
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor, Future
 
 # Seconds of work before a progress bar appears.
 QUIET_START = 1.0
@@ -38,7 +42,7 @@ class Failure(NamedTuple):
     traceback: str
 
     @classmethod
-    def of(cls, error: BaseException) -> "Failure":
+    def of(cls, error: BaseException) -> Failure:
         return cls(f"{type(error).__name__}: {error}", "".join(traceback.format_exception(error)))
 
 
@@ -63,25 +67,28 @@ def _on_worker(call: Callable[[], dict[str, Any]], nonce: str) -> Outcome:
         return _attempt(call)
 
 
-def _outcome_of(future: "futures.Future[Outcome]") -> Outcome:
+def _outcome_of(future: Future[Outcome]) -> Outcome:
     try:
         return future.result()
     except Exception as error:
         return Failure.of(error)
 
 
-def _as_they_end(tasks: dict[int, Task], executor: futures.Executor | None) -> Generator[tuple[int, Outcome]]:
-    if executor is None:
-        yield from ((place, _attempt(task.call)) for place, task in tasks.items())
-        return
-    pending: dict[futures.Future[Outcome], int] = {}
+def _in_turn(tasks: dict[int, Task]) -> Generator[tuple[int, Outcome]]:
+    return ((place, _attempt(task.call)) for place, task in tasks.items())
+
+
+def _as_they_end(tasks: dict[int, Task], executor: Executor) -> Generator[tuple[int, Outcome]]:
+    from concurrent.futures import BrokenExecutor, as_completed
+
+    pending: dict[Future[Outcome], int] = {}
     try:
         for place, task in tasks.items():
             try:
-                pending[executor.submit(functools.partial(_on_worker, task.call), uuid.uuid4().hex)] = place
-            except futures.BrokenExecutor as error:
+                pending[executor.submit(functools.partial(_on_worker, task.call), os.urandom(16).hex())] = place
+            except BrokenExecutor as error:
                 yield place, Failure.of(error)
-        for future in futures.as_completed(pending):
+        for future in as_completed(pending):
             yield pending.pop(future), _outcome_of(future)
     finally:
         for future in pending:
@@ -114,24 +121,33 @@ def _recorded(file: SweepFile, task: Task, outcome: Outcome) -> Outcome:
 
 
 def require_executor(executor: Any) -> None:
-    if executor is not None and not isinstance(executor, futures.Executor):
+    if executor is None:
+        return
+    # Importing it takes longer than a small sweep.
+    from concurrent.futures import Executor
+
+    if not isinstance(executor, Executor):
         hint = "; pass client.get_executor()" if hasattr(executor, "get_executor") else ""
         raise TypeError(f"executor must be a concurrent.futures.Executor, not {type(executor).__name__}{hint}")
 
 
-def run_tasks(tasks: Sequence[Task], executor: futures.Executor | None, file: SweepFile | None) -> list[Outcome]:
+def run_tasks(tasks: Sequence[Task], executor: Executor | None, file: SweepFile | None) -> list[Outcome]:
     """Each task's outcome, in order. Those that the file has finished are not run again."""
     finished = file.finished if file else {}
     outcomes: list[Any] = [finished.get(point_key(task.label)) if finished else None for task in tasks]
     waiting = {place: task for place, task in enumerate(tasks) if outcomes[place] is None}
     with (
         _progress(len(tasks) - len(waiting), len(tasks)) as advance,
-        contextlib.closing(_as_they_end(waiting, executor)) as ended,
+        contextlib.closing(_in_turn(waiting) if executor is None else _as_they_end(waiting, executor)) as ended,
     ):
         for place, outcome in ended:
             outcomes[place] = _recorded(file, tasks[place], outcome) if file else outcome
             advance()
     return outcomes
+
+
+def failure_column(outcomes: Sequence[Outcome]) -> list[str | None]:
+    return [outcome.summary if isinstance(outcome, Failure) else None for outcome in outcomes]
 
 
 def warn_of_failures(count: int, total: int, point: dict[str, Any], first: Failure) -> None:

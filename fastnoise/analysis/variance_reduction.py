@@ -32,6 +32,23 @@ def optimal_weights(g: Gradients | ArrayLike, *, mix: float) -> Floats:
     return norms
 
 
+def _capped(norms: Floats, size: float) -> Floats:
+    """Probabilities that add up to `size`, in proportion to `norms` but for those that would pass 1."""
+    unit = float(norms.sum()) / size
+    if 0 < norms.max() <= unit < math.inf:
+        return np.divide(norms, unit, out=norms)
+    active = int(np.count_nonzero(norms))
+    if active <= size:
+        return np.where(norms > 0, 1, (size - active) / max(len(norms) - active, 1))
+    # With the k largest rows capped, the others are scaled by (size - k) / (their total). The largest of these
+    # candidates is the right one.
+    smaller, largest = np.split(np.partition(norms, -math.ceil(size)), [-math.ceil(size)])
+    totals = smaller.sum() + np.cumsum(np.sort(largest))[::-1]
+    with np.errstate(over="ignore"):
+        norms /= np.min(totals / (size - np.arange(len(totals))))
+    return np.minimum(norms, 1, out=norms)
+
+
 def optimal_poisson(g: Gradients | ArrayLike, batch_size: float, *, mix: float) -> Floats:
     """The probabilities for `Poisson.from_probabilities` with least variance, mixed as in `optimal_weights`.
 
@@ -42,18 +59,10 @@ def optimal_poisson(g: Gradients | ArrayLike, batch_size: float, *, mix: float) 
     n = g.shape[0]
     if size > n:
         raise ValueError(f"batch_size is {batch_size}, but there are only {n} rows to draw from")
-    norms = g.norms()
-    active = int(np.count_nonzero(norms))
-    if active <= size:
-        best = np.where(norms > 0, 1, (size - active) / max(n - active, 1))
-    else:
-        # With the k largest rows capped, the others are scaled by (size - k) / (their total). The largest
-        # of these candidates is the right one.
-        totals = np.cumsum(np.sort(norms))[::-1][: math.ceil(size)]
-        with np.errstate(over="ignore"):
-            best = np.minimum(norms / np.min(totals / (size - np.arange(len(totals)))), 1)
-    mixed: Floats = np.minimum((1 - mix) * best + mix * size / n, 1)
-    return mixed
+    best = _capped(g.norms(), size)
+    best *= 1 - mix
+    best += mix * size / n
+    return np.minimum(best, 1, out=best)
 
 
 def neyman_allocation(g: Gradients | ArrayLike, labels: ArrayLike, batch_size: int) -> Indices:

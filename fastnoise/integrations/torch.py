@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -12,16 +13,20 @@ from torch.utils.data import Sampler as TorchSampler
 
 from .._core.aliases import Floats
 from .._core.arguments import as_integer
-from ..sampling.sampler import Sampler
+from ..sampling.sampler import Sampler, as_batches
 
 __all__ = ["Batch", "BatchSampler", "Corrected", "KeepEmpty"]
+
+ROWS_AHEAD = 4096
 
 
 class Batch(list[int]):
     """One rank's rows. The mean over ranks of `sum(corrections[b] * loss[b])` estimates the risk."""
 
+    __slots__ = ("corrections",)
+
     def __init__(self, rows: Iterable[int], corrections: Floats) -> None:
-        super().__init__(rows)
+        self.extend(rows)
         self.corrections = corrections
 
 
@@ -114,11 +119,22 @@ class BatchSampler(TorchSampler):  # type: ignore[misc]
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_parameters": (None, {})}
 
-    def _batch(self, t: int) -> Batch:
-        rows = self.sampler.batch(t)
+    def _batches(self, start: int, stop: int) -> list[Batch]:
+        """Batch `start` and, as one draw of many is much quicker, some of those that follow it before `stop`."""
+        sampler, rank, ranks = self.sampler, self.rank, self.world_size
+        count = min(int(ROWS_AHEAD / max(sampler.batch_size, 1)), min(stop, sampler._scheme.limit) - start)
+        # New weights must reach the very next batch.
+        if count < 2 or hasattr(sampler, "update"):
+            rows = sampler.batch(start)
+            corrections, offsets = sampler.correction(rows), [0, len(rows)]
+        else:
+            drawn = as_batches(sampler._copy(sampler._key, start).draw(count))
+            rows, corrections, offsets = drawn.indices, sampler.correction(drawn), drawn.offsets.tolist()
+        if ranks > 1:
+            corrections *= ranks
         # Taking turns, and not halves, gives each rank some of every stratum.
-        share = slice(self.rank, None, self.world_size)
-        return Batch(rows[share].tolist(), self.sampler.correction(rows)[share] * self.world_size)
+        shares = (slice(first + rank, last, ranks) for first, last in itertools.pairwise(offsets))
+        return [Batch(rows[share].tolist(), corrections[share]) for share in shares]
 
 
 class _Pass:
@@ -126,6 +142,9 @@ class _Pass:
 
     def __init__(self, owner: BatchSampler, start: int, stop: int) -> None:
         self.owner, self.start, self.position, self.stop = owner, start, start, stop
+        # The next batches, last first, and the key of the sampler when it drew them.
+        self._ahead: list[Batch] = []
+        self._key = 0
 
     def __iter__(self) -> _Pass:
         return self
@@ -133,18 +152,20 @@ class _Pass:
     def __next__(self) -> Batch:
         if self.position == self.stop:
             raise StopIteration
-        batch = self.owner._batch(self.position)
+        owner, sampler = self.owner, self.owner.sampler
+        if not self._ahead or self._key != sampler._key:
+            self._ahead, self._key = owner._batches(self.position, self.stop)[::-1], sampler._key
         self.position += 1
-        self.owner.sampler.seek(self.position)
-        self.owner._running = self
-        return batch
+        sampler.seek(self.position)
+        owner._running = self
+        return self._ahead.pop()
 
     def state_dict(self) -> dict[str, int]:
         return {"position": self.position, "stop": self.stop}
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
         self.start = self.position = state["position"]
-        self.stop = state["stop"]
+        self.stop, self._ahead = state["stop"], []
 
 
 class Corrected(Dataset):  # type: ignore[misc]
