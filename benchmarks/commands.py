@@ -1,6 +1,7 @@
 """Whole processes: the import, and each command against the script that a user would write in its place."""
 
 import compileall
+import functools
 import json
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
 import fastnoise as fn
 
@@ -50,15 +52,26 @@ def save(path, form, X, y):
     if form == "LIBSVM":
         from sklearn.datasets import dump_svmlight_file
 
-        return dump_svmlight_file(X, y, str(path), zero_based=False)
-    if form == ".npy":
-        with path.open("wb") as file:
-            return np.save(file, np.column_stack([X, y]))
-    import duckdb
+        dump_svmlight_file(X, y, str(path), zero_based=False)
+    elif form == ".npy":
+        np.save(path, np.column_stack([X, y]))
+    else:
+        import duckdb
 
-    table = {f"x{j}": column for j, column in enumerate(X.T.round(6))} | {"y": y}  # noqa: F841
-    relation = duckdb.sql("FROM table_".replace("table_", '"table"'))
-    return (relation.write_csv if form == "CSV" else relation.write_parquet)(str(path))
+        table = duckdb.from_df(pd.DataFrame(X.round(6)).add_prefix("x").assign(y=y))
+        (table.write_csv if form == "CSV" else table.write_parquet)(str(path))
+
+
+@functools.cache
+def scratch():
+    return tempfile.TemporaryDirectory()
+
+
+@functools.cache
+def data_file(form, n, m):
+    path = Path(scratch().name, f"{n}x{m}{form}")
+    save(path, form, *make_problem(n, m, layout="CSR" if form == "LIBSVM" else "float64", entries=20)[:2])
+    return path
 
 
 DENSE = "; X, y = data[:, :-1], data[:, -1]; squares = np.einsum('ij,ij->i', X, X)"
@@ -76,15 +89,11 @@ class Command(Process):
 
     def prepare(self):
         super().prepare()
-        self.path = self.file(self.form, self.n, self.m)
-        self.once = self.form != ".npy"
+        self.path, self.answers = data_file(self.form, self.n, self.m), []
 
-    @staticmethod
-    def file(form, n, m, folder=tempfile.TemporaryDirectory()):  # noqa: B008
-        path = Path(folder.name, f"{n}x{m}{form}")
-        if not path.exists():
-            save(path, form, *make_problem(n, m, layout="CSR" if form == "LIBSVM" else "float64", entries=20)[:2])
-        return path
+    def check(self, name, answer):
+        self.answers.append(answer)
+        np.testing.assert_allclose(answer, self.answers[0], rtol=self.tolerance)
 
     @contender
     def fastnoise(self):
@@ -93,10 +102,7 @@ class Command(Process):
 
     @contender
     def script(self):
-        return self.script_that(LOADING[self.form])
-
-    def script_that(self, loads):
-        program = f"import numpy as np; path = {str(self.path)!r}; {loads}\n{self.SCRIPT}\nprint(answer)"
+        program = f"import numpy as np; path = {str(self.path)!r}; {LOADING[self.form]}\n{self.SCRIPT}\nprint(answer)"
         return lambda: float(python("-c", program))
 
 
@@ -114,7 +120,7 @@ class Report(Command):
 for size in (4, 16, 64, 256):
     rows = np.random.default_rng(0).integers(len(y), size=(2000, size))
     noises = np.einsum('tb,tbj->tj', r[rows], X[rows]) / size - mean
-    print((noises**2).sum(1).mean(), file=__import__('sys').stderr)"""
+    measured = (noises**2).sum(1).mean()"""
 
     def figure(self, found):
         return found["variance"]
@@ -132,9 +138,10 @@ answer = beta2 + 2 * (r * r) @ squares / len(y) / 16"""
 
 
 class Sgd(Command):
-    title, tolerance = "`fastnoise sgd` on a {n} x {m} {form} file, against a script with no prediction", 0.2
+    title, tolerance = "`fastnoise sgd` on a {n} x {m} {form} file, against a script with no risks or prediction", 0.2
     ARGUMENTS = "sgd --loss quadratic --batch-sizes 16 --step 0.05 --steps 5000"
-    SCRIPT = """best, w, rng, distances = np.linalg.solve(X.T @ X, y @ X), np.zeros((16, X.shape[1])), np.random.default_rng(0), []
+    SCRIPT = """best, w = np.linalg.solve(X.T @ X, y @ X), np.zeros((16, X.shape[1]))
+rng, distances = np.random.default_rng(0), []
 for t in range(1, 5001):
     rows = rng.integers(len(y), size=(16, 16))
     batch = X[rows]
@@ -148,8 +155,8 @@ answer = np.mean(distances[-25:])"""
 
 
 for command in (Sweep, Report, Bound, Sgd):
-    for n in (1000, 2 * 10**6):
-        command.enter(form=".npy", n=n, m=30)
-for form, m in (("CSV", 30), ("Parquet", 30), ("LIBSVM", 5000)):
-    for n in (1000, 200_000):
-        Sweep.enter(form=form, n=n, m=m)
+    command.enter(form=".npy", n=1000, m=30)
+    command.enter(form=".npy", n=2 * 10**6, m=30, once=command in (Bound, Sgd))
+for form, n, m in (("CSV", 200_000, 30), ("Parquet", 200_000, 30), ("LIBSVM", 50_000, 5000)):
+    Sweep.enter(form=form, n=1000, m=m, once=True)
+    Sweep.enter(form=form, n=n, m=m, once=True)

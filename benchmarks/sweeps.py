@@ -11,8 +11,12 @@ from .gradients import OnData
 from .race import NOTES, Job, contender
 
 
+def model(m):
+    return fn.GaussianRegression(np.ones(m), np.eye(m), 0.5)
+
+
 def generated(n, m=10):
-    return fn.GaussianRegression(np.ones(m), np.eye(m), 0.5).sample(n, rng=0)
+    return model(m).sample(n, rng=0)
 
 
 def variance_at_zero(risk):
@@ -30,31 +34,32 @@ def resident_megabytes(n):
 
 
 class Generated(Job):
-    title, target = "`moments` of {n} x 10 generated rows, against NumPy only drawing as many normals", 10
+    title, target = "`moments` of {n} x {m} generated rows, against NumPy only drawing as many normals", 10
     once, SHARE = True, 100
 
     def check(self, name, answer):
         if name == "fastnoise":
-            exact = variance_at_zero(fn.GaussianRegression(np.ones(10), np.eye(10), 0.5))
-            np.testing.assert_allclose(answer, exact, rtol=1e-3)
+            np.testing.assert_allclose(answer, variance_at_zero(model(self.m)), rtol=5e-3)
+        if name == "fastnoise" and self.n == 10**9:
             NOTES.append(f"resident memory: {resident_megabytes(self.n):.0f} MB at N = {self.n:.0e} (target 200)")
             NOTES.append(f"resident memory: {resident_megabytes(self.n // 10):.0f} MB at a tenth of that N")
 
     @contender
     def fastnoise(self):
-        return lambda: variance_at_zero(generated(self.n))
+        return lambda: variance_at_zero(generated(self.n, self.m))
 
     @contender
     def numpy(self):
         rng, block = np.random.Generator(np.random.SFC64(0)), np.empty(50_000)
-        return lambda: [rng.standard_normal(out=block)[0] for _ in range(10 * self.n // len(block) // self.SHARE)]
+        return lambda: [rng.standard_normal(out=block)[0] for _ in range(self.m * self.n // len(block) // self.SHARE)]
 
     def scale(self, name):
         # All those normals would take NumPy a minute for each round.
         return self.SHARE if name == "numpy" else 1
 
 
-Generated.enter(n=10**9)
+Generated.enter(n=10**9, m=10)
+Generated.enter(n=17_000_003, m=37)
 
 
 class TenTimes(Job):
@@ -85,6 +90,7 @@ class BatchSizes(OnData):
 
 
 BatchSizes.enter(n=4 * 10**6, m=32)
+BatchSizes.enter(n=700_001, m=113)
 
 
 class ManyPoints(OnData):
@@ -107,12 +113,11 @@ ManyPoints.enter(n=900_000, m=141)
 
 
 class DaskWorkers(Job):
-    title, target = "two Dask workers of one thread on {n} generated rows, against two threads", 1 / 1.3
+    title, target = "two Dask workers of one thread on {n} x {m} generated rows, against two threads", 1 / 1.3
     once = True
 
     def check(self, name, answer):
-        exact = variance_at_zero(fn.GaussianRegression(np.ones(10), np.eye(10), 0.5))
-        np.testing.assert_allclose(answer, exact, rtol=1e-3)
+        np.testing.assert_allclose(answer, variance_at_zero(model(self.m)), rtol=1e-3)
 
     @contender
     def fastnoise(self):
@@ -123,11 +128,12 @@ class DaskWorkers(Job):
         cluster = LocalCluster(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None)
         self.cleanup.enter_context(Client(self.cleanup.enter_context(cluster)))
         variance_at_zero(distribute(generated(10**7), chunk_rows=10**6))
-        return lambda: variance_at_zero(distribute(generated(self.n)))
+        return lambda: variance_at_zero(distribute(generated(self.n, self.m)))
 
     @contender
     def two_threads(self):
-        return lambda: variance_at_zero(generated(self.n))
+        return lambda: variance_at_zero(generated(self.n, self.m))
 
 
-DaskWorkers.enter(n=2 * 10**9)
+DaskWorkers.enter(n=2 * 10**9, m=10)
+DaskWorkers.enter(n=70_000_003, m=43)

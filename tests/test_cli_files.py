@@ -278,6 +278,29 @@ def test_names_that_the_terminal_cannot_show(saved, monkeypatch):
     assert rb"column 3 ('\u20ac')" in terminal.buffer.getvalue()
 
 
+@pytest.mark.parametrize("size", [1, 7, 30])
+def test_the_size_of_the_blocks_of_text_changes_nothing(saved, monkeypatch, size):
+    monkeypatch.setattr("fastnoise.cli.reading.text.BLOCK_CHARACTERS", size)
+    for content in ORDINARY.values():
+        assert_clean(read(saved(content)))
+    data = read(saved("A\ntitle\n,,\n" + CLEAN + '"",,\n'), "--skip-lines", 2)
+    assert_clean(data)
+    assert data.notes == ["passed over 2 lines of bare separators"]
+    assert "line 8, column 2" in complaint("report", saved("\n" + CLEAN + " \n1,x,3"))
+
+
+def test_query_numbers_are_passed_over(saved):
+    data = read(saved(SPARSE.replace(" 1:", " qid:7 1:")))
+    assert_clean(data)
+    assert data.notes == ["qid is not used"]
+
+
+def test_a_long_table_and_long_rows_keep_their_numbers(saved):
+    table = np.arange(5000 * 9.0).reshape(-1, 9) % 1001
+    for data in (read(saved(npy(table))), read(saved(parquet(dict(zip("abcdefghi", table.T, strict=True))), "other"))):
+        np.testing.assert_array_equal(np.column_stack([data.X, data.y]), table)
+
+
 def test_libsvm_can_be_widened(saved):
     assert read(saved(SPARSE), "--features", 5).X.shape == (4, 5)
 

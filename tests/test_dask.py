@@ -249,6 +249,6 @@ def test_dask_neither_merges_repeated_points_nor_changes_a_noise_sweep(client):
 
 
 def test_a_chunk_gets_one_thread(monkeypatch):
-    monkeypatch.setattr("fastnoise.integrations.dask.measure", lambda *args: fn.Moments(1, np.ones(1), thread_count()))
+    monkeypatch.setattr("fastnoise.gradients.chunked.measure", lambda *args: fn.Moments(1, np.ones(1), thread_count()))
     with fn.threads(2), dask.config.set(scheduler="synchronous"):
         assert fn.moments(da.from_array(X, 50)).variance == 1

@@ -139,7 +139,9 @@ def test_verify_finds_the_textbook_noise_in_any_storage(data, rng, n, m, power):
 
 
 SCALARS = st.one_of(st.none(), st.booleans(), st.integers(), st.floats(), st.text(max_size=2), st.binary(max_size=2))
-DTYPES = st.one_of(arrays.boolean_dtypes(), arrays.integer_dtypes(), arrays.floating_dtypes(), arrays.unicode_string_dtypes(max_len=2))
+DTYPES = st.one_of(
+    arrays.boolean_dtypes(), arrays.integer_dtypes(), arrays.floating_dtypes(), arrays.unicode_string_dtypes(max_len=2)
+)
 ARRAYS = arrays.arrays(DTYPES, arrays.array_shapes(min_dims=0, max_dims=2, min_side=0, max_side=2))
 KEYS = st.sampled_from(["a", "$float", 1, (1, 2)])
 VALUES = st.recursive(
@@ -225,7 +227,9 @@ def test_a_file_gives_the_noise_of_its_numbers(tmp_path_factory, data, rng, n, m
         stored = np.asarray(disguised(data, table))
         np.save(path, table if stored.dtype == object else stored)
     elif form == "csv":
-        np.savetxt(path, table, rng.choice(["%g", "%.9e", "%8.3f"]), rng.choice(list(",;\t| ")), rng.choice(["\n", "\r\n\r\n"]))
+        np.savetxt(
+            path, table, rng.choice(["%g", "%.9e", "%8.3f"]), rng.choice(list(",;\t| ")), rng.choice(["\n", "\r\n\r\n"])
+        )
     else:
         path.write_text("".join(f"{y} {' '.join(f'{j}:{x}' for j, x in enumerate(row, 1))}\n" for *row, y in table))
     header = ["--no-header"] * (form == "csv")
@@ -290,25 +294,37 @@ def other_calls(axes):
     return {
         "threads": (threaded, {"n": 2}),
         "verify_all": (lambda names: names is None or fn.verify_all(names), {"names": ["unbiased"]}),
-        "Table": (lambda columns, x: str(fn.Table(columns).where(a=x)), {"columns": {"a": [1.0]}, "x": 1}),
+        "Table": (
+            lambda columns, x: (fn.Table(columns), fn.Table({"a": [1.0]}).where(a=x)),
+            {"columns": {"a": [1.0]}, "x": 1},
+        ),
         "Table-column": (lambda x: str(fn.Table({"x": x})), {"x": np.ones(2)}),
         "from_rows": (fn.Table.from_rows, {"rows": [{"a": 1}]}),
-        "plot_noise": (lambda table: plots.plot_noise(table, ax=axes()), {"table": fn.noise_sweep(risk, [0, 0], batch_sizes=1)}),
+        "plot_noise": (
+            lambda table: plots.plot_noise(table, ax=axes()),
+            {"table": fn.noise_sweep(risk, [0, 0], batch_sizes=1)},
+        ),
         "plot_noise-columns": (plot_columns, {"exact": [1, 2]}),
-        "plot_bound": (lambda **given: plots.plot_bound(**given, ax=axes()), {"risk": risk, "samplers": sampler, "direction": None}),
-        "plot_sgd": (lambda **given: plots.plot_sgd(**given, ax=axes()), {"runs": runs, "steady": None, "quantity": "msd"}),
+        "plot_bound": (
+            lambda **given: plots.plot_bound(**given, ax=axes()),
+            {"risk": risk, "samplers": sampler, "direction": None},
+        ),
+        "plot_sgd": (
+            lambda **given: plots.plot_sgd(**given, ax=axes()),
+            {"runs": runs, "steady": None, "quantity": "msd"},
+        ),
     }
 
 
-def escapes(calls):
-    """The spoiled arguments that raise anything but a ValueError or a TypeError."""
+def escapes(calls, refusals=()):
+    """The spoiled arguments that raise anything but a ValueError, a TypeError or one of the `refusals`."""
     found = []
     for name, (call, valid) in calls.items():
         call(**valid)
         for key, other in ((key, other) for key, value in valid.items() for other in spoiled(value)):
             try:
                 call(**valid | {key: other})
-            except (TypeError, ValueError):
+            except (TypeError, ValueError, *refusals):
                 pass
             except Exception as error:
                 found.append(f"{name}({key}={other!r:.30}): {error!r:.80}")
@@ -316,4 +332,4 @@ def escapes(calls):
 
 
 def test_spoiled_arguments_are_refused_plainly(axes):
-    assert [line for line in escapes(other_calls(axes)) if "no column 'a'" not in line] == []
+    assert not (found := escapes(other_calls(axes))), "\n".join(found)

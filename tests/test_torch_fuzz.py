@@ -47,12 +47,16 @@ def test_a_seed_loaded_during_a_pass_reaches_the_next_batch():
 
 
 @fuzz(30)
-@given(st.data(), SEEDS, st.integers(1, 9), st.sampled_from([(), (1,), (2, 3)]), st.sampled_from(["f2", "f8", "i2", "?"]))
+@given(
+    st.data(), SEEDS, st.integers(1, 9), st.sampled_from([(), (1,), (2, 3)]), st.sampled_from(["f2", "f8", "i2", "?"])
+)
 def test_a_loader_gives_the_rows_with_their_corrections(data, rng, n, shape, dtype):
     sampler, values = any_sampler(data, rng, n), numbers(rng, n, *shape).astype(dtype)
     dataset = Corrected(torch.from_numpy(values))
     batches = BatchSampler(copy.copy(sampler), batches=6)
-    for found, corrections in torch.utils.data.DataLoader(dataset, batch_sampler=batches, collate_fn=KeepEmpty(dataset)):
+    for found, corrections in torch.utils.data.DataLoader(
+        dataset, batch_sampler=batches, collate_fn=KeepEmpty(dataset)
+    ):
         rows = sampler.draw()
         np.testing.assert_array_equal(found.numpy(), values[rows], strict=True)
         np.testing.assert_array_equal(corrections.numpy(), sampler.correction(rows), strict=True)

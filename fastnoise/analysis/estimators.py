@@ -13,7 +13,6 @@ from .._core.arguments import as_integer, as_real
 from .._core.results import Result
 from .._core.small_sums import squared_norm
 from ..gradients.lazy import Gradients
-from ..gradients.statistics import _is_chunked
 from ..sampling.without_replacement import subset_factor
 from .groups import Groups, random_groups
 
@@ -109,7 +108,7 @@ def estimate_noise_scale(
 
     level = _as_level(level)
     population = None if population is None else as_integer(population, "population", 1)
-    groups = random_groups(chunks if _is_chunked(chunks) else [chunks])
+    groups = random_groups(chunks)
     n = groups.n
     if population is not None and n > population:
         raise ValueError(f"chunks has {n} rows, more than the population of {population} that they were drawn from")

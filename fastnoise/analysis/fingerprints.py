@@ -57,7 +57,7 @@ def _contents(value: Any, parents: Parents) -> Any:
         # Without a seed, its key is another in every process.
         return described(value.state_dict() | ({} if value._seeded else {"key": None}), parents)
     if isinstance(value, (set, frozenset)):
-        return sorted(digest(described(item, parents)) for item in value)
+        return sorted(fingerprint(item, parents) for item in value)
     if isinstance(value, (types.FunctionType, types.MethodType, functools.partial)):
         return function_parts(value, parents)
     if isinstance(value, types.CodeType):
@@ -65,9 +65,10 @@ def _contents(value: Any, parents: Parents) -> Any:
     if isinstance(value, (type, types.ModuleType)):
         return value.__name__
     # Data that lies elsewhere is not fetched.
-    for method in ("_fingerprint", "__dask_tokenize__"):
-        if hasattr(type(value), method):
-            return described(getattr(value, method)(), parents)
+    if hasattr(type(value), "_of_each_chunk"):
+        return value._of_each_chunk(fingerprint)
+    if hasattr(type(value), "__dask_tokenize__"):
+        return described(value.__dask_tokenize__(), parents)
     try:
         reducer = copyreg.dispatch_table.get(type(value))
         recipe = reducer(value) if reducer else value.__reduce_ex__(4)
@@ -93,12 +94,16 @@ def described(value: Any, parents: Parents = ()) -> Any:
         plain = all(type(key) is str and not key.startswith("$") for key in value)
         return dict(pairs) if plain else {"$dict": sorted(pairs, key=digest)}
     if type(value) in (np.ndarray, np.memmap):
-        content = digest(described(value.tolist(), parents)) if value.dtype.hasobject else _array_digest(value)
+        content = fingerprint(value.tolist(), parents) if value.dtype.hasobject else _array_digest(value)
         return {"$object": ["ndarray", content]}
     with contextlib.suppress(TypeError):
         return encode(value)
     name = value.__qualname__ if isinstance(value, (type, types.FunctionType)) else type(value).__name__
     return {"$object": [name, digest(_contents(value, parents))]}
+
+
+def fingerprint(value: Any, parents: Parents = ()) -> str:
+    return digest(described(value, parents))
 
 
 def _instructions(code: types.CodeType) -> list[Any]:
@@ -197,11 +202,11 @@ def function_parts(function: Any, parents: Parents = ()) -> dict[str, str]:
     for kind in dict.fromkeys(value if isinstance(value, type) else type(value) for value in read.values()):
         # Methods often name their own class, which must not be read again for each of them.
         if kind.__module__ == plain.__module__ and id(kind) not in parents:
-            parts[f"class {kind.__name__}"] = digest(described(_members(kind), (*parents, id(kind))))
+            parts[f"class {kind.__name__}"] = fingerprint(_members(kind), (*parents, id(kind)))
     values = {
         "code": [plain.__code__, getattr(plain, "__wrapped__", None)],
         "default arguments": [plain.__defaults__, plain.__kwdefaults__],
         **variables,
         "variables": sorted(variables),
     }
-    return parts | {name: digest(described(value, parents)) for name, value in values.items()}
+    return parts | {name: fingerprint(value, parents) for name, value in values.items()}

@@ -1,6 +1,5 @@
 """The moments of random groups of rows, for a jackknife. They do not depend on how the rows are cut into chunks."""
 
-from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +9,7 @@ from .._core.resources import require_memory
 from .._core.small_sums import is_finite, squared_norm
 from ..gradients.cloud import Cloud
 from ..gradients.lazy import BLOCK_NUMBERS, Gradients, as_gradients, blocks
-from ..gradients.statistics import measure
+from ..gradients.statistics import _is_chunked, measure
 
 GROUPS = 32
 # Smaller chunks are joined, since each costs a call for every group.
@@ -82,7 +81,7 @@ class _Sums:
 
     def groups(self) -> Groups:
         self._flush()
-        counts, means, squares = (values[: self.seen] for values in (self.counts, self.totals, self.squares))
+        counts, means, squares = self.counts[: self.seen], self.totals[: self.seen], self.squares[: self.seen]
         drift = means.sum(0) / self.seen
         scatter = float(squares.sum()) - self.seen * squared_norm(drift)
         if not is_finite(scatter):
@@ -93,9 +92,10 @@ class _Sums:
         return Groups(self.seen, self.shift + drift, max(scatter, 0.0), counts, means, scatters)
 
 
-def random_groups(chunks: Iterable[ArrayLike]) -> Groups:
+def random_groups(chunks: ArrayLike) -> Groups:
+    """The groups of an array of gradients, or of an iterable of such arrays."""
     sums = None
-    for number, chunk in enumerate(chunks):
+    for number, chunk in enumerate(chunks if _is_chunked(chunks) else [chunks]):
         if tuple(getattr(chunk, "shape", ()))[:1] == (0,):
             continue
         try:

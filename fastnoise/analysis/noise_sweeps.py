@@ -20,7 +20,7 @@ from .._core.arguments import as_integer, as_key
 from .._core.resources import require_memory
 from ..gradients.labels import as_labels
 from ..gradients.statistics import Moments
-from .fingerprints import described, digest
+from .fingerprints import fingerprint
 from .paths import as_points, moments_along
 from .simulation import run_batches
 from .sweep_file import SweepFile
@@ -61,7 +61,7 @@ def _counts(values: Any, name: str) -> list[int]:
         require_memory(20.0 * len(values), f"{len(values)} {name}")
     values = values.tolist() if isinstance(values, np.ndarray) else values
     counts = [
-        as_integer(int(value) if isinstance(value, float) and value.is_integer() else value, name, 1)
+        as_integer(int(value) if isinstance(value, (float, np.floating)) and value.is_integer() else value, name, 1)
         for value in (values if isinstance(values, Iterable) and not isinstance(values, str) else [values])
     ]
     if not counts:
@@ -108,7 +108,7 @@ def _opened(path: str | os.PathLike[str], cases: dict[int, _Case], sized: bool, 
         parts = {"risk and its data": case.risk, "w": case.points, "strata": case.options.strata}
         for name, value in parts.items():
             if value is not None:
-                settings[f"{name} at n = {n}" if sized else name] = digest(described(value))
+                settings[f"{name} at n = {n}" if sized else name] = fingerprint(value)
     return SweepFile(path, settings, set())
 
 

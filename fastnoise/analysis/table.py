@@ -57,6 +57,8 @@ def _holds_scalars(column: Array) -> bool:
 
 def _matches(column: Array, value: Any) -> Array:
     matches: Array
+    if isinstance(value, int) and abs(value) > 2**53:
+        column = column.astype(object)
     if (type(value) in _SCALARS or isinstance(value, np.generic)) and _holds_scalars(column):
         matches = column == (np.array(value, object) if column.dtype == object else value)
     else:
@@ -64,15 +66,23 @@ def _matches(column: Array, value: Any) -> Array:
     return matches
 
 
-def _are_equal(first: Array, second: Array) -> bool:
-    if _holds_scalars(first) and _holds_scalars(second):
-        differs = first != second
-        return not differs.any() or bool(((first != first) & (second != second))[differs].all())
-    try:
-        np.testing.assert_equal(first.tolist(), second.tolist())
-    except AssertionError:
+def _are_equal(first: Any, second: Any) -> bool:
+    """Whether two columns or cells have the same shape and values. NaN equals NaN."""
+    if isinstance(first, np.ndarray) and isinstance(second, np.ndarray):
+        if first.shape != second.shape:
+            return False
+        first, second = first.ravel(), second.ravel()
+        if _holds_scalars(first) and _holds_scalars(second):
+            differs = first != second
+            return not differs.any() or bool(((first != first) & (second != second))[differs].all())
+        first, second = first.tolist(), second.tolist()
+    if isinstance(first, dict) and isinstance(second, dict):
+        return first.keys() == second.keys() and all(_are_equal(item, second[key]) for key, item in first.items())
+    if isinstance(first, (list, tuple)) and isinstance(second, (list, tuple)):
+        return len(first) == len(second) and all(map(_are_equal, first, second))
+    if any(isinstance(side, (np.ndarray, dict, list, tuple)) for side in (first, second)):
         return False
-    return True
+    return first is second or bool(np.all((first == second) | ((first != first) & (second != second))))
 
 
 class Table(dict[str, Array]):
@@ -85,6 +95,8 @@ class Table(dict[str, Array]):
     # It is a dict because pandas and its peers take no other mapping for a set of columns.
 
     def __init__(self, columns: Mapping[str, Any]) -> None:
+        if not hasattr(columns, "items"):
+            raise TypeError(f"columns must be a mapping from names to values, not {type(columns).__name__}")
         super().__init__((name, _as_column(name, values)) for name, values in columns.items())
         lengths = {name: len(column) for name, column in self.items()}
         if len(set(lengths.values())) > 1:
@@ -94,6 +106,9 @@ class Table(dict[str, Array]):
     def from_rows(cls, rows: Iterable[Mapping[str, Any]]) -> Table:
         """A table with a column for every key of any row, in order of first appearance."""
         rows = list(rows)
+        for kind in set(map(type, rows)):
+            if not issubclass(kind, Mapping):
+                raise TypeError(f"each of the rows must be a mapping from names to values, not {kind.__name__}")
         names = dict.fromkeys(itertools.chain.from_iterable(rows))
         return cls({name: [row.get(name) for row in rows] for name in names})
 
@@ -138,9 +153,7 @@ class Table(dict[str, Array]):
 
     def __eq__(self, other: object) -> bool:
         """Whether the columns have the same names and values. NaN equals NaN."""
-        if not isinstance(other, Table) or (self.keys(), self.height) != (other.keys(), other.height):
-            return False
-        return all(_are_equal(column, other[name]) for name, column in self.items())
+        return isinstance(other, Table) and _are_equal(self, other)
 
     def __ne__(self, other: object) -> bool:
         return not self == other

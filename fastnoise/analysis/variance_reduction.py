@@ -9,6 +9,7 @@ from .._core.arguments import as_integer, as_real
 from ..gradients.labels import encode_labels
 from ..gradients.lazy import Gradients, as_gradients
 from ..gradients.statistics import measure
+from .control_variates import control_variate as control_variate
 
 
 def as_mix(mix: float) -> float:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from .._core.aliases import Array, ArrayLike
-from .._core.arguments import as_floats
+from .._core.arguments import as_floats, as_numbers
 from ..analysis.descent import Runs
 from ..analysis.exact import noise
 from ..analysis.table import Table
@@ -98,11 +98,13 @@ def plot_noise(table: Mapping[str, Any], *, x: str = "batch_size", ax: Any = Non
     """
     from matplotlib import colormaps
 
-    table = Table(dict(table))
+    table = Table(table)
     if lacking := [name for name in ("scheme", "exact", x) if name not in table]:
         raise ValueError(f"table lacks {', '.join(lacking)}; its columns are {', '.join(table)}")
     if not table.height:
         raise ValueError("table has no rows")
+    drawn = (name for name in ("exact", "measured", "error") if name in table)
+    table = Table(table | {name: as_numbers(table[name], f"table[{name!r}]").astype(np.float64) for name in drawn})
     varying = [name for name in AXIS_NAMES if name != x and name in table and len(set(table[name])) > 1]
     if len(varying) > 1:
         raise ValueError(f"table has several values of both {' and '.join(varying[:2])}; choose with table.where")
@@ -150,7 +152,7 @@ def plot_bound(risk: Any, samplers: Sampler | Iterable[Sampler], *, direction: A
     ray = (-best if best.any() else np.ones_like(best)) if direction is None else as_floats(direction, "direction")
     if ray.size != best.size or not ray.any():
         raise ValueError(f"direction must have {best.size} entries, not all zero")
-    ray = ray.reshape(best.shape) / np.linalg.norm(ray)
+    ray = ray.reshape(best.shape) / math.hypot(*ray.ravel())
     # The two terms of a bound are equal at its knee.
     knees = [math.sqrt(found.sigma2 / found.beta2) for found in bounds if found.sigma2 and found.beta2] or [1.0]
     distances = np.geomspace(min(knees) / 10, max(knees) * 100, 97)
@@ -190,6 +192,8 @@ def plot_sgd(
     if not curves or not all(isinstance(curve, Runs) for curve in curves.values()):
         raise TypeError("runs must be a result of sgd, or a mapping from labels to such results")
     levels = steady if isinstance(steady, Mapping) else {} if steady is None else dict.fromkeys(curves, steady)
+    if not all(hasattr(level, quantity) for level in levels.values()):
+        raise TypeError("steady must be a result of steady_state, or a mapping from labels to such results")
     if unknown := [label for label in levels if label not in curves]:
         raise ValueError(f"steady has the label {unknown[0]!r}, but runs does not")
     ax, keys = _axes(ax, "steps", QUANTITIES[quantity]), {}

@@ -114,6 +114,15 @@ _OBJECTIVES: dict[str, Callable[[Any, int, float], Objective]] = {
 }
 
 
+def _describer(model: Any) -> Callable[[Any, int, float], Objective]:
+    # Not subclasses, which may minimise anything.
+    if type(model).__name__ not in _OBJECTIVES or not type(model).__module__.startswith("sklearn."):
+        raise TypeError(f"estimator must be, or end in, one of {', '.join(_OBJECTIVES)}; not {type(model).__name__}")
+    if getattr(model, "positive", False):
+        raise _refuse(model, "positive=True constrains the coefficients")
+    return _OBJECTIVES[type(model).__name__]
+
+
 def _last_step(estimator: Any, X: ArrayLike) -> tuple[Any, ArrayLike]:
     """The model inside any searches and pipelines, and the features that reach it."""
     from sklearn.pipeline import Pipeline
@@ -143,7 +152,11 @@ def _row_weights(sample_weight: ArrayLike, n: int) -> Floats:
     weights = as_floats(1.0 if sample_weight is None else sample_weight, "sample_weight")
     if weights.shape not in ((), (n,)):
         raise ValueError(f"sample_weight must have shape ({n},), not {weights.shape}")
-    return np.broadcast_to(weights, n)
+    weights = np.broadcast_to(weights, n)
+    with np.errstate(over="ignore"):
+        if weights.min() < 0 or not 0 < weights.sum() < np.inf:
+            raise ValueError("sample_weight must have no negative entry, and a positive sum that float64 can hold")
+    return weights
 
 
 def _class_factors(estimator: Any, labels: Array, weights: Floats | None) -> Floats:
@@ -151,8 +164,34 @@ def _class_factors(estimator: Any, labels: Array, weights: Floats | None) -> Flo
 
     options = {} if weights is None else {"sample_weight": weights}
     classes = as_labels(estimator.classes_, "classes_")
-    factors: Floats = compute_class_weight(estimator.class_weight, classes=classes, y=labels, **options)
+    with np.errstate(divide="ignore", over="ignore"):
+        factors: Floats = compute_class_weight(estimator.class_weight, classes=classes, y=labels, **options)
+    for label in classes[~np.isfinite(factors)][:1].tolist():
+        raise ValueError(f"sample_weight gives the class {label!r} no weight, so it cannot be balanced")
     return factors
+
+
+def _classified(model: Any, objective: Objective, y: ArrayLike, weights: Floats) -> tuple[Array, Array | None, Floats]:
+    """A classifier's targets and classes as the risk takes them, and the weights with those of the classes."""
+    labels, classes = as_labels(y, "y"), as_labels(model.classes_, "classes_")
+    if len(labels) != len(weights):
+        raise ValueError(f"y has {len(labels)} entries, but X has {len(weights)} rows")
+    if model.class_weight is not None:
+        codes = label_codes(labels, classes, "y")
+        weights = weights * _class_factors(model, labels, weights if objective.balances_weights else None)[codes]
+    if objective.loss in ("quadratic", "huber"):
+        return 2.0 * label_codes(labels, classes, "y") - 1, None, weights
+    return labels, classes, weights
+
+
+def _coefficients(model: Any, width: int) -> Floats:
+    """A copy, with a row for each class or target that ends in its intercept."""
+    w = np.atleast_2d(as_numbers(model.coef_.toarray() if is_sparse(model.coef_) else model.coef_, "coef_"))
+    if w.shape[1] != width:
+        raise ValueError(f"X has {width} columns, but the estimator was fitted on {w.shape[1]}")
+    return np.array(
+        np.column_stack([w, np.ravel(model.intercept_)]) if model.fit_intercept else w, np.float64, order="C"
+    )
 
 
 def _with_column(X: Any, value: float) -> Any:
@@ -175,39 +214,19 @@ def from_sklearn(
 
     check_is_fitted(estimator)
     model, X = _last_step(estimator, X)
-    # Not subclasses, which may minimise anything.
-    if type(model).__name__ not in _OBJECTIVES or not type(model).__module__.startswith("sklearn."):
-        raise TypeError(f"estimator must be, or end in, one of {', '.join(_OBJECTIVES)}; not {type(model).__name__}")
-    if getattr(model, "positive", False):
-        raise _refuse(model, "positive=True constrains the coefficients")
+    describe = _describer(model)
     _require_same_columns(model, X)
     X, rows = as_rows(X, "X")
-    w = np.atleast_2d(as_numbers(model.coef_.toarray() if is_sparse(model.coef_) else model.coef_, "coef_"))
-    if w.shape[1] != rows.width:
-        raise ValueError(f"X has {rows.width} columns, but the estimator was fitted on {w.shape[1]}")
-    describe, weights = _OBJECTIVES[type(model).__name__], _row_weights(sample_weight, rows.n)
+    w, weights = _coefficients(model, rows.width), _row_weights(sample_weight, rows.n)
     objective = describe(model, rows.n, float(weights.sum()))
     if len(w) > 1 and objective.loss != "softmax":
         raise _refuse(model, f"it is {len(w)} separate models, one for each class or target")
-
     classes = None
     if hasattr(model, "classes_"):
-        y, classes = as_labels(y, "y"), as_labels(model.classes_, "classes_")
-        if len(y) != rows.n:
-            raise ValueError(f"y has {len(y)} entries, but X has {rows.n} rows")
-        codes = label_codes(y, classes, "y")
-        if model.class_weight is not None:
-            counted = weights if objective.balances_weights and sample_weight is not None else None
-            weights = weights * _class_factors(model, y, counted)[codes]
-        if objective.loss in ("quadratic", "huber"):
-            y, classes = 2.0 * codes - 1, None
-
-    intercept = bool(model.fit_intercept)
-    if intercept:
-        w = np.column_stack([w, np.ravel(model.intercept_)]).astype(np.float64)
-        if objective.bias_column:
-            X, intercept = _with_column(X, model.intercept_scaling), False
-            w[:, -1] /= model.intercept_scaling
+        y, classes, weights = _classified(model, objective, y, weights)
+    if model.fit_intercept and objective.bias_column:
+        X = _with_column(X, model.intercept_scaling)
+        w[:, -1] /= model.intercept_scaling
     total = float(weights.sum())
     strength = objective.strength / total if total > 0 else 0.0
     risk = LinearRisk(
@@ -216,9 +235,9 @@ def from_sklearn(
         objective.loss,
         l2=strength * (1 - objective.l1_share) / 2,
         l1=strength * objective.l1_share,
-        intercept=intercept,
+        intercept=bool(model.fit_intercept) and not objective.bias_column,
         sample_weight=None if (weights == 1).all() else weights,
         classes=classes,
         huber_delta=objective.huber_delta,
     )
-    return risk, np.array(w, np.float64, order="C").reshape(risk.w_shape)
+    return risk, w.reshape(risk.w_shape)

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -43,7 +44,9 @@ def in_whole_rows(matrix: Any, name: str) -> Any:
         raise TypeError(f"{name} must hold real numbers, not {matrix.dtype}")
     if matrix.numblocks[1] > 1:
         # Joining tall columns as they are could put the whole matrix on one worker.
-        return matrix.rechunk({0: "auto", 1: -1})
+        # Dask cannot choose a size for objects.
+        height = "auto" if matrix.dtype != object else max(1, math.prod(matrix.chunksize) // matrix.shape[1])
+        return matrix.rechunk({0: height, 1: -1})
     return matrix.rechunk({0: tuple(height for height in matrix.chunks[0] if height)})
 
 
@@ -54,6 +57,16 @@ def row_ranges(matrix: Any) -> list[tuple[int, int]]:
 def blocks_of(array: Any) -> list[Any]:
     blocks: list[Any] = array.to_delayed().ravel().tolist()
     return blocks
+
+
+def _unchanged(block: Any) -> Any:
+    return block
+
+
+def parts_of(matrix: Any, *columns: list[Any], build: Callable[..., Any] = _unchanged) -> list[Part]:
+    """A part for each chunk of the matrix, with that chunk's block from each of the `columns`."""
+    chunks = zip(row_ranges(matrix), *columns, strict=True)
+    return [Part(start, stop, build, tuple(blocks)) for (start, stop), *blocks in chunks]
 
 
 def _run(job: Callable[..., Any], start: int, build: Callable[..., Any], *blocks: Any) -> Any:
