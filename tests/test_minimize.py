@@ -2,6 +2,7 @@
 
 import _thread
 import threading
+from functools import partial
 
 import numpy as np
 import pytest
@@ -9,13 +10,21 @@ from scipy import optimize, sparse
 from sklearn.svm import SVC
 
 import fastnoise as fn
-from fastnoise.risks import curvature, minimization, separation
+from fastnoise.risks import design, newton, newton_steps, separation, shortcuts
 from fastnoise.risks.minimization import ConvergenceError
+from fastnoise.risks.objective import Objective
 
 from .reference import LAYOUTS, LOSSES, assert_close, explicit_gradients, problem
 
 SMOOTH = [loss for loss in LOSSES if loss not in ("hinge", "perceptron")]
 PENALTIES = [{}, {"l2": 0.01}, {"l1": 0.02}, {"l1": 0.02, "l2": 0.01}]
+
+
+@pytest.fixture(params=["as-chosen", "with-shortcuts"])
+def any_route(request, monkeypatch):
+    """Small problems take no shortcuts by themselves."""
+    if request.param == "with-shortcuts":
+        monkeypatch.setattr(shortcuts, "DEAR_STEP", 0)
 
 
 def assert_optimal(X, y, w, loss, *, l2=0.0, l1=0.0, intercept=False, sample_weight=None, tolerance=1e-8):
@@ -62,7 +71,7 @@ def test_every_layout(loss, layout):
 @pytest.mark.parametrize("loss", ["quadratic", "poisson", "hinge", "softmax"])
 @pytest.mark.parametrize("direct", [False, True])
 def test_more_columns_than_rows(loss, penalty, direct, monkeypatch):
-    monkeypatch.setattr(curvature, "DIRECT_SIZE", 1000 * direct)
+    monkeypatch.setattr(newton_steps, "DIRECT_SIZE", 1000 * direct)
     X, y, _ = problem(loss, 24, 40, density=0.2)
     w = fn.LinearRisk(sparse.csr_array(X), y, loss, intercept=True, **penalty).minimize()
     assert_optimal(X, y, w, loss, intercept=True, **penalty)
@@ -71,21 +80,88 @@ def test_more_columns_than_rows(loss, penalty, direct, monkeypatch):
 @pytest.mark.parametrize("loss", ["quadratic", "logistic", "poisson", "softmax"])
 @pytest.mark.parametrize("intercept", [False, True])
 @pytest.mark.parametrize("spread", [0, 2])
-def test_medium_widths_start_with_conjugate_gradients(loss, intercept, spread):
+def test_medium_widths_start_with_cheap_steps(loss, intercept, spread):
     X, y, _ = problem(loss, 60, 200)
     X *= np.logspace(-spread, spread, 200)
     options = {"l2": 0.1, "intercept": intercept}
     assert_optimal(X, y, fn.LinearRisk(X, y, loss, **options).minimize(), loss, **options)
 
 
-def test_a_well_conditioned_wide_risk_forms_no_hessian(monkeypatch):
-    monkeypatch.delattr(curvature.Hessian, "matrix")
-    X, y, _ = problem("logistic", 60, 400)
-    assert_optimal(X, y, fn.LinearRisk(X, y, "logistic", l2=0.1).minimize(), "logistic", l2=0.1)
+@pytest.mark.parametrize("loss", SMOOTH)
+@pytest.mark.parametrize("intercept", [False, True])
+@pytest.mark.parametrize("layout", ["c", "csr"])
+def test_the_penalty_proves_a_well_conditioned_risk_without_a_hessian(loss, intercept, layout, monkeypatch):
+    monkeypatch.delattr(newton_steps, "solve")
+    X, y, _ = problem(loss, 600, 400)
+    options = {"l2": 20.0, "intercept": intercept, "sample_weight": 1 + np.arange(600) % 2}
+    w = fn.LinearRisk(LAYOUTS[layout](X), y, loss, **options).minimize()
+    assert_optimal(X, y, w, loss, **options, tolerance=1e-10)
+
+
+@pytest.mark.parametrize("loss", ["quadratic", "logistic", "softmax"])
+def test_the_proof_refuses_a_wrong_weight_or_intercept(loss):
+    X, y, _ = problem(loss, 400, 300)
+    # The intercepts' error leaves the gradient of the other weights at 0.
+    risk = fn.LinearRisk(
+        np.vstack([X, -X]), np.tile(y, 2), loss, l2=0.1, intercept=True, sample_weight=np.tile(y + 1, 2)
+    )
+    w, judge = risk.minimize().ravel(), shortcuts.Shortcuts(Objective(design.Design(risk)), 1e-10)
+    assert_close(judge.proved(w), w)
+    for entry in (0, 300):
+        assert judge.proved(w + 1e-7 * (np.arange(w.size) == entry)) is None
+
+
+@pytest.mark.parametrize("loss", ["quadratic", "huber", "logistic", "softmax"])
+def test_a_heavily_penalised_minimiser_has_its_digits(loss):
+    X, y, _ = problem(loss, 400, 300)
+    risk = fn.LinearRisk(X, y, loss, l2=1e22)
+    np.testing.assert_allclose(risk.minimize(), -risk.gradient(np.zeros(risk.w_shape)) / 2e22, 1e-8, 1e-36)
+
+
+@pytest.mark.parametrize("loss", ["quadratic", "logistic", "softmax", "squared_hinge"])
+@pytest.mark.parametrize("layout", ["c", "fortran32", "strided"])
+def test_wide_rows_are_solved_in_their_span(loss, layout, monkeypatch):
+    X, y, _ = problem(loss, 40, 1600)
+    X = (X * np.logspace(-1, 1, 40)[:, None] + 8).astype(np.float32).astype(float)
+    X[-1], X[-2] = X[0], 0
+    monkeypatch.delattr(newton_steps, "_iterated")
+    options = {"l2": 0.01, "intercept": True, "sample_weight": 1 + np.arange(40) % 3}
+    assert_optimal(X, y, fn.LinearRisk(LAYOUTS[layout](X), y, loss, **options).minimize(), loss, **options)
+
+
+@pytest.mark.parametrize("loss", ["hinge", "logistic", "softmax"])
+@pytest.mark.parametrize("layout", ["csr", "csr32-wide-indices"])
+def test_empty_sparse_columns_are_left_out(loss, layout):
+    X, y, _ = problem(loss, 60, 5)
+    padded, places = np.zeros((60, 5000)), [3, 4, 77, 2000, 4998]
+    padded[:, places] = X
+    w = fn.LinearRisk(LAYOUTS[layout](padded), y, loss, l2=0.01, l1=0.01, intercept=True).minimize()
+    assert not np.delete(w, [*places, 5000], axis=-1).any()
+    assert_optimal(X, y, w[..., [*places, 5000]], loss, l2=0.01, l1=0.01, intercept=True)
+
+
+def test_only_the_intercept_is_left_of_a_sparse_matrix_without_entries():
+    w = fn.LinearRisk(sparse.csr_array((4, 50)), [1, 2, 3, 6], "quadratic", intercept=True).minimize()
+    assert_close(w, 3 * np.eye(51)[50])
+
+
+@pytest.mark.parametrize("l1", [5e-324, 1e-310, 1e-300, 1e-100])
+def test_a_vanishing_l1_changes_nothing(l1):
+    covariance = (np.eye(3) + 0.5) * np.outer([1e-3, 1, 1e6], [1e-3, 1, 1e6])
+    makers = [
+        partial(fn.GaussianRegression, [1e3, 0, -1e-6], covariance, 1.0),
+        partial(fn.GaussianClassification, [1e3, 0, -1e-6], covariance, l2=1e-9),
+    ]
+    for loss in [*SMOOTH, "hinge"]:
+        X, y, _ = problem(loss, 60, 3)
+        makers.append(partial(fn.LinearRisk, X * [1e-3, 1, 1e6], y, loss, l2=1e-9, intercept=True))
+    for make in makers:
+        risk = make()
+        assert risk.value(make(l1=l1).minimize()) == pytest.approx(risk.value(risk.minimize()), rel=1e-9)
 
 
 def test_a_point_worse_than_the_start_is_never_returned(monkeypatch):
-    monkeypatch.setattr(minimization.Solver, "run", lambda solver: solver.w + 100)
+    monkeypatch.setattr(newton.Newton, "descend", lambda self, tol: setattr(self, "w", self.w + 100))
     with pytest.raises(ConvergenceError, match="lost its way"):
         fn.LinearRisk(*problem("quadratic", 20, 3)[:2], "quadratic").minimize()
 
@@ -101,7 +177,7 @@ def test_ctrl_c_does_not_wait_for_the_linear_program(monkeypatch):
     monkeypatch.setattr(separation, "milp", slow_program)
     X, y, _ = problem("logistic", 50, 3)
     with pytest.raises(KeyboardInterrupt):
-        separation.is_separable(curvature.Design(fn.LinearRisk(X, y, "logistic")), [])
+        separation.is_separable(design.Design(fn.LinearRisk(X, y, "logistic")), [])
     assert not finished.is_set()
     released.set()
 
@@ -115,9 +191,10 @@ def test_a_hundred_thousand_sparse_columns():
 
 
 @pytest.mark.parametrize("loss", ["hinge", "logistic", "softmax"])
+@pytest.mark.usefixtures("any_route")
 def test_rows_are_taken_in_blocks(loss, monkeypatch):
     X, y, _ = problem(loss, 100, 3)
-    monkeypatch.setattr(curvature, "BLOCK_NUMBERS", 30)
+    monkeypatch.setattr(design, "HELD_NUMBERS", 60)
     options = {"intercept": True, "sample_weight": np.arange(100) % 3}
     assert_optimal(X, y, fn.LinearRisk(X, y, loss, **options).minimize(), loss, **options)
 
@@ -135,6 +212,7 @@ def test_hinge_matches_libsvm_and_a_linear_program():
 
 @pytest.mark.parametrize("loss", [*SMOOTH, "hinge"])
 @pytest.mark.parametrize("penalty", PENALTIES, ids=str)
+@pytest.mark.usefixtures("any_route")
 def test_a_timestamp_column_changes_only_the_intercept(loss, penalty):
     X, y, _ = problem(loss, 120, 3)
     X = np.round(X * 64) / 64
@@ -146,6 +224,7 @@ def test_a_timestamp_column_changes_only_the_intercept(loss, penalty):
 
 
 @pytest.mark.parametrize("loss", [*SMOOTH, "hinge"])
+@pytest.mark.usefixtures("any_route")
 def test_dependent_constant_and_empty_columns(loss):
     X, y, _ = problem(loss, 100, 3)
     full = fn.LinearRisk(X, y, loss, intercept=True)
@@ -166,6 +245,7 @@ def test_rounding_does_not_move_the_hinge_minimiser_along_dependent_columns():
 
 @pytest.mark.parametrize("scale", [1e-30, 1e30])
 @pytest.mark.parametrize("loss", ["quadratic", "poisson"])
+@pytest.mark.usefixtures("any_route")
 def test_targets_of_any_size(loss, scale):
     X, y, _ = problem(loss, 50, 3)
     w, scaled = (fn.LinearRisk(X, y * s, loss, intercept=True).minimize() for s in (1, scale))
@@ -198,11 +278,13 @@ def separable_cases():
 
 @pytest.mark.parametrize(("X", "y", "loss", "options"), list(separable_cases()))
 @pytest.mark.parametrize("tol", [1e-10, 1e-2])
+@pytest.mark.usefixtures("any_route")
 def test_a_missing_minimiser_is_an_error(X, y, loss, options, tol):
     with pytest.raises(ConvergenceError, match="has no minimiser"):
         fn.LinearRisk(X, y, loss, **options).minimize(tol=tol)
 
 
+@pytest.mark.usefixtures("any_route")
 def test_distant_minimisers_are_found():
     X, y, _ = problem("logistic", 100, 2, density=1)
     separable = fn.LinearRisk(X, X[:, 0] > 0, "logistic", l2=1e-30)
@@ -215,9 +297,10 @@ def test_distant_minimisers_are_found():
 
 
 @pytest.mark.parametrize("direct", [False, True])
+@pytest.mark.usefixtures("any_route")
 def test_awkward_small_problems(direct, monkeypatch):
     """Few rows, tiny penalties and huge targets leave directions with a slope but next to no curvature."""
-    monkeypatch.setattr(curvature, "DIRECT_SIZE", 1000 * direct)
+    monkeypatch.setattr(newton_steps, "DIRECT_SIZE", 1000 * direct)
     for seed in range(15):
         rng = np.random.default_rng(seed)
         X = rng.normal(size=(8, 20)) * 10.0 ** rng.integers(-3, 5, 20)

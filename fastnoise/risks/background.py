@@ -1,11 +1,19 @@
-"""Keeps Ctrl-C working during one long call into LAPACK or HiGHS, neither of which looks for it."""
+"""Keeps Ctrl-C working during one long call into BLAS, LAPACK or HiGHS, none of which looks for it."""
 
+import contextvars
+import functools
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import TypeVar
+from typing import Any, TypeVar
+
+import numpy as np
+
+from .._core.aliases import Floats
 
 T = TypeVar("T")
+# Matrices of up to so many entries are decomposed or multiplied in well under a second.
+QUICK_ENTRIES = 600**2
 
 
 def interruptibly(work: Callable[[], T]) -> T:
@@ -18,10 +26,24 @@ def interruptibly(work: Callable[[], T]) -> T:
         except BaseException as error:
             outcome.set_exception(error)
 
-    # Python would wait at exit for an executor's thread.
-    thread = threading.Thread(target=run, daemon=True)
+    # Python would wait at exit for an executor's thread. The context holds NumPy's error state.
+    thread = threading.Thread(target=contextvars.copy_context().run, args=[run], daemon=True)
     thread.start()
     while thread.is_alive():
         # A signal that reaches another thread does not end a wait.
         thread.join(0.1)
     return outcome.result()
+
+
+def on_matrices(function: Callable[..., Any], *arrays: Floats, **options: Any) -> Any:
+    """Calls a function of `numpy.linalg`, or one like it; in the background if the arrays are large."""
+    if max(array.size for array in arrays) <= QUICK_ENTRIES:
+        return function(*arrays, **options)
+    return interruptibly(functools.partial(function, *arrays, **options))
+
+
+def product(first: Floats, *others: Floats) -> Floats:
+    """The product of matrices, from the left."""
+    for matrix in others:
+        first = on_matrices(np.matmul, first, matrix)
+    return first

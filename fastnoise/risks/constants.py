@@ -2,31 +2,33 @@
 
 from __future__ import annotations
 
-import copy
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from .._core import products
 from .._core.aliases import Floats
 from .._core.results import Result
 from .._core.small_sums import squared_norm
-from ..gradients.cloud import Cloud
-from ..gradients.lazy import Gradients
-from .curvature import Design, Hessian
-from .spectra import largest_eigenvalue, quadratic_spectrum
+from .curvature import Hessian
+from .design import Design
+from .krylov import Operator, largest_eigenvalue
+from .newton_steps import gram_cost
+from .spectra import quadratic_eigenvalues
 
 if TYPE_CHECKING:
     from .linear import LinearRisk
 
 # Up to this order, matrices are formed to find their eigenvalues.
 FORMED_SIZE = 1024
-# From this order on, iterating finds the largest eigenvalue sooner.
-ITERATED_SIZE = 200
-# The rows' weights in a sum, from their sample weights and their ‖h‖².
-Weigher = Callable[[Floats, Floats], Floats]
+# Up to this order LAPACK finds all eigenvalues sooner than iterating finds the largest, and does so on one thread.
+DECOMPOSED_SIZE = 128
+# Iterating stops at this relative residual, which takes up to about so many products.
+TOLERANCE, LANCZOS_STEPS = 1e-8, 50
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -49,82 +51,75 @@ class Constants(Result):
     delta_risk: float
 
 
-def squared_lengths(design: Design, rows: range) -> Floats:
-    """Each row's ‖h‖², with the intercept's 1."""
-    try:
-        return Cloud(Gradients(design, None, None), rows).squares()
-    except ValueError:
-        # The risk's own gradients name the bad row as one of X.
-        design.risk.gradients(np.zeros(design.risk.w_shape))._blame(rows)
-
-
-def _weighted_gram(design: Design, weigh: Weigher, ridge: float = 0.0) -> Hessian:
-    """The weighted mean of h h', plus `ridge` on the penalised part of the diagonal, for one class."""
-    single = copy.copy(design)
-    single.classes = 1
-
-    def weights(rows: range) -> Floats:
-        return weigh(design.weights(rows), squared_lengths(design, rows))[:, None]
-
-    return Hessian(single, weights, np.where(design.penalised[: design.span], ridge, 0.0))
-
-
 def _largest(gram: Hessian) -> float:
-    if len(gram.ridge) < ITERATED_SIZE:
+    design = gram.design
+    times: Operator = gram.times
+    if design.size <= DECOMPOSED_SIZE:
         return float(np.linalg.eigvalsh(gram.matrix())[-1])
-    return largest_eigenvalue(gram.times, np.random.default_rng(0).normal(size=len(gram.ridge)), 1e-8)
+    if design.size <= FORMED_SIZE and gram_cost(design) < LANCZOS_STEPS:
+        times = partial(products.times, gram.matrix())
+    return largest_eigenvalue(times, np.random.default_rng(0).normal(size=design.size), TOLERANCE)
 
 
-def _quadratic_convexity(design: Design, curvature: float, ridge: float) -> float:
-    """The least eigenvalue of the Hessian; for wide rows, a lower bound on it."""
-    floor = ridge
-    if not design.penalised.all():
-        # Keep only the mean row's share of the data term, which leaves an eigenproblem of order 2.
-        mean = sum((design.combination(design.weights(rows)[:, None], rows) for rows in design.blocks()), np.zeros(1))
-        trace = ridge + curvature * squared_norm(mean)
-        floor = 2 * ridge * curvature / (trace + math.sqrt(max(trace * trace - 4 * ridge * curvature, 0)))
+def _convexity_floor(design: Design, curvature: float, ridge: float) -> float:
+    """A lower bound on the eigenvalues of a quadratic risk's Hessian."""
+    if design.penalised.all():
+        return ridge
+    # Keep only the mean row's share of the data term, which leaves an eigenproblem of order 2.
+    trace = ridge + curvature * squared_norm(design.combination(design.weights))
+    return 2 * ridge * curvature / (trace + math.sqrt(max(trace * trace - 4 * ridge * curvature, 0)))
+
+
+def _risk_curvatures(design: Design, curvature: float, ridge: float) -> tuple[float, float]:
+    """nu and delta_risk."""
+    steepest = Hessian(design, lambda rows: curvature * design.weights(rows), ridge * design.penalised)
+    if not design.risk._spec.affine:
+        # Other losses flatten out, so only the penalty counts, and it leaves the intercept free.
+        return 0.0 if design.risk.intercept else ridge, _largest(steepest) if curvature else ridge
+    floor = _convexity_floor(design, curvature, ridge)
     # With fewer rows than columns, some direction has only the penalty's curvature.
     if design.span > FORMED_SIZE or (design.n < design.span and design.penalised.all()):
-        return floor
-    values, _ = quadratic_spectrum(design.risk)
-    return max(float(values[-1]), floor) if len(values) == design.span else floor
+        return floor, _largest(steepest)
+    values = quadratic_eigenvalues(design.risk, steepest.matrix())
+    return max(float(values[-1]), floor) if len(values) == design.span else floor, float(values.max(initial=0))
 
 
-def _smoothness(design: Design, curvature: float, ridge: float) -> tuple[float, float]:
-    """delta_ms and delta_risk."""
-    if not curvature:
-        return ridge, ridge
-    delta_risk = _largest(_weighted_gram(design, lambda weight, _: curvature * weight, ridge))
-    if design.penalised.all():
-        gram = _weighted_gram(
-            design, lambda weight, square: curvature * weight * (2 * ridge + curvature * weight * square)
-        )
-        return math.sqrt(ridge * ridge + _largest(gram)), delta_risk
-    # The penalty skips the intercept, so it does not commute with h h': the two parts are bounded apart.
-    gram = _weighted_gram(design, lambda weight, square: (curvature * weight) ** 2 * square)
-    return ridge + math.sqrt(_largest(gram)), delta_risk
+def _delta_ms(design: Design, squared_lengths: Callable[[range], Floats], curvature: float, ridge: float) -> float:
+    """The root of the largest eigenvalue of the mean square of the rows' steepest Hessians."""
+    # The penalty skips an intercept, and then does not commute with x x': the two parts are bounded apart.
+    together = 0.0 if design.risk.intercept else ridge
+
+    def weights(rows: range) -> Floats:
+        curvatures = curvature * design.weights(rows)
+        return curvatures * (2 * together + curvatures * squared_lengths(rows))
+
+    largest = _largest(Hessian(design, weights, np.zeros(design.size))) if curvature else 0.0
+    return ridge - together + math.sqrt(together * together + largest)
 
 
 @np.errstate(over="ignore", invalid="ignore")
 def linear_constants(risk: LinearRisk) -> Constants:
     """The constants of a linear risk, from a few passes over its rows."""
-    spec, design, ridge = risk._spec, Design(risk), 2 * risk.l2
+    spec, design, ridge = risk._spec, Design(risk, one_class=True), 2 * risk.l2
     if spec.curvature == math.inf:
         raise ValueError(f'the "{risk.loss}" loss has no Lipschitz constants: its curvature grows without limit')
+    squared_lengths = lru_cache(1)(design.squared_lengths)
     heaviest = longest = mean_square = 0.0
     for rows in design.blocks():
         weights = design.weights(rows)
-        weighted = weights * squared_lengths(design, rows)
-        heaviest = max(heaviest, float(weighted.max()))
-        longest = max(longest, float(np.max(weights * weighted)))
-        mean_square += float(np.sum(weights * weighted)) / risk.n
-    delta, signs = ridge + spec.curvature * heaviest, 2 * risk.l1 * math.sqrt(design.penalised.sum())
+        squares = weights * squared_lengths(rows)
+        heaviest = max(heaviest, float(squares.max()))
+        squares *= weights
+        longest, mean_square = max(longest, float(squares.max())), mean_square + float(squares.sum()) / risk.n
+    delta, signs = (
+        ridge + spec.curvature * heaviest,
+        2 * risk.l1 * math.sqrt(risk._model.classes * design.model.rows.width),
+    )
     if not math.isfinite(delta * delta + mean_square + signs * signs):
         raise ValueError("the constants overflow float64; rescale X or the penalty")
     delta2, delta2_ms = (spec.jump * math.sqrt(square) + signs for square in (longest, min(mean_square, longest)))
-    # Other losses flatten out, so only the penalty counts, and it leaves the intercept free.
-    nu = _quadratic_convexity(design, spec.curvature, ridge) if spec.affine else 0.0 if risk.intercept else ridge
-    delta_ms, delta_risk = _smoothness(design, spec.curvature, ridge)
+    nu, delta_risk = _risk_curvatures(design, spec.curvature, ridge)
+    delta_ms = _delta_ms(design, squared_lengths, spec.curvature, ridge)
     # Rounding must not upset the order nu <= delta_risk <= delta_ms <= delta.
     delta_risk = min(delta_risk, delta)
     return Constants(min(nu, delta_risk), delta, delta2, min(max(delta_ms, delta_risk), delta), delta2_ms, delta_risk)

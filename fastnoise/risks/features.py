@@ -6,17 +6,22 @@ import numpy as np
 
 from .._core.aliases import ArrayLike, Floats
 from .._core.arguments import as_floats
+from .._core.products import times
 from .._core.small_sums import squared_norm
 from ..gradients.cloud import require_covariance
+from .background import on_matrices
+from .spectra import Spectrum, plain_eigenvalues, plain_spectrum, spectrum_of_factor
 
 # Rounding, even in float32, leaves a computed covariance more symmetric than this.
 ASYMMETRY = 1e-6
 
 
 def _times(matrix: Floats, vectors: Floats) -> Floats:
-    """The product of a matrix, or of the diagonal that stands for it, with a vector or with columns."""
-    product: Floats = np.einsum("i,i...->i..." if matrix.ndim == 1 else "ij,j...->i...", matrix, vectors)
-    return product
+    """The product of a matrix, or of the diagonal that stands for it, with a vector or with a few columns."""
+    if matrix.ndim == 1:
+        scaled: Floats = (matrix * vectors.T).T
+        return scaled
+    return times(matrix, vectors) if vectors.ndim == 1 else np.array([times(matrix, v) for v in vectors.T]).T
 
 
 def _checked(covariance: ArrayLike, width: int) -> Floats:
@@ -46,7 +51,7 @@ class Features:
         self.covariance.setflags(write=False)
         self.diagonal = self.covariance.ndim == 1
         try:
-            factor = np.sqrt(self.covariance) if self.diagonal else np.linalg.cholesky(self.covariance)
+            factor = np.sqrt(self.covariance) if self.diagonal else on_matrices(np.linalg.cholesky, self.covariance)
         except np.linalg.LinAlgError:
             raise ValueError("covariance must be positive definite, but it is singular or indefinite") from None
         self.factor = np.asarray(factor, np.float64)
@@ -65,20 +70,19 @@ class Features:
         return _times(self.factor.T, vectors)
 
     @cached_property
-    def _eigen(self) -> tuple[Floats, Floats]:
-        # Squared singular values of the factor cannot round below zero.
-        vectors, roots, _ = np.linalg.svd(self.factor)
-        return roots**2, vectors
+    def _spectrum(self) -> Spectrum:
+        return plain_spectrum(self.covariance) or spectrum_of_factor(self.factor)
 
-    @property
+    @cached_property
     def eigenvalues(self) -> Floats:
-        return self.covariance if self.diagonal else self._eigen[0]
+        values = self.covariance if self.diagonal else plain_eigenvalues(self.covariance)
+        return self._spectrum.values if values is None else values
 
-    def in_eigenbasis(self, vector: Floats) -> Floats:
-        return vector if self.diagonal else _times(self._eigen[1].T, vector)
-
-    def from_eigenbasis(self, vector: Floats) -> Floats:
-        return vector if self.diagonal else _times(self._eigen[1], vector)
+    def in_eigenbasis(self, vector: Floats) -> tuple[Floats, Floats]:
+        """The eigenvalues, and the vector's part along each one's eigenvector."""
+        if self.diagonal:
+            return self.covariance, vector
+        return self._spectrum.values, _times(self._spectrum.basis.T, vector)
 
 
 class Split:

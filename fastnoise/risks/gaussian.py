@@ -19,6 +19,7 @@ from ..gradients.lazy import SLOPE
 from ..sampling.streaming import STREAM_ROWS
 from . import quadrature
 from .constants import Constants
+from .curvature import CURVATURE
 from .features import Features, Split
 from .generated import GeneratedRisk
 from .losses import loss_spec
@@ -26,7 +27,7 @@ from .proximal import lasso_minimum, proximal_newton, shrunk
 from .quadrature import Nodes
 from .stream import STREAM_KEY, Population, StreamGradients, StreamingRisk, finite, refuse_all_rows, unstable
 
-VALUE, CURVATURE = 0, 2
+VALUE = 0
 # For each classification loss: the product of label and margin at which it bends, if sharply, and whether its
 # slope stays within ±1.
 BINARY_LOSSES = {
@@ -113,8 +114,7 @@ class GaussianRisk(StreamingRisk):
     def value(self, w: ArrayLike) -> float:
         point = self._model.checked(w)
         with np.errstate(over="ignore", invalid="ignore"):
-            penalty = np.sum(np.abs(point) * (self.l2 * np.abs(point) + self.l1))
-            return float(finite(self._mean_loss(point) + penalty, "the risk"))
+            return float(finite(self._mean_loss(point) + self._model.penalty(point), "the risk"))
 
     def gradients(self, w: ArrayLike) -> StreamGradients:
         plain = self._all_rows.gradients(w)
@@ -199,10 +199,13 @@ class GaussianRegression(GaussianRisk):
         features = self._features
         if not (self.l1 or self.l2):
             return self._w_true.copy()
-        if self.l1 and not features.diagonal:
-            return lasso_minimum(self._hessian(self._w_true), 2 * features.times(self._w_true), self.l1)
-        pull = shrunk(features.eigenvalues * features.in_eigenbasis(self._w_true), self.l1 / 2)
-        return features.from_eigenbasis(pull / (features.eigenvalues + self.l2))
+        if features.diagonal:
+            return shrunk(features.times(self._w_true), self.l1 / 2) / (features.covariance + self.l2)
+        hessian = self._hessian(self._w_true)
+        if self.l2 < features.covariance.diagonal().min() and not self.l1:
+            # Solving for the small shift keeps the digits that a badly conditioned covariance would cost.
+            return self._w_true - lasso_minimum(hessian, 2 * self.l2 * self._w_true, 0.0)
+        return lasso_minimum(hessian, 2 * features.times(self._w_true), self.l1)
 
     def _exact_bound(self) -> tuple[float, float]:
         top = float(self._features.eigenvalues.max())
@@ -218,7 +221,7 @@ class GaussianRegression(GaussianRisk):
         if self.l1:
             return None
         # In the eigenbasis, the variances of the error are coupled only through tr(covariance S).
-        eigenvalues = self._features.eigenvalues
+        eigenvalues, w_true = self._features.in_eigenbasis(self._w_true)
         curvatures, coupling = 2 * (eigenvalues + self.l2), 4 * eigenvalues**2 / batch_size
 
         def decay(mu: float) -> Floats:
@@ -234,7 +237,7 @@ class GaussianRegression(GaussianRisk):
             max_step = brentq(lambda mu: feedback(mu) - 1, 0, beyond, xtol=1e-300, rtol=1e-15)
         if step >= max_step or feedback(step) >= 1:
             return unstable(max_step)
-        error = self._features.in_eigenbasis(self._w_true) * self.l2 / (eigenvalues + self.l2)
+        error = w_true * self.l2 / (eigenvalues + self.l2)
         at_minimum = 4 * eigenvalues * (np.sum(eigenvalues * error**2) + self.noise_std**2 + eigenvalues * error**2)
         gain = step / batch_size / decay(step)
         shared = np.sum(eigenvalues * gain * at_minimum) / (1 - feedback(step))

@@ -8,37 +8,64 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from .._core.aliases import Floats
+from .._core.products import times
 from .._core.small_sums import squared_norm
-from .curvature import EPSILON
-from .minimization import ConvergenceError
+from .background import on_matrices
+from .newton import ConvergenceError
+from .objective import EPSILON, ROUNDINGS
 
 if TYPE_CHECKING:
     from .gaussian import GaussianRisk
+
+GUESSES = 20
+# The quadrature's relative error, by which a step may seem to raise the risk.
+QUADRATURE_ERROR = 1e-12
 
 
 def shrunk(values: Floats, amount: float) -> Floats:
     return values - np.clip(values, -amount, amount)
 
 
-def lasso_minimum(hessian: Floats, pull: Floats, l1: float) -> Floats:
-    """The minimiser of w' hessian w / 2 - pull' w + l1 ‖w‖₁. Entries that should vanish are exactly 0."""
+def _with_signs(hessian: Floats, pull: Floats, limits: Floats, signs: Floats) -> Floats:
+    """The minimiser, if its entries have these signs."""
+    w, free = np.zeros_like(pull), signs != 0
+    w[free] = on_matrices(np.linalg.solve, hessian[np.ix_(free, free)], (pull - limits * signs)[free])
+    return w
+
+
+def _signs_from_dual(hessian: Floats, pull: Floats, limits: Floats) -> Floats:
+    """The dual is least squares in a box. An entry of w is non-zero only where the dual touches a wall."""
     from scipy.optimize import lsq_linear
 
+    whiten, size = np.linalg.inv(np.linalg.cholesky(hessian)), limits.max()
+    walls = np.maximum(limits / size, np.finfo(float).tiny)
+    dual = lsq_linear(whiten, whiten @ pull / size, (-walls, walls), "bvls", tol=1e-15, max_iter=10 * len(pull))
+    if not dual.success:
+        raise ConvergenceError("minimize could not settle which entries of w the l1 penalty sets to 0")
+    signs: Floats = dual.active_mask.astype(float)
+    return signs
+
+
+def _scaled_lasso_minimum(hessian: Floats, pull: Floats, limits: Floats) -> Floats:
+    """For a unit diagonal. Guessing all signs at once usually settles in a few rounds, but it can cycle."""
+    if limits.max() <= EPSILON**2 * np.abs(pull).max():
+        return _with_signs(hessian, pull, limits, np.ones_like(pull))
+    w, signs = np.zeros_like(pull), np.zeros_like(pull)
+    for _ in range(GUESSES):
+        force = pull - times(hessian, w)
+        rounding = ROUNDINGS * EPSILON * (np.abs(pull) + times(np.abs(hessian), np.abs(w)))
+        guess = np.where(signs, signs * (signs * w > 0), np.sign(force) * (np.abs(force) > limits + rounding))
+        if np.array_equal(guess, signs):
+            return w
+        w, signs = _with_signs(hessian, pull, limits, guess), guess
+    return _with_signs(hessian, pull, limits, on_matrices(_signs_from_dual, hessian, pull, limits))
+
+
+def lasso_minimum(hessian: Floats, pull: Floats, l1: float) -> Floats:
+    """The minimiser of w' hessian w / 2 - pull' w + l1 ‖w‖₁. Entries that should vanish are exactly 0."""
     units = np.sqrt(hessian.diagonal())
-    hessian, pull, limits = hessian / np.outer(units, units), pull / units, l1 / units
-    signs, free = np.zeros_like(pull), np.full(len(pull), not l1)
-    if l1 and (np.abs(pull) > limits).any():
-        # The dual is least squares in a box. An entry of w is non-zero only where the dual touches a wall.
-        whiten, size = np.linalg.inv(np.linalg.cholesky(hessian)), limits.max()
-        box = (-limits / size, limits / size)
-        dual = lsq_linear(whiten, whiten @ pull / size, box, "bvls", tol=1e-15, max_iter=10 * len(pull))
-        if not dual.success:
-            raise ConvergenceError("minimize could not settle which entries of w the l1 penalty sets to 0")
-        signs, free = dual.active_mask.astype(float), dual.active_mask != 0
-    w = np.zeros_like(pull)
-    w[free] = np.linalg.solve(hessian[np.ix_(free, free)], (pull - limits * signs)[free])
-    result: Floats = w / units
-    return result
+    w: Floats = _scaled_lasso_minimum(hessian / units / units[:, None], pull / units, l1 / units) / units
+    return w
 
 
 def proximal_newton(risk: GaussianRisk, tol: float, max_iter: int) -> Floats:
@@ -59,12 +86,12 @@ def proximal_newton(risk: GaussianRisk, tol: float, max_iter: int) -> Floats:
         # Where the risk is flat, damping keeps a step about as long as w. It fades with the gradient.
         hessian = risk._hessian(w) + residual / (1 + spread(w)) * covariance
         if risk.l1:
-            step = lasso_minimum(hessian, hessian @ w - smooth, risk.l1) - w
+            step = lasso_minimum(hessian, times(hessian, w) - smooth, risk.l1) - w
         else:
             step = lasso_minimum(hessian, -smooth, 0.0)
         if spread(step) <= tol * spread(w + step):
             return w + step
-        while (found := risk.value(w + step)) > value * (1 + 1e-12):
+        while (found := risk.value(w + step)) > value * (1 + QUADRATURE_ERROR):
             step /= 2
         w, value = w + step, found
     raise ConvergenceError(f"minimize did not converge within max_iter={max_iter} steps; raise max_iter or tol")

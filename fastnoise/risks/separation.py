@@ -7,24 +7,15 @@ import numpy as np
 from scipy import sparse
 from scipy.optimize import Bounds, LinearConstraint, milp
 
-from .._core.aliases import Floats
-from .._core.passes import copy_of_rows
+from .._core.aliases import Array, Floats
 from .._core.resources import require_memory
+from ..gradients.labels import distinct_labels
 from .background import interruptibly
-from .curvature import Design
+from .design import Design
 
 # Relative to the row that a direction favours most, how far another may lie on the wrong side.
 SLACK = 1e-9
 SECONDS = 20.0  # for one linear program
-
-
-def encoded_targets(design: Design) -> Floats:
-    """The targets as the loss reads them; generated rows have to be made for that."""
-    risk = design.risk
-    if risk._targets:
-        return risk._targets.encoded
-    require_memory(8.0 * design.n, f"the labels and multipliers of {design.n} rows")
-    return np.concatenate([copy_of_rows(risk._model, rows)[1] for rows in design.blocks(design.span)])
 
 
 def _conditions(design: Design, X: Any) -> Any:
@@ -32,11 +23,17 @@ def _conditions(design: Design, X: Any) -> Any:
     escape = design.risk._spec.escape
     assert escape is not None
     counted = np.flatnonzero(design.weights(range(design.n)))
-    rows, signs = escape(encoded_targets(design)[counted], design.classes)
+    rows, signs = escape(design.targets()[counted], design.classes)
     chosen = X[counted[rows]]
     A = sparse.hstack([sparse.diags_array(column, dtype=float) @ chosen for column in signs.T], format="csr")
     lengths = abs(A).max(axis=1).toarray().ravel()
     return sparse.diags_array(1 / np.where(lengths > 0, lengths, 1)) @ A
+
+
+def _is_one_sided(least: Floats, most: Floats) -> Array:
+    """For each column of the conditions, whether moving its weight alone is an escape."""
+    one_sided: Array = (least < 0) != (most > 0)
+    return one_sided
 
 
 def _escapes(A: Any, direction: Floats) -> bool:
@@ -69,19 +66,19 @@ def intercept_escapes(design: Design) -> bool:
     """Whether the intercept alone can lower the risk for ever, which no penalty prevents."""
     escape = design.risk._spec.escape
     assert escape is not None
-    targets = encoded_targets(design)[design.weights(range(design.n)) > 0]
-    signs = escape(np.unique(targets), design.classes)[1]
-    return any(_escapes(signs, sign * unit) for unit in np.eye(design.classes) for sign in (1, -1))
+    targets, weights = design.targets(), design.risk.sample_weight
+    signs = escape(distinct_labels(targets if weights is None else targets[weights > 0]), design.classes)[1]
+    return bool(_is_one_sided(signs.min(axis=0), signs.max(axis=0)).any())
 
 
 def is_separable(design: Design, guesses: list[Floats]) -> bool | None:
     """Whether an unpenalised risk has no minimiser; None if that could not be decided in time."""
     entries = design.n * (design.risk._model.rows.entries_per_row + 1)
     require_memory(6.0 * entries * design.classes, "testing whether the risk has a minimiser")
-    X = sparse.csr_array(design.explicit(range(design.n)))
+    X = sparse.csr_array(design.explicit())
     A = _conditions(design, X)
     # A column with one sign only, such as a rare word that one class never uses, is the common case.
-    if ((A.min(axis=0).toarray() < 0) != (A.max(axis=0).toarray() > 0)).any():
+    if _is_one_sided(A.min(axis=0).toarray(), A.max(axis=0).toarray()).any():
         return True
     if any(_escapes(A, guess) for guess in guesses):
         return True

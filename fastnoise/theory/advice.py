@@ -16,19 +16,34 @@ from .._core.arguments import as_integer, as_real
 from .._core.small_sums import squared_norm
 from ..analysis.table import Table
 from ..gradients.statistics import moments
+from ..risks.background import on_matrices, product
 from ..risks.constants import FORMED_SIZE, Constants
-from ..risks.curvature import Design
+from ..risks.design import Design
 from ..risks.linear import LinearRisk
-from ..risks.spectra import dense_blocks, hessian_rows
+from ..risks.spectra import Spectrum, dense_blocks, hessian_rows
 from .premises import Risk, as_point, hessian_spectrum, is_quadratic, require_smooth
 
 # The forecast aims at this share of the target, and follows the flow down to the next.
 AIM, FLOW_END = 0.8, 0.02
 # Below this share of the least risk, an excess is lost in rounding.
 RESOLVED = 1e-12
-MOST_FLOW_STEPS = 500
+MOST_FLOW_STEPS = 1000
+# An earlier Hessian serves while it predicts a stride's gain to this share.
+MODEL_ERROR = 0.02
+# The steps that are tried, as shares of the longest.
 STEP_SHARES = np.geomspace(1, 0.05, 32)
 LARGEST_DEFAULT_BATCH = 1024
+# The grids of times: the points of a guaranteed flow, and those of a forecast while the time grows by a factor e.
+GUARANTEED_TIMES, TIMES_PER_E_FOLD = 200, 40
+# So many time constants leave only rounding of a transient.
+DECAY_TIMES = 40
+
+
+class Flow(NamedTuple):
+    """The excess risk of gradient flow at some times."""
+
+    times: Floats
+    excesses: Floats
 
 
 class Landscape(NamedTuple):
@@ -40,16 +55,17 @@ class Landscape(NamedTuple):
     row_smoothness: float
 
 
-def _quadratic_row_smoothness(risk: LinearRisk, curvatures: Floats, basis: Floats) -> float:
+def _quadratic_row_smoothness(risk: LinearRisk, spectrum: Spectrum) -> float:
     """The least r with mean(H_i²) <= r H, which an outlying row raises far less than it raises delta."""
+    curvatures, basis = spectrum
     whitening, data = basis / np.sqrt(curvatures), np.zeros(1)
     for _, a in dense_blocks(hessian_rows(risk)):
-        scaled = np.linalg.norm(a, axis=1, keepdims=True) * (a @ whitening)
-        data = data + scaled.T @ scaled / risk.n
+        scaled = np.linalg.norm(a, axis=1, keepdims=True) * product(a, whitening)
+        data = data + product(scaled.T, scaled) / risk.n
     # With D the penalty's Hessian, the rest of mean(H_i²) is H D + D H - D².
     ridged = 2 * risk.l2 * Design(risk).penalised[:, None] * whitening
-    cross = (basis * np.sqrt(curvatures)).T @ ridged
-    return float(np.linalg.eigvalsh(data + cross + cross.T - ridged.T @ ridged)[-1])
+    cross = product((basis * np.sqrt(curvatures)).T, ridged)
+    return float(on_matrices(np.linalg.eigvalsh, data + cross + cross.T - product(ridged.T, ridged))[-1])
 
 
 def _global_row_smoothness(constants: Constants) -> float:
@@ -57,58 +73,61 @@ def _global_row_smoothness(constants: Constants) -> float:
     return constants.delta if math.isfinite(constants.delta) else constants.delta_ms**2 / constants.delta_risk
 
 
-def _landscape(risk: Risk, constants: Constants, best: Floats) -> Landscape:
-    curvatures, basis = hessian_spectrum(risk, best) if best.size <= FORMED_SIZE else (np.empty(0),) * 2
-    if not len(curvatures):
+def _landscape(risk: Risk, constants: Constants, best: Floats, spectrum: Spectrum | None) -> Landscape:
+    if spectrum is None or not len(spectrum.values):
         variance = moments(risk.gradients(best)).variance
         return Landscape(np.array([constants.delta_risk]), np.array([variance]), _global_row_smoothness(constants))
     covariance = np.asarray(moments(risk.gradients(best), covariance=True).covariance)
-    variances = np.maximum(np.einsum("ij,ij->j", basis, covariance @ basis), 0)
+    variances = spectrum.diagonal_of(covariance)
     # Noise along flat directions is charged too.
     variances[0] += max(np.trace(covariance) - variances.sum(), 0)
     smoothness = _global_row_smoothness(constants)
     if is_quadratic(risk):
-        smoothness = min(smoothness, _quadratic_row_smoothness(risk, curvatures, basis))
-    return Landscape(curvatures, variances, smoothness)
+        smoothness = min(smoothness, _quadratic_row_smoothness(risk, spectrum))
+    return Landscape(spectrum.values, variances, smoothness)
 
 
-def _followed_flow(risk: Risk, w: Floats, least: float, first: float, end: float) -> tuple[Floats, Floats]:
-    """Times and the excess risk of gradient flow at them. Each stride is exact for the local quadratic model."""
-    times, excesses, stride = [0.0], [risk.value(w) - least], first
-    spectrum = hessian_spectrum(risk, w)
+def _stride(spectrum: Spectrum, gradient: Floats, time: float, may_be_flat: bool) -> tuple[Floats, float]:
+    """Where gradient flow on the local quadratic model moves in this time, and what it gains there."""
+    curvatures, basis = spectrum
+    along = gradient @ basis
+    flat = gradient - basis @ along if may_be_flat and len(curvatures) < len(gradient) else 0 * gradient
+    move = basis @ (along * np.expm1(-time * curvatures) / curvatures) - time * flat
+    return move, np.sum(along**2 * -np.expm1(-2 * time * curvatures) / curvatures) / 2 + time * squared_norm(flat)
+
+
+def _followed_flow(risk: Risk, w: Floats, spectrum: Spectrum, least: float, first: float, end: float) -> Flow:
+    """Gradient flow from w, where the Hessian has this spectrum. A stride lasts `first` at first, and then longer."""
+    times, excesses, time, is_fresh = [0.0], [risk.value(w) - least], first, True
     for _ in range(MOST_FLOW_STEPS):
         if excesses[-1] <= end:
-            return np.array(times), np.array(excesses)
-        (curvatures, basis), gradient = spectrum, risk.gradient(w).ravel()
-        along = gradient @ basis
-        flat = gradient - basis @ along if len(curvatures) < w.size and not is_quadratic(risk) else 0 * gradient
-        move = basis @ (along * np.expm1(-stride * curvatures) / curvatures) - stride * flat
-        promised = np.sum(along**2 * -np.expm1(-2 * stride * curvatures) / curvatures) / 2 + stride * squared_norm(flat)
+            return Flow(np.array(times), np.array(excesses))
+        move, promised = _stride(spectrum, risk.gradient(w).ravel(), time, not is_quadratic(risk))
         excess = risk.value(w + move.reshape(w.shape)) - least
-        if excesses[-1] - excess < promised / 2 - RESOLVED / 100 * (excesses[-1] + abs(least)):
-            stride /= 4
-            continue
-        w = w + move.reshape(w.shape)
-        times.append(times[-1] + stride)
-        excesses.append(excess)
-        stride = min(2 * stride, max(times[-1] / 2, first))
-        spectrum = spectrum if is_quadratic(risk) else hessian_spectrum(risk, w)
+        gain, rounding = excesses[-1] - excess, RESOLVED / 100 * (excesses[-1] + abs(least))
+        if not is_fresh and abs(gain - promised) > MODEL_ERROR * promised + rounding:
+            spectrum, is_fresh = hessian_spectrum(risk, w), True
+        elif gain < promised / 2 - rounding:
+            time /= 4
+        else:
+            w, is_fresh = w + move.reshape(w.shape), is_quadratic(risk)
+            times.append(times[-1] + time)
+            excesses.append(excess)
+            time = min(2 * time, max(times[-1] / 2, first))
     raise ValueError(f"excess_risk is out of reach: gradient descent stalls at {excesses[-1]:.3g}")
 
 
-def _guaranteed_flow(constants: Constants, excess: float, distance2: float, end: float) -> tuple[Floats, Floats]:
-    """Times, and the most that convexity lets the excess risk of gradient flow be at them."""
+def _guaranteed_flow(constants: Constants, excess: float, distance2: float, end: float) -> Flow:
+    """The most that convexity lets the excess risk be."""
     if excess <= end:
-        return np.zeros(1), np.array([excess])
+        return Flow(np.zeros(1), np.array([excess]))
     last = min(distance2 / (4 * end), math.log(excess / end) / (2 * constants.nu) if constants.nu else math.inf)
-    times = np.geomspace(min(0.1 / constants.delta_risk, last), last, 200)
+    times = np.geomspace(min(0.1 / constants.delta_risk, last), last, GUARANTEED_TIMES)
     excesses = np.minimum(distance2 / (4 * times), excess * np.exp(-2 * constants.nu * times))
-    return np.append(0, times), np.append(excess, excesses)
+    return Flow(np.append(0, times), np.append(excess, excesses))
 
 
-def _forecast(
-    landscape: Landscape, flow: tuple[Floats, Floats], top_curvature: float, batch_size: int, aim: float
-) -> tuple[float, int]:
+def _forecast(landscape: Landscape, flow: Flow, top_curvature: float, batch_size: int, aim: float) -> tuple[float, int]:
     """The safe step that gets below `aim` for good in the fewest steps, and their number."""
     (curvatures, variances, row_smoothness), (times, remainders), share = landscape, flow, 1 / batch_size
     # Twice this step would still be stable in the mean square.
@@ -119,8 +138,8 @@ def _forecast(
     floor, feedback = gain * variances, gain * 2 * row_smoothness * curvatures / curvatures.sum()
     limits = (max(remainders[-1], 0) + floor.sum(1)) / (1 - feedback.sum(1))
     # The feedback at most halves the rate of decay, so this grid outlasts the transient.
-    last = 8 * (times[-1] + safe) + 40 / curvatures[-1]
-    grid = np.geomspace(steps[-1, 0], last, int(40 * math.log(last / steps[-1, 0])))
+    last = 8 * (times[-1] + safe) + DECAY_TIMES / curvatures[-1]
+    grid = np.geomspace(steps[-1, 0], last, int(TIMES_PER_E_FOLD * math.log(last / steps[-1, 0])))
     curve = np.exp(np.interp(grid, times, np.log(np.maximum(remainders, 1e-9 * aim))))
     built_up, excess = np.zeros_like(floor), np.full(len(steps), remainders[0])
     arrival = np.zeros(len(steps))
@@ -163,11 +182,13 @@ def recommend(
         raise ValueError("the risk is constant, so no step changes it")
     if target < RESOLVED * abs(least):
         raise ValueError(f"excess_risk is {target}, which is lost in rounding beside the least risk, {least:.6g}")
-    if best.size <= FORMED_SIZE:
-        flow = _followed_flow(risk, start, least, 0.25 / constants.delta_risk, end)
-    else:
+    spectrum = hessian_spectrum(risk, best) if best.size <= FORMED_SIZE else None
+    if spectrum is None:
         flow = _guaranteed_flow(constants, risk.value(start) - least, squared_norm(start - best), end)
-    landscape = _landscape(risk, constants, best)
+    else:
+        at_start = spectrum if is_quadratic(risk) else hessian_spectrum(risk, start)
+        flow = _followed_flow(risk, start, at_start, least, 0.25 / constants.delta_risk, end)
+    landscape = _landscape(risk, constants, best, spectrum)
     plans = [_forecast(landscape, flow, constants.delta_risk, size, AIM * target) for size in sizes]
     return Table.from_rows(
         [

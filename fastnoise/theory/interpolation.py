@@ -8,10 +8,11 @@ import numpy as np
 from .._core.arguments import as_real
 from .._core.resources import TooLargeError
 from .._core.results import Result
-from ..risks.curvature import Design
+from ..risks.design import Design
 from ..risks.linear import LinearRisk
-from ..risks.spectra import positive_spectrum, quadratic_spectrum
+from ..risks.spectra import positive_eigenvalues, quadratic_eigenvalues
 from ..sampling.sampler import Sampler
+from .bounds import ROUNDING
 from .formulas import best_interpolation_step
 from .premises import analysed, require_smooth
 from .steady import MOST_WEIGHTS
@@ -43,16 +44,16 @@ class Interpolation(Result):
 
 def _least_curvature(risk: LinearRisk) -> float:
     """The least eigenvalue of a quadratic risk's Hessian that is not zero, from the smaller Gram matrix."""
-    design, rows = Design(risk), range(risk.n)
+    design = Design(risk)
     if not risk._spec.affine:
         raise ValueError(f'pl_constant is needed, since the "{risk.loss}" loss has none that is known')
     if min(risk.n, design.span) > MOST_WEIGHTS:
         raise TooLargeError(f"pl_constant is needed if X has more than {MOST_WEIGHTS} rows and as many columns")
     if risk.n >= design.span or risk.l2:
-        curvatures, _ = quadratic_spectrum(risk)
+        curvatures = quadratic_eigenvalues(risk, risk._hessian(np.zeros(risk.w_shape)))
     else:
-        X, roots = design.explicit(rows), np.sqrt(risk._spec.curvature * design.weights(rows) / risk.n)
-        curvatures, _ = positive_spectrum((X @ X.T) @ np.diag(roots) * roots[:, None])
+        roots = np.sqrt(risk._spec.curvature * design.weights(range(risk.n)) / risk.n)
+        curvatures = positive_eigenvalues((design.kernel() + risk.intercept) * roots * roots[:, None])
     if not len(curvatures):
         raise ValueError("X is all zero, so no step changes the risk")
     return float(curvatures[-1])
@@ -74,7 +75,7 @@ def interpolation_step(risk: LinearRisk, sampler: Sampler, *, pl_constant: float
     if minimum > VANISHING * risk.value(np.zeros(risk.w_shape)):
         raise ValueError(f"the model does not interpolate: its least risk is {minimum:.6g}, not 0; use recommend")
     least = _least_curvature(risk) if pl_constant is None else as_real(pl_constant, "pl_constant", True)
-    if pl_constant is not None and least > constants.delta_risk * (1 + 1e-9):
+    if pl_constant is not None and least > constants.delta_risk * (1 + ROUNDING):
         raise ValueError(f"pl_constant is {least}, but cannot exceed the largest curvature, {constants.delta_risk}")
     step = best_interpolation_step(constants.delta, least, sampler.variance_factor)
     return Interpolation(step, max(1 - least * step, 0.0), constants.delta, least)

@@ -7,10 +7,10 @@ import numpy as np
 from .._core.aliases import ArrayLike, Floats
 from .._core.arguments import as_floats
 from ..analysis.exact import require_sampler
-from ..risks.constants import Constants, squared_lengths
-from ..risks.curvature import Design
+from ..risks.constants import Constants
+from ..risks.design import Design
 from ..risks.linear import LinearRisk
-from ..risks.spectra import positive_spectrum, quadratic_spectrum
+from ..risks.spectra import Spectrum, positive_spectrum, quadratic_spectrum
 from ..sampling.bound_law import Analysed
 from ..sampling.sampler import Sampler
 
@@ -42,9 +42,9 @@ def is_quadratic(risk: Risk) -> TypeGuard[LinearRisk]:
     return isinstance(risk, LinearRisk) and risk._spec.affine
 
 
-def hessian_spectrum(risk: Risk, w: Floats) -> tuple[Floats, Floats]:
-    """The Hessian's eigenvalues that are not zero, largest first, and their eigenvectors as columns."""
-    return quadratic_spectrum(risk) if is_quadratic(risk) else positive_spectrum(risk._hessian(w))
+def hessian_spectrum(risk: Risk, w: Floats) -> Spectrum:
+    hessian = risk._hessian(w)
+    return quadratic_spectrum(risk, hessian) if is_quadratic(risk) else positive_spectrum(hessian)
 
 
 def require_smooth(risk: Risk, caller: str) -> None:
@@ -64,7 +64,7 @@ def analysed(risk: Risk, sampler: Sampler) -> Analysed:
     skipped = np.flatnonzero(np.asarray(sampler._largest_corrections()) == 0)
     if skipped.size and isinstance(risk, LinearRisk) and not (risk.l1 or risk.l2):
         design, rows = Design(risk), range(risk.n)
-        skipped = skipped[(design.weights(rows) * squared_lengths(design, rows))[skipped] > 0]
+        skipped = skipped[(design.weights(rows) * design.squared_lengths(rows))[skipped] > 0]
     if skipped.size:
         raise ValueError(f"sampler never draws row {skipped[0]}, so its estimate is biased; give every row a chance")
     return cast(Analysed, sampler)

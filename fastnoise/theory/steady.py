@@ -11,12 +11,15 @@ from .._core.arguments import as_real
 from .._core.resources import TooLargeError
 from .._core.results import Result
 from ..analysis.exact import noise
+from ..risks.spectra import Spectrum
 from ..sampling.sampler import Sampler
 from .premises import Risk, analysed, hessian_spectrum, is_quadratic, require_smooth
 from .quadratic import ErrorRecursion
 
 # The Hessian is decomposed, which beyond this order takes minutes.
 MOST_WEIGHTS = 4096
+# A smaller share of the noise along flat directions is rounding.
+FLAT_NOISE = 1e-6
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -33,10 +36,14 @@ class SteadyState(Result):
     method: Literal["exact", "first_order"]
 
 
-def first_order_variances(curvatures: Floats, basis: Floats, noise_covariance: Floats, step: float) -> Floats:
+def first_order_variances(spectrum: Spectrum, noise_covariance: Floats, step: float) -> Floats:
     """The limiting variance of the error along each eigenvector of the Hessian, for a small step."""
-    variances: Floats = step / 2 * np.einsum("ij,ij->j", basis, noise_covariance @ basis) / curvatures
-    return np.maximum(variances, 0)
+    return step / 2 * spectrum.diagonal_of(noise_covariance) / spectrum.values
+
+
+def _from_modes(curvatures: Floats, variances: Floats) -> tuple[float, float]:
+    """The MSD and the excess risk."""
+    return float(variances.sum()), float(np.sum(curvatures * variances) / 2)
 
 
 def steady_state(risk: Risk, sampler: Sampler, step: float) -> SteadyState:
@@ -54,18 +61,17 @@ def steady_state(risk: Risk, sampler: Sampler, step: float) -> SteadyState:
             f"risk has {size} weights, but steady_state takes at most {MOST_WEIGHTS}; measure it with sgd"
         )
     best = risk.minimize()
-    curvatures, basis = hessian_spectrum(risk, best)
+    spectrum, g = hessian_spectrum(risk, best), risk.gradients(best)
+    curvatures = spectrum.values
     if not len(curvatures):
         raise ValueError("the risk has no curvature at its minimiser, so SGD has no steady state; add to l2")
-    g = risk.gradients(best)
     if is_quadratic(risk):
-        recursion = ErrorRecursion(risk, weighting, curvatures, basis)
+        recursion = ErrorRecursion(risk, weighting, spectrum)
         max_step = recursion.max_step()
         variances = recursion.variances(step, g) if step < max_step else np.full(len(curvatures), np.inf)
-        return SteadyState(float(variances.sum()), float(np.sum(curvatures * variances) / 2), max_step, "exact")
+        return SteadyState(*_from_modes(curvatures, variances), max_step, "exact")
     covariance = np.asarray(noise(g, sampler, covariance=True).covariance)
-    variances = first_order_variances(curvatures, basis, covariance, step)
-    excess_risk = float(np.sum(curvatures * variances) / 2)
-    if len(curvatures) < size and excess_risk < (1 - 1e-6) * step / 4 * np.trace(covariance):
+    msd, excess_risk = _from_modes(curvatures, first_order_variances(spectrum, covariance, step))
+    if len(curvatures) < size and excess_risk < (1 - FLAT_NOISE) * step / 4 * np.trace(covariance):
         raise ValueError("the risk is flat at its minimiser in a direction that has noise; add to l2")
-    return SteadyState(float(variances.sum()), excess_risk, None, "first_order")
+    return SteadyState(msd, excess_risk, None, "first_order")

@@ -1,0 +1,108 @@
+"""The matrix X of a linear risk, for any layout and a bounded number of rows at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import numpy as np
+
+from .._core import products
+from .._core.aliases import Array, Floats
+from .._core.model import Model
+from .._core.passes import copy_of_rows
+from .._core.resources import require_memory
+from ..gradients.cloud import Cloud
+from ..gradients.lazy import Gradients
+from ..gradients.matrix import as_rows
+
+if TYPE_CHECKING:
+    from .linear import LinearRisk
+
+# The most per-row numbers that are held at once.
+HELD_NUMBERS = 1 << 22
+
+
+class Design:
+    """X, with a column of ones for the intercept.
+
+    Vectors are flattened like w, and per-row numbers have the shape (classes, rows). With `one_class`, a risk with
+    several classes is seen as if it had one.
+    """
+
+    def __init__(self, risk: LinearRisk, one_class: bool = False) -> None:
+        self.risk, self.X, self.n = risk, risk.X, risk.n
+        # Its rows pass for gradients, so that clouds can weight them.
+        self._model = Model(risk._model.rows, intercept=risk.intercept)
+        self.model = self._model if one_class else risk._model
+        self.classes, self.span, self.size = self.model.classes, self.model.span, self.model.size
+
+    def _difference(self, w: Floats, anchor: Floats) -> NoReturn:
+        raise ValueError("the rows of X have no points to subtract")
+
+    @cached_property
+    def penalised(self) -> Array:
+        """Which entries of a vector are not intercepts."""
+        return self.for_each_class(np.arange(self.span) < self.model.rows.width)
+
+    def for_each_class(self, per_column: Array) -> Array:
+        return per_column if self.classes == 1 else np.tile(per_column, self.classes)
+
+    def blocks(self, numbers_per_row: int = 1) -> Iterator[range]:
+        height = max(1, HELD_NUMBERS // (self.classes * numbers_per_row))
+        return (range(start, min(start + height, self.n)) for start in range(0, self.n, height))
+
+    def mean(self, block_sum: Callable[[range], Floats]) -> Floats:
+        """The mean over all rows, from a function that gives a new array of sums over a block of them."""
+        blocks = self.blocks()
+        total = block_sum(next(blocks))
+        for rows in blocks:
+            total += block_sum(rows)
+        total *= 1 / self.n
+        return total
+
+    def weights(self, rows: range) -> Floats:
+        weights = self.risk.sample_weight
+        return np.ones(len(rows)) if weights is None else weights[rows.start : rows.stop]
+
+    def targets(self) -> Floats:
+        """The targets as the loss reads them; generated rows have to be made for that."""
+        if self.risk._targets:
+            return self.risk._targets.encoded
+        require_memory(8.0 * self.n, f"the labels and multipliers of {self.n} rows")
+        return np.concatenate([copy_of_rows(self.risk._model, rows)[1] for rows in self.blocks(self.span)])
+
+    def margins(self, w: Floats, rows: range) -> Floats:
+        """X w."""
+        return products.Margins(self.model, rows, w).per_row()
+
+    def combination(self, factors: Callable[[range], Floats]) -> Floats:
+        """X' factors / n."""
+        return self.mean(lambda rows: products.Combination(self.model, rows, None, factors(rows)).sums())
+
+    def column_squares(self, factors: Callable[[range], Floats]) -> Floats:
+        """The same with each entry of X squared."""
+        return self.mean(lambda rows: products.ColumnSquares(self.model, rows, None, factors(rows)).sums())
+
+    def kernel(self) -> Floats:
+        """X X', without the column of ones."""
+        columns = Model(as_rows((self.explicit() if self.X is None else self.X).T, "X")[1])
+        kernel: Floats = products.Grams(columns, None, None, np.ones(columns.rows.n)).matrices()[0]
+        return kernel
+
+    def cloud(self, rows: range | None = None, weight: float | Floats = 1.0) -> Cloud:
+        return Cloud(Gradients(self, None, None), rows, weight)
+
+    def squared_lengths(self, rows: range) -> Floats:
+        """Each row's ‖x‖²."""
+        try:
+            return self.cloud(rows).squares()
+        except ValueError:
+            # The risk's own gradients name the bad row as one of X.
+            self.risk.gradients(np.zeros(self.risk.w_shape))._blame(rows)
+
+    def explicit(self) -> Any:
+        """A float64 copy, sparse if X is."""
+        cloud = self.cloud()
+        return cloud.g._sparse_terms(None, np.ones(self.n)) if self.model.rows.sparse else cloud.matrix()

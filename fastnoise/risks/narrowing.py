@@ -1,0 +1,124 @@
+"""The same risk on fewer columns, for wide data."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from .._core import products
+from .._core.aliases import Floats
+from .._core.model import Model
+from ..gradients.matrix import as_rows
+from .curvature import Hessian
+from .design import Design
+from .linear import LinearRisk
+from .newton_steps import DENSE_PAIR_COST, DIRECT_SIZE, solve
+
+# Renumbering a stored entry costs about as much as carrying so many idle weights through a descent.
+IDLE_WEIGHTS = 0.1
+# A smaller share of idle weights is not worth a second set-up.
+IDLE_SHARE = 0.25
+# The relative accuracy of a step that only mends rounding.
+REFINEMENT = 1e-3
+
+
+class Narrowed(ABC):
+    """`risk` has the rows of `wide` in the narrower matrix X, and otherwise the same targets and options."""
+
+    def __init__(self, wide: LinearRisk, X: Any) -> None:
+        self.wide, self.risk = wide, LinearRisk.__new__(LinearRisk)
+        X, rows = as_rows(X, "X")
+        self.risk._assemble(
+            X, rows, wide._targets, wide.sample_weight, wide.loss, wide.l2, wide.l1, wide.intercept, wide._huber_delta
+        )
+
+    @abstractmethod
+    def _lift(self, weights: Floats) -> Floats:
+        """The wide weights with the same margins and penalty: a row for each class, without the intercepts."""
+
+    def widened(self, w: Floats) -> Floats:
+        return _keeping_intercepts(self._lift, self.risk, w)
+
+
+def _keeping_intercepts(change: Callable[[Floats], Floats], risk: LinearRisk, w: Floats) -> Floats:
+    width, rows = risk._model.rows.width, w.reshape(risk._model.classes, -1)
+    return np.hstack([change(rows[:, :width]), rows[:, width:]]).ravel()
+
+
+class UsedColumns(Narrowed):
+    """A sparse X without the columns that store nothing. Its values are not copied."""
+
+    def __init__(self, wide: LinearRisk) -> None:
+        X, self.used = wide.X, np.zeros(wide.X.shape[1], bool)
+        stored = slice(X.indptr[0], X.indptr[-1])
+        # A risk needs at least one column.
+        self.used[X.indices[stored]] = self.used[0] = True
+        numbers = np.cumsum(self.used, dtype=X.indices.dtype) - 1
+        arrays = X.data[stored], numbers[X.indices[stored]], X.indptr - stored.start
+        super().__init__(wide, type(X)(arrays, (wide.n, numbers[-1] + 1)))
+
+    @classmethod
+    def of(cls, risk: LinearRisk, columns: Floats) -> UsedColumns | None:
+        """None unless that drops enough of them. `columns` has their lengths, for each class."""
+        idle = len(columns) - np.count_nonzero(columns)
+        if not risk._model.rows.sparse or idle < max(IDLE_WEIGHTS * risk.X.nnz, IDLE_SHARE * len(columns)):
+            return None
+        narrowed = cls(risk)
+        # A column may store only zeros.
+        return None if narrowed.used.all() else narrowed
+
+    def _lift(self, weights: Floats) -> Floats:
+        wide = np.zeros((len(weights), len(self.used)))
+        wide[:, self.used] = weights
+        return wide
+
+
+def row_space_cost(design: Design) -> float | None:
+    """The passes that `RowSpace` takes; None unless X is dense and wide, and has few enough rows."""
+    if not isinstance(design.X, np.ndarray) or design.n > min(DIRECT_SIZE, design.span / 2):
+        return None
+    return DENSE_PAIR_COST * design.n / design.classes
+
+
+class RowSpace(Narrowed):
+    """A dense X in an orthonormal basis of its rows' span, where l2 keeps the weights. It has the rounding of X X'."""
+
+    def __init__(self, wide: LinearRisk, kernel: Floats) -> None:
+        from scipy.linalg.lapack import dpstrf
+
+        factor, pivots, rank, _ = dpstrf(kernel.T, lower=True, overwrite_a=True)
+        factor = np.tril(factor[:, :rank])
+        # The basis is inverse(triangle) @ X[spanning].
+        self.triangle, self.spanning = np.asfortranarray(factor[:rank]), pivots[:rank] - 1
+        self.without_intercept = Model(wide._model.rows, wide._model.loss)
+        super().__init__(wide, factor[np.argsort(pivots)])
+
+    @classmethod
+    def of(cls, risk: LinearRisk) -> RowSpace | None:
+        """None if X X' is 0 or overflows."""
+        kernel = Design(risk).kernel()
+        return cls(risk, kernel) if 0 < kernel.trace() < np.inf else None
+
+    def _lift(self, weights: Floats) -> Floats:
+        from scipy.linalg.lapack import dtrtrs
+
+        shares = np.zeros((len(weights), self.wide.n))
+        shares[:, self.spanning] = dtrtrs(self.triangle, weights.T, lower=True, trans=1)[0].T
+        return products.Combination(self.without_intercept, None, None, shares).sums().reshape(len(weights), -1)
+
+    def _project(self, weights: Floats) -> Floats:
+        from scipy.linalg.lapack import dtrtrs
+
+        margins = products.Margins(self.without_intercept, None, weights).per_row()
+        coordinates: Floats = dtrtrs(self.triangle, margins[:, self.spanning].T, lower=True)[0].T
+        return coordinates
+
+    def solve(self, hessian: Hessian, b: Floats) -> Floats:
+        """x with H x = b for the wide risk, from the narrow one's Hessian. Outside the span, only l2 curves it."""
+        inside, ridge = _keeping_intercepts(self._project, self.wide, b), 2 * self.wide.l2
+        x = solve(hessian, inside, REFINEMENT).x
+        penalised = Design(self.wide).penalised
+        return self.widened(x - hessian.design.penalised * inside / ridge) + penalised * b / ridge
