@@ -174,7 +174,7 @@ def test_ctrl_c_does_not_wait_for_the_linear_program(monkeypatch):
         released.wait(10)
         finished.set()
 
-    monkeypatch.setattr(separation, "milp", slow_program)
+    monkeypatch.setattr(optimize, "milp", slow_program)
     X, y, _ = problem("logistic", 50, 3)
     with pytest.raises(KeyboardInterrupt):
         separation.is_separable(design.Design(fn.LinearRisk(X, y, "logistic")), [])

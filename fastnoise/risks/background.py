@@ -4,7 +4,6 @@ import contextvars
 import functools
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
 from typing import Any, TypeVar
 
 import numpy as np
@@ -18,13 +17,14 @@ QUICK_ENTRIES = 600**2
 
 def interruptibly(work: Callable[[], T]) -> T:
     """Waits for `work`, which must release the GIL and change nothing. After Ctrl-C it runs on, unheeded."""
-    outcome: Future[T] = Future()
+    results: list[T] = []
+    errors: list[BaseException] = []
 
     def run() -> None:
         try:
-            outcome.set_result(work())
+            results.append(work())
         except BaseException as error:
-            outcome.set_exception(error)
+            errors.append(error)
 
     # Python would wait at exit for an executor's thread. The context holds NumPy's error state.
     thread = threading.Thread(target=contextvars.copy_context().run, args=[run], daemon=True)
@@ -32,7 +32,9 @@ def interruptibly(work: Callable[[], T]) -> T:
     while thread.is_alive():
         # A signal that reaches another thread does not end a wait.
         thread.join(0.1)
-    return outcome.result()
+    if errors:
+        raise errors.pop()
+    return results[0]
 
 
 def on_matrices(function: Callable[..., Any], *arrays: Floats, **options: Any) -> Any:

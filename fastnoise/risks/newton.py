@@ -126,5 +126,6 @@ class Newton:
                 return
             length, self.w = objective.search(self.w, step, descent)
             self.damping, rank = _next_damping(self.damping, length), max(rank, solution.rank)
+            # A damped Hessian is too rough a model to serve again.
             if self.shortcuts.pay and solution.inverse and not self.damping:
                 self.w = self.shortcuts.glide(self.w, solution.inverse, self.shortcuts.step_cost)

@@ -119,10 +119,10 @@ def _curve_common_moves(hessian: Hessian, units: Floats, matrix: Floats) -> None
 
 def cholesky_inverse(matrix: Floats) -> Operator | None:
     """Multiplication by the inverse of a matrix with about a unit diagonal; None if that is badly conditioned."""
-    from scipy.linalg.lapack import dlange, dpocon, dpotrf, dpotrs
+    from scipy.linalg.lapack import dpocon, dpotrf, dpotrs
 
     factor, indefinite = dpotrf(matrix.T, lower=True, clean=False)
-    if indefinite or not dpocon(factor, dlange("1", matrix.T), uplo="L")[0] > FACTORED:
+    if indefinite or not dpocon(factor, np.abs(matrix).sum(axis=0).max(), uplo="L")[0] > FACTORED:
         return None
     return lambda b: dpotrs(factor, b, lower=True)[0]
 

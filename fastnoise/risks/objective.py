@@ -5,6 +5,7 @@ function, and the multipliers then move until the rounding has no effect.
 """
 
 import math
+from collections.abc import Callable
 from functools import cached_property
 
 import numpy as np
@@ -94,6 +95,18 @@ class HingeLoss(SmoothLoss):
         return float(self.kinks.advance(self._shortfalls(w))[self.weights > 0].max())
 
 
+def _root(slope: Callable[[float], float], high: float) -> float:
+    """Where a function that rises from -1 at 0 reaches 0, before `high`."""
+    # Interpolating once nearly always does, which spares loading SciPy's optimisers.
+    guess = high / (1 + slope(high))
+    if slope(guess) == 0:
+        return guess
+    from scipy.optimize import brentq
+
+    bracket = (0.0, guess) if slope(guess) > 0 else (guess, high)
+    return float(brentq(slope, *bracket, xtol=1e-300, rtol=1e-6, maxiter=200, disp=False))
+
+
 class Objective:
     """One pass at w = 0 gives the units of the problem: `scale` of the risk, `slope` of a row, and `columns`."""
 
@@ -169,8 +182,6 @@ class Objective:
 
         It goes by slopes, which stay accurate after values have stalled.
         """
-        from scipy.optimize import brentq
-
         slopes, last = {0.0: -1.0}, (0.0, w)
 
         def slope(length: float) -> float:
@@ -188,7 +199,7 @@ class Objective:
         if descent > REACH * self.scale:
             length = min(length, REACH * (self.scale + abs(self.risk.value(w))) / descent)
         if slope(length) > 0:
-            length = float(brentq(slope, 0, length, xtol=1e-300, rtol=1e-6, maxiter=200, disp=False))
+            length = _root(slope, length)
         return last if length == last[0] else (length, w + length * step)
 
     def is_rounding(self, w: Floats, hessian: Hessian) -> bool:

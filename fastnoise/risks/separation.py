@@ -4,8 +4,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from scipy import sparse
-from scipy.optimize import Bounds, LinearConstraint, milp
 
 from .._core.aliases import Array, Floats
 from .._core.resources import require_memory
@@ -16,10 +14,16 @@ from .design import Design
 # Relative to the row that a direction favours most, how far another may lie on the wrong side.
 SLACK = 1e-9
 SECONDS = 20.0  # for one linear program
+# A smaller total gain is within the program's own tolerances.
+LEAST_GAIN = 1e-6
+# The rows that each program imposes beyond the last: a vertex rests on one for each weight.
+ROWS_PER_WEIGHT, LEAST_ROWS = 4, 100
 
 
 def _conditions(design: Design, X: Any) -> Any:
     """Unit rows A, such that no loss rises for ever along d just if A d >= 0."""
+    from scipy import sparse
+
     escape = design.risk._spec.escape
     assert escape is not None
     counted = np.flatnonzero(design.weights(range(design.n)))
@@ -43,15 +47,17 @@ def _escapes(A: Any, direction: Floats) -> bool:
 
 def _search(A: Any) -> bool | None:
     """Maximise sum(A d) subject to A d >= 0, imposing only the rows that earlier answers broke."""
+    from scipy.optimize import Bounds, LinearConstraint, milp
+
     gain, imposed = A.sum(axis=0), np.zeros(A.shape[0], bool)
     direction = np.sign(gain)
-    while gain @ direction > 1e-6:
+    while gain @ direction > LEAST_GAIN:
         if _escapes(A, direction):
             return True
         gains = np.where(imposed, 0, A @ direction)
         if gains.min() >= 0:
             break
-        worst = np.argsort(gains)[: 4 * A.shape[1] + 100]
+        worst = np.argsort(gains)[: ROWS_PER_WEIGHT * A.shape[1] + LEAST_ROWS]
         imposed[worst[gains[worst] < 0]] = True
         constraints = LinearConstraint(A[np.flatnonzero(imposed)], 0)
         options: Any = {"time_limit": SECONDS}
@@ -73,6 +79,8 @@ def intercept_escapes(design: Design) -> bool:
 
 def is_separable(design: Design, guesses: list[Floats]) -> bool | None:
     """Whether an unpenalised risk has no minimiser; None if that could not be decided in time."""
+    from scipy import sparse
+
     entries = design.n * (design.risk._model.rows.entries_per_row + 1)
     require_memory(6.0 * entries * design.classes, "testing whether the risk has a minimiser")
     X = sparse.csr_array(design.explicit())
