@@ -11,7 +11,7 @@ from .._core.small_sums import squared_norm
 from ..gradients.cloud import Cloud
 from ..gradients.lazy import BLOCK_NUMBERS, Gradients, as_gradients
 from ..gradients.statistics import centred_cloud, measure
-from ..risks.curvature import Design
+from ..risks.design import Design
 from ..risks.linear import LinearRisk
 
 CACHED_NUMBERS = 1 << 15
@@ -39,8 +39,11 @@ def _variance_of_difference(first: Cloud, second: Cloud, factor: float) -> float
         if factor == 1 and not (g._subtracted or h._subtracted):
             return measure(g - h).variance
         # Both are multiples of the same rows of X, which may be sparse.
-        rows, residuals = Gradients(Design(g._source), None, None), g._residuals(None) - factor * h._residuals(None)
-        return sum(Cloud(rows, None, 1 / len(r), np.ascontiguousarray(r)).centred()[1] for r in residuals.T)
+        rows, residuals = (
+            Design(g._source).cloud(None, 1 / g.shape[0]),
+            g._residuals(None) - factor * h._residuals(None),
+        )
+        return sum(rows._replace(scale=np.ascontiguousarray(r)).centred()[1] for r in residuals.T)
     # A pass also reads the mean, so very long rows go several at a time.
     height, total = max(1, CACHED_NUMBERS // g.shape[1], min(16, BLOCK_NUMBERS // g.shape[1])), 0.0
     for (_, ours), (_, theirs) in zip(first.pieces(height), second.pieces(height), strict=True):

@@ -95,6 +95,23 @@ def _signal_interval(observed: float, floor: float, spread: float, tail: float) 
     return solve(1 - tail), solve(tail)
 
 
+def _scale_interval(
+    groups: Groups, variance: float, squared_mean: float, population: int | None, level: float
+) -> tuple[float, float]:
+    from scipy.special import ndtr
+
+    # The reciprocal, signal = ‖mean‖² / variance, stays finite when the mean vanishes.
+    signal, floor = max(squared_mean / variance, 0), _factor(population, groups.n)
+    error = _jackknife_error(groups, variance, signal, population)
+    # Evenly spread noise is the least that the error can be, whatever the jackknife happened to see.
+    spread = max(error / (2 * floor + 4 * signal), floor / groups.mean.size)
+    tail = max(float(ndtr(-_student(len(groups.counts) - 1, level))), 1e-15)
+    least, most = _signal_interval(squared_norm(groups.mean) / variance, floor, spread, tail)
+    # A mean that is shorter than noise alone explains must not rule out every finite scale.
+    most = max(most, _signal_interval(floor, floor, spread, tail)[1])
+    return _ratio(1, most), _ratio(1, least)
+
+
 def estimate_noise_scale(
     chunks: Gradients | ArrayLike, *, population: int | None = None, level: float = 0.95
 ) -> NoiseScaleEstimate:
@@ -104,8 +121,6 @@ def estimate_noise_scale(
     independently, or without replacement from `population` rows. The interval comes from a jackknife, so it
     knows nothing of rare huge gradients that the subsample missed.
     """
-    from scipy.special import ndtr
-
     level = _as_level(level)
     population = None if population is None else as_integer(population, "population", 1)
     groups = random_groups(chunks)
@@ -120,21 +135,11 @@ def estimate_noise_scale(
     if n == population or groups.scatter == 0:
         exact = _ratio(groups.scatter / n, observed)
         return NoiseScaleEstimate(exact, exact, exact, level, groups.scatter / n, observed, n)
-    variance, floor = float(_unbiased_variance(n, groups.scatter, population)), _factor(population, n)
-    squared_mean = observed - floor * variance
-
-    # The reciprocal, signal = ‖mean‖² / variance, stays finite when the mean vanishes.
-    signal = max(squared_mean / variance, 0)
-    error = _jackknife_error(groups, variance, signal, population)
-    # Evenly spread noise is the least that the error can be, whatever the jackknife happened to see.
-    spread = max(error / (2 * floor + 4 * signal), floor / groups.mean.size)
-    tail = max(float(ndtr(-_student(len(groups.counts) - 1, level))), 1e-15)
-    least, most = _signal_interval(observed / variance, floor, spread, tail)
+    variance = float(_unbiased_variance(n, groups.scatter, population))
+    squared_mean = observed - _factor(population, n) * variance
     value = _ratio(variance, squared_mean)
-    # A mean that is shorter than noise alone explains must not rule out every finite scale.
-    most = max(most, _signal_interval(floor, floor, spread, tail)[1])
-    low, high = min(_ratio(1, most), value), max(_ratio(1, least), value)
-    return NoiseScaleEstimate(value, low, high, level, variance, squared_mean, n)
+    low, high = _scale_interval(groups, variance, squared_mean, population, level)
+    return NoiseScaleEstimate(value, min(low, value), max(high, value), level, variance, squared_mean, n)
 
 
 class NoiseScaleEstimator:

@@ -1,12 +1,16 @@
 """Values as they are typed, and the options that several commands share."""
 
 import argparse
+import codecs
 import decimal
 import math
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from ..analysis.swept_schemes import SCHEMES
+from ..risks.losses import LOSSES
+from .reading import READERS
 
 
 def whole(text: str, least: int = 0) -> int:
@@ -62,6 +66,53 @@ def picture(text: str) -> Path:
     if not path.parent.is_dir():
         raise argparse.ArgumentTypeError(f"there is no folder {str(path.parent)!r}")
     return path
+
+
+def _delimiter(text: str) -> str:
+    text = {"tab": "\t", "\\t": "\t", "space": " "}.get(text, text)
+    if len(text) != 1 or text in '"\r\n':
+        raise argparse.ArgumentTypeError(f"{text!r} is not one character, 'tab' or 'space'")
+    return text
+
+
+def _encoding(text: str) -> str:
+    try:
+        "".encode(codecs.lookup(text).name)
+    except LookupError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a known text encoding") from None
+    return text
+
+
+def add_problem(parser: argparse.ArgumentParser) -> Any:
+    """Returns the group of the model's options."""
+    parser.add_argument(
+        "file", nargs="?", type=Path, metavar="FILE", help="LIBSVM, CSV, Parquet or .npy (default: generated rows)"
+    )
+    add = parser.add_argument_group("reading FILE").add_argument
+    add("--format", choices=READERS, help="default: told from the contents")
+    add("--target", metavar="COLUMN", help="a name, or a number from 1 (default: the last column)")
+    add("--target-file", type=Path, metavar="FILE", help="the targets, if a .npy FILE holds only features")
+    add("--drop", action="append", metavar="A,B", help="leave out these columns")
+    add("--drop-missing", action="store_true", default=None, help="leave out the rows that have a missing value")
+    add("--header", action=argparse.BooleanOptionalAction, help="whether the first row names the columns")
+    add("--skip-lines", type=whole, metavar="N", help="pass over the first N lines, such as a title")
+    add("--delimiter", type=_delimiter, metavar="CHAR", help="default: a tab, ';', '|', ',' or spaces")
+    add("--decimal-comma", action="store_true", default=None, help="read 1,5 as one and a half")
+    add("--encoding", type=_encoding, metavar="NAME", help="default: utf-8")
+    add("--features", type=count, metavar="M", help="the number of features of LIBSVM or of generated rows")
+    model = parser.add_argument_group("the model")
+    model.add_argument("--loss", choices=LOSSES, metavar="LOSS", help=f"{', '.join(LOSSES)} (default: by the target)")
+    model.add_argument("--l2", type=amount, default=0.0, help="the factor of the squared norm of w (default: 0)")
+    model.add_argument("--l1", type=amount, default=0.0, help="the factor of the 1-norm of w (default: 0)")
+    model.add_argument("--intercept", action="store_true", help="end w with an intercept, which is not penalised")
+    parser.add_argument("--seed", type=whole, default=0, help="of the batches and of generated rows (default: 0)")
+    return model
+
+
+def add_point(model: Any) -> None:
+    where = model.add_mutually_exclusive_group()
+    where.add_argument("--weights", type=Path, metavar="FILE", help="w, from a .npy or text file (default: zero)")
+    where.add_argument("--minimize", "--minimise", action="store_true", help="take the minimiser as w")
 
 
 def add_schemes(parser: argparse.ArgumentParser, default: Sequence[str]) -> None:

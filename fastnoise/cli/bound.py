@@ -5,9 +5,9 @@ import argparse
 from ..analysis.report import Report
 from ..analysis.swept_schemes import SCHEMES
 from ..theory.bounds import bound, verify_bounds
-from .arguments import add_plot, add_schemes, count
+from .arguments import add_plot, add_problem, add_schemes, count
 from .output import Output, Row
-from .problem import add_problem, load_risk
+from .problem import load_risk
 from .remembering import RememberingRisk
 from .schemes import Samplers
 

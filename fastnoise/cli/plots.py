@@ -89,6 +89,27 @@ def _short(value: Any) -> str:
     return f"$10^{{{power}}}$" if power > 2 and value == 10**power else f"{value:,}"
 
 
+def _noise_table(columns: Mapping[str, Any], x: str) -> Table:
+    table = Table(columns)
+    if lacking := [name for name in ("scheme", "exact", x) if name not in table]:
+        raise ValueError(f"table lacks {', '.join(lacking)}; its columns are {', '.join(table)}")
+    if not table.height:
+        raise ValueError("table has no rows")
+    drawn = (name for name in ("exact", "measured", "error") if name in table)
+    return Table(table | {name: as_numbers(table[name], f"table[{name!r}]").astype(np.float64) for name in drawn})
+
+
+def _coloured(table: Table, name: str) -> tuple[list[tuple[Table, Any]], dict[str, Style]]:
+    """The rows for each value of a column with their colour, and a few keys for the legend."""
+    from matplotlib import colormaps
+
+    values = np.unique(table[name]).tolist()
+    colours = colormaps["viridis"](np.linspace(0, 0.85, len(values)))
+    shown = np.linspace(0, len(values) - 1, min(len(values), MOST_KEYS)).round().astype(int)
+    keys = {f"{SYMBOLS[name]} {_short(values[k])}": {"color": colours[k], "linewidth": 4} for k in shown}
+    return [(table.where(**{name: value}), colour) for value, colour in zip(values, colours, strict=True)], keys
+
+
 def plot_noise(table: Mapping[str, Any], *, x: str = "batch_size", ax: Any = None) -> Any:
     """Draw the noise of each scheme against the column `x`, and return the matplotlib axes.
 
@@ -96,26 +117,11 @@ def plot_noise(table: Mapping[str, Any], *, x: str = "batch_size", ax: Any = Non
     is a line; a `measured` column adds points, and `error` their bars of two standard errors. One more of `n`,
     `point` and `batch_size` may vary, and is shown by colour. A noise of zero is not drawn.
     """
-    from matplotlib import colormaps
-
-    table = Table(table)
-    if lacking := [name for name in ("scheme", "exact", x) if name not in table]:
-        raise ValueError(f"table lacks {', '.join(lacking)}; its columns are {', '.join(table)}")
-    if not table.height:
-        raise ValueError("table has no rows")
-    drawn = (name for name in ("exact", "measured", "error") if name in table)
-    table = Table(table | {name: as_numbers(table[name], f"table[{name!r}]").astype(np.float64) for name in drawn})
+    table = _noise_table(table, x)
     varying = [name for name in AXIS_NAMES if name != x and name in table and len(set(table[name])) > 1]
     if len(varying) > 1:
         raise ValueError(f"table has several values of both {' and '.join(varying[:2])}; choose with table.where")
-    keys: dict[str, Style] = {}
-    groups: list[tuple[Table, Any]] = [] if varying else [(table, None)]
-    for name in varying:
-        values = np.unique(table[name]).tolist()
-        colours = colormaps["viridis"](np.linspace(0, 0.85, len(values)))
-        groups = [(table.where(**{name: value}), colour) for value, colour in zip(values, colours, strict=True)]
-        for k in np.linspace(0, len(values) - 1, min(len(values), MOST_KEYS)).round().astype(int):
-            keys[f"{SYMBOLS[name]} {_short(values[k])}"] = {"color": colours[k], "linewidth": 4}
+    groups, keys = _coloured(table, varying[0]) if varying else ([(table, None)], {})
     ax = _axes(ax, AXIS_NAMES.get(x, x), NOISE)
     for scheme in dict.fromkeys(table["scheme"]):
         for group, colour in groups:

@@ -10,10 +10,10 @@ from ..analysis.simulation import simulate
 from ..analysis.swept_schemes import SCHEMES
 from ..analysis.table import Table
 from ..analysis.verification import verify
-from ..gradients.statistics import moments
-from .arguments import add_plot, add_schemes, counts, several
+from ..gradients.statistics import Moments, moments
+from .arguments import add_plot, add_point, add_problem, add_schemes, counts, several
 from .output import Output, Row
-from .problem import add_point, add_problem, load_points, load_risk
+from .problem import load_points, load_risk
 from .remembering import RememberingGradients
 from .schemes import Samplers
 
@@ -40,14 +40,12 @@ def _add_checks(output: Output, checks: list[Row], sizes: list[int]) -> None:
     output.table("Checks of the theory against real batches", list(grid.values()))
     if doubtful := [check for check in checks if check["status"] != "passed"]:
         output.table("Checks that did not pass", doubtful)
+    if any(check["status"] == "inconclusive" for check in doubtful):
+        output.note("where a check is inconclusive, rare rows may make `measured` and `error` too low; raise --batches")
+    output.fields["checks"] = checks
 
 
-def run(options: argparse.Namespace) -> int:
-    output = Output()
-    risk = load_risk(options, output)
-    (w,) = load_points(risk, options, output)
-    g, samplers = RememberingGradients(risk.gradients(w)), Samplers(risk, w, options.seed)
-    known = moments(g)
+def _add_gradient(output: Output, known: Moments) -> None:
     signal = squared_norm(known.mean)
     output.line(
         "gradient",
@@ -56,24 +54,28 @@ def run(options: argparse.Namespace) -> int:
         variance=known.variance,
         noise_scale=known.noise_scale,
     )
+
+
+def run(options: argparse.Namespace) -> int:
+    output = Output()
+    risk = load_risk(options, output)
+    (w,) = load_points(risk, options, output)
+    g, samplers = RememberingGradients(risk.gradients(w)), Samplers(risk, w, options.seed)
+    _add_gradient(output, moments(g))
     sizes = options.batch_sizes or [size for size in BATCH_SIZES if size <= risk.n] or [risk.n]
     batches = options.batches or int(min(max(MEASURED_NUMBERS / w.size, FEWEST_BATCHES), BATCHES))
     checked_batches = batches if options.batches or batches < BATCHES else None
-    rows, checks, verdicts = [], [], []
+    rows, checks = [], []
     for scheme, sampler in samplers.each(options.schemes, sizes, output):
         case: Row = {"scheme": scheme, "batch_size": int(sampler.batch_size)}
         exact, found = noise(g, sampler).second_moment, simulate(g, sampler, batches=batches)
         rows.append(case | {"exact": exact, "measured": found.second_moment, "error": found.second_moment_error})
-        for check in verify(g, sampler, batches=checked_batches).checks:
-            verdicts.append(check)
-            checks.append(case | dataclasses.asdict(check))
-    report = Report(tuple(verdicts))
-    if any(check.status == "inconclusive" for check in verdicts):
-        output.note("where a check is inconclusive, rare rows may make `measured` and `error` too low; raise --batches")
+        checks += [(case, check) for check in verify(g, sampler, batches=checked_batches).checks]
     output.table(f"Mean squared norm of the noise, measured on {batches:,} batches with its standard error", rows)
-    _add_checks(output, checks, sizes)
+    output.fields |= {"seed": options.seed, "batches": batches, "noise": rows}
+    _add_checks(output, [case | dataclasses.asdict(check) for case, check in checks], sizes)
+    report = Report(tuple(check for _, check in checks))
     output.blocks.append(report.summary())
-    output.fields |= {"seed": options.seed, "batches": batches, "noise": rows, "checks": checks}
     output.fields["passed"] = report.passed
     output.show(options.json)
     if options.plot:

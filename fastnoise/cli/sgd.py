@@ -7,10 +7,10 @@ from ..analysis.descent import Runs, sgd
 from ..analysis.swept_schemes import SCHEMES
 from ..risks.linear import LinearRisk
 from ..theory.steady import steady_state
-from .arguments import add_plot, add_schemes, amount, count, counts, several
+from .arguments import add_plot, add_point, add_problem, add_schemes, amount, count, counts, several
 from .output import Output, Row
 from .plots import plot_sgd, save, scheme_label
-from .problem import add_point, add_problem, load_points, load_risk
+from .problem import load_points, load_risk
 from .remembering import RememberingRisk
 from .schemes import Samplers
 

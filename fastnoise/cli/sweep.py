@@ -14,9 +14,9 @@ from ..analysis.noise_sweeps import noise_sweep
 from ..analysis.swept_schemes import SCHEMES, SWEPT
 from ..analysis.table import Table
 from ..analysis.tasks import SweepWarning
-from .arguments import add_plot, add_schemes, counts, several
+from .arguments import add_plot, add_point, add_problem, add_schemes, counts, several
 from .output import Output, plural
-from .problem import add_point, add_problem, describe_model, load_points, load_risk, refuse_file_options
+from .problem import describe_model, load_points, load_risk, refuse_file_options
 from .schemes import strata_of
 
 SIZES, FEATURES = (10**3, 10**4, 10**5, 10**6), 10
@@ -70,8 +70,8 @@ def _round_numbers(largest: int) -> list[int]:
     return [size for power in range(19) for digit in (1, 2, 5) if (size := digit * 10**power) <= largest]
 
 
-def run(options: argparse.Namespace) -> int:
-    output = Output()
+def _problem(options: argparse.Namespace, output: Output) -> tuple[dict[str, Any], list[int]]:
+    """The arguments of `noise_sweep` that give the data and the points, and the numbers of rows."""
     if options.file is None:
         sizes = options.sizes or list(SIZES)
         model = _stream(options, sizes, output)
@@ -83,24 +83,23 @@ def run(options: argparse.Namespace) -> int:
         data, sizes = {"risk": model, "strata": strata_of}, [model.n]
     if options.minimize and options.file is None:
         output.line("w", "the minimiser of each data set", w_source="the minimiser")
-        w: Any = operator.methodcaller("minimize")
-    else:
-        w = load_points(model, options, output, many=True)
-        if options.plot and len(w) > 1 and len(sizes) > 1:
-            raise ValueError("--plot shows several --sizes or several points of --weights, but not both")
+        return data | {"w": operator.methodcaller("minimize")}, sizes
+    points = load_points(model, options, output, many=True)
+    if options.plot and len(points) > 1 and len(sizes) > 1:
+        raise ValueError("--plot shows several --sizes or several points of --weights, but not both")
+    return data | {"w": points}, sizes
+
+
+def run(options: argparse.Namespace) -> int:
+    output = Output()
+    problem, sizes = _problem(options, output)
     largest = min(sizes[-1], LARGEST_MEASURED) if options.batches else sizes[-1]
     batch_sizes = options.batch_sizes or _round_numbers(largest)
+    # A seed imports `numpy.random`, which takes longer than a small exact sweep.
+    seed = options.seed if options.batches or options.checkpoint else None
+    settings = {"schemes": options.schemes, "batches": options.batches, "path": options.checkpoint, "rng": seed}
     with warnings.catch_warnings(action="ignore", category=SweepWarning):
-        table = noise_sweep(
-            **data,
-            w=w,
-            batch_sizes=batch_sizes,
-            schemes=options.schemes,
-            batches=options.batches,
-            path=options.checkpoint,
-            # A seed imports `numpy.random`, which takes longer than a small exact sweep.
-            rng=options.seed if options.batches or options.checkpoint else None,
-        )
+        table = noise_sweep(**problem, batch_sizes=batch_sizes, **settings)
     points = int(table["point"].max()) + 1
     if table.height < len(sizes) * points * len(options.schemes) * len(batch_sizes):
         output.note("a batch size that a scheme cannot draw has no row")

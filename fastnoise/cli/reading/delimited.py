@@ -20,6 +20,7 @@ from .text import Block, TextFile, after, lines_of
 # Commas come late, since they are also decimal marks. A space stands for any run of blanks.
 DELIMITERS = ("\t", ";", "|", ",", " ")
 HEAD_LINES = 100
+LAYOUT = {"auto_detect": False, "header": False, "quotechar": '"', "escapechar": '"', "hive_partitioning": False}
 
 
 class Record(NamedTuple):
@@ -147,41 +148,38 @@ def _has_header(head: list[Record]) -> bool:
     return False
 
 
-def read(path: Path, options: argparse.Namespace) -> Dataset:
-    file = _split(TextFile(path, options.encoding, options.skip_lines), options.delimiter)
-    head = file.head()
+def _names(head: list[Record], has_header: bool | None) -> Record | None:
+    """The row that names the columns, if the head is that of a table and has one."""
     if not head:
         raise ValueError("there are no rows")
     width = _usual_width(head)
     _refuse_titles(head, width)
     _refuse_ragged(head, width)
-    has_header = _has_header(head) if options.header is None else options.header
-    start = head[0].last_line if has_header else 0
-    if has_header and len(head) == 1:
+    if not (_has_header(head) if has_header is None else has_header):
+        return None
+    if len(head) == 1:
         raise ValueError("there are names of columns, but no rows of data")
+    return head[0]
+
+
+def read(path: Path, options: argparse.Namespace) -> Dataset:
+    file = _split(TextFile(path, options.encoding, options.skip_lines), options.delimiter)
+    names = _names(head := file.head(), options.header)
+    header = Header(names.cells if names else [""] * len(head[0].cells))
 
     def place(row: int) -> str:
-        return f"line {next(itertools.islice(file.records(), row + has_header, None)).first_line}"
+        return f"line {next(itertools.islice(file.records(), row + bool(names), None)).first_line}"
 
     try:
         with database() as (connection, body):
             with body.open("w", encoding="utf-8") as copy:
-                copy.writelines(text for _, text in after(start, file.blocks()))
-            relation = connection.read_csv(
-                str(body),
-                auto_detect=False,
-                header=False,
-                sep=file.delimiter,
-                quotechar='"',
-                escapechar='"',
-                columns={f"c{j}": "VARCHAR" for j in range(width)},
-                hive_partitioning=False,
-            )
-            notes = [] if has_header else ["the first row is data, not names"]
+                copy.writelines(text for _, text in after(names.last_line if names else 0, file.blocks()))
+            columns = {f"c{j}": "VARCHAR" for j in range(len(header.names))}
+            relation = connection.read_csv(str(body), sep=file.delimiter, columns=columns, **LAYOUT)
+            notes = [] if names else ["the first row is data, not names"]
             if file.bare_lines:
                 notes.append(f"passed over {plural(file.bare_lines, 'line')} of bare separators")
-            header = Header(head[0].cells if has_header else [""] * width)
             return table_dataset(Cells(relation, header, place, bool(options.decimal_comma)), options, notes)
     except UnreadableTable:
-        _refuse_ragged(file.records(strict=True), width)
+        _refuse_ragged(file.records(strict=True), len(header.names))
         raise
