@@ -38,8 +38,8 @@ def interruptibly(work: Callable[[], T]) -> T:
 
 
 def on_matrices(function: Callable[..., Any], *arrays: Floats, **options: Any) -> Any:
-    """Calls a function of `numpy.linalg`, or one like it; in the background if the arrays are large."""
-    if max(array.size for array in arrays) <= QUICK_ENTRIES:
+    """Calls a function of `numpy.linalg`, or one like it; in the background if the first or last array is large."""
+    if max(arrays[0].size, arrays[-1].size) <= QUICK_ENTRIES:
         return function(*arrays, **options)
     return interruptibly(functools.partial(function, *arrays, **options))
 

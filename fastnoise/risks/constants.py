@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -15,7 +15,7 @@ from .._core.aliases import Floats
 from .._core.results import Result
 from .._core.small_sums import squared_norm
 from .curvature import Hessian
-from .design import Design
+from .design import Design, keeping_last
 from .krylov import Operator, largest_eigenvalue
 from .newton_steps import gram_cost
 from .spectra import quadratic_eigenvalues
@@ -103,7 +103,7 @@ def linear_constants(risk: LinearRisk) -> Constants:
     spec, design, ridge = risk._spec, Design(risk, one_class=True), 2 * risk.l2
     if spec.curvature == math.inf:
         raise ValueError(f'the "{risk.loss}" loss has no Lipschitz constants: its curvature grows without limit')
-    squared_lengths = lru_cache(1)(design.squared_lengths)
+    squared_lengths = keeping_last(design.squared_lengths)
     heaviest = longest = mean_square = 0.0
     for rows in design.blocks():
         weights = design.weights(rows)

@@ -11,7 +11,7 @@ import numpy as np
 from .._core import passes, products
 from .._core.aliases import Floats
 from ..gradients.cloud import require_covariance
-from .design import Design
+from .design import Design, keeping_last
 
 if TYPE_CHECKING:
     from .linear import LinearRisk
@@ -45,7 +45,7 @@ class Hessian:
 
     def __init__(self, design: Design, curvatures: Callable[[range], Floats], ridge: Floats) -> None:
         self.design, self.ridge = design, ridge
-        self.curvatures: Callable[[range], Floats] = functools.lru_cache(1)(curvatures)
+        self.curvatures = keeping_last(curvatures)
 
     def matrix(self) -> Floats:
         require_covariance(self.design.size)

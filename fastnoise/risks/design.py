@@ -24,6 +24,19 @@ if TYPE_CHECKING:
 HELD_NUMBERS = 1 << 22
 
 
+def keeping_last(per_row: Callable[[range], Floats]) -> Callable[[range], Floats]:
+    """Most data is one block, which is then computed once. Setting up an `lru_cache` takes longer than a small pass."""
+    kept: dict[range, Floats] = {}
+
+    def lookup(rows: range) -> Floats:
+        if rows not in kept:
+            kept.clear()
+            kept[rows] = per_row(rows)
+        return kept[rows]
+
+    return lookup
+
+
 class Design:
     """X, with a column of ones for the intercept.
 

@@ -10,10 +10,13 @@ from .._core.products import times
 from .._core.small_sums import squared_norm
 from ..gradients.cloud import require_covariance
 from .background import on_matrices
+from .cholesky import PACKED_SIZE, Cholesky
 from .spectra import Spectrum, plain_eigenvalues, plain_spectrum, spectrum_of_factor
 
 # Rounding, even in float32, leaves a computed covariance more symmetric than this.
 ASYMMETRY = 1e-6
+# Up to this order NumPy's Cholesky factor takes one thread too, and spares loading SciPy.
+UNTHREADED_SIZE = 32
 
 
 def _times(matrix: Floats, vectors: Floats) -> Floats:
@@ -43,6 +46,16 @@ def _checked(covariance: ArrayLike, width: int) -> Floats:
     return given / 2 + given.T / 2
 
 
+def _lower_factor(covariance: Floats) -> Floats:
+    if UNTHREADED_SIZE < len(covariance) <= PACKED_SIZE and (factor := Cholesky.of(covariance)):
+        return factor.lower()
+    try:
+        lower: Floats = on_matrices(np.linalg.cholesky, covariance)
+    except np.linalg.LinAlgError:
+        raise ValueError("covariance must be positive definite, but it is singular or indefinite") from None
+    return lower
+
+
 class Features:
     """Rows `factor @ z` for standard normal z. A diagonal covariance and its factor are held as vectors."""
 
@@ -50,11 +63,7 @@ class Features:
         self.width, self.covariance = width, _checked(covariance, width)
         self.covariance.setflags(write=False)
         self.diagonal = self.covariance.ndim == 1
-        try:
-            factor = np.sqrt(self.covariance) if self.diagonal else on_matrices(np.linalg.cholesky, self.covariance)
-        except np.linalg.LinAlgError:
-            raise ValueError("covariance must be positive definite, but it is singular or indefinite") from None
-        self.factor = np.asarray(factor, np.float64)
+        self.factor = np.sqrt(self.covariance) if self.diagonal else _lower_factor(self.covariance)
         self.trace = float(np.sum(self.covariance if self.diagonal else self.covariance.diagonal()))
         self.frobenius = squared_norm(self.covariance)
 

@@ -12,10 +12,12 @@ from .._core import products
 from .._core.aliases import Floats
 from .._core.model import Model
 from ..gradients.matrix import as_rows
+from .cholesky import Cholesky
 from .curvature import Hessian
 from .design import Design
 from .linear import LinearRisk
 from .newton_steps import DENSE_PAIR_COST, DIRECT_SIZE, solve
+from .objective import EPSILON, ROUNDINGS
 
 # Renumbering a stored entry costs about as much as carrying so many idle weights through a descent.
 IDLE_WEIGHTS = 0.1
@@ -86,35 +88,31 @@ def row_space_cost(design: Design) -> float | None:
 class RowSpace(Narrowed):
     """A dense X in an orthonormal basis of its rows' span, where l2 keeps the weights. It has the rounding of X X'."""
 
-    def __init__(self, wide: LinearRisk, kernel: Floats) -> None:
-        from scipy.linalg.lapack import dpstrf
-
-        factor, pivots, rank, _ = dpstrf(kernel.T, lower=True, overwrite_a=True)
-        factor = np.tril(factor[:, :rank])
-        # The basis is inverse(triangle) @ X[spanning].
-        self.triangle, self.spanning = np.asfortranarray(factor[:rank]), pivots[:rank] - 1
-        self.without_intercept = Model(wide._model.rows, wide._model.loss)
-        super().__init__(wide, factor[np.argsort(pivots)])
+    def __init__(self, wide: LinearRisk, factor: Cholesky) -> None:
+        # With L L' = X X', the basis is the rows of inverse(L) X, and the rows' coordinates are L.
+        self.factor, self.without_intercept = factor, Model(wide._model.rows, wide._model.loss)
+        super().__init__(wide, factor.lower())
 
     @classmethod
     def of(cls, risk: LinearRisk) -> RowSpace | None:
         """None if X X' is 0 or overflows."""
         kernel = Design(risk).kernel()
-        return cls(risk, kernel) if 0 < kernel.trace() < np.inf else None
+        if not 0 < kernel.trace() < np.inf:
+            return None
+        if (factor := Cholesky.of(kernel)) is None:
+            # Dependent rows are parted by about as much as rounding has moved them.
+            squares = kernel.diagonal()
+            np.fill_diagonal(kernel, squares + ROUNDINGS * EPSILON * (risk.n * squares + squares.mean()))
+            factor = Cholesky.of(kernel)
+        return factor and cls(risk, factor)
 
     def _lift(self, weights: Floats) -> Floats:
-        from scipy.linalg.lapack import dtrtrs
-
-        shares = np.zeros((len(weights), self.wide.n))
-        shares[:, self.spanning] = dtrtrs(self.triangle, weights.T, lower=True, trans=1)[0].T
+        shares = np.array([self.factor.divide(row, transposed=True) for row in weights])
         return products.Combination(self.without_intercept, None, None, shares).sums().reshape(len(weights), -1)
 
     def _project(self, weights: Floats) -> Floats:
-        from scipy.linalg.lapack import dtrtrs
-
         margins = products.Margins(self.without_intercept, None, weights).per_row()
-        coordinates: Floats = dtrtrs(self.triangle, margins[:, self.spanning].T, lower=True)[0].T
-        return coordinates
+        return np.array([self.factor.divide(row) for row in margins])
 
     def solve(self, hessian: Hessian, b: Floats) -> Floats:
         """x with H x = b for the wide risk, from the narrow one's Hessian. Outside the span, only l2 curves it."""

@@ -8,12 +8,13 @@ import numpy as np
 from .._core.aliases import Floats
 from .._core.products import is_mostly_zero
 from .background import on_matrices, product
+from .cholesky import PACKED_SIZE, Cholesky
 from .curvature import Hessian
 from .design import Design
 from .krylov import Operator, conjugate_gradients
 
 # Beyond this size a step is found by conjugate gradients, and no Hessian is formed.
-DIRECT_SIZE = 1500
+DIRECT_SIZE = PACKED_SIZE
 MOST_PRODUCTS = 1000
 # Below this, an entry of the diagonal has no reciprocal to scale it by.
 NO_CURVATURE = 1e-300
@@ -21,8 +22,6 @@ NO_CURVATURE = 1e-300
 BLURRED, NULL = 1e-11, 1e-25
 # Added to a unit diagonal, or the part of b that rounding puts in the null space would grow without bound.
 SHIFT = 1e-12
-# Above this reciprocal condition number, a Cholesky factor serves in place of the eigenvectors.
-FACTORED = 1e-9
 # The curvature, over that of the n-th most curved column, from which a column of wide data is preconditioned.
 STANDS_OUT = 100.0
 # Measured costs, in units of an entry of a dense X in a pass: of a row, a stored entry of a sparse X, and a call;
@@ -30,7 +29,7 @@ ROW_COST, STORED_COST, CALL_COST = 10, 6, 1e5
 # in a Hessian, of copying an entry, and of a product of two entries of a dense and of a sparse row;
 COPY_COST, DENSE_PAIR_COST, STORED_PAIR_COST = 3, 1 / 14, 2
 # and of a Cholesky factor, over its order cubed.
-FACTOR_COST = 1 / 20
+FACTOR_COST = 1 / 14
 # About how many products conjugate gradients take for one step.
 ITERATED_COST = 20
 
@@ -101,8 +100,8 @@ def _direct(hessian: Hessian, b: Floats) -> Solution:
     if hessian.design.classes > 1:
         _curve_common_moves(hessian, units, matrix)
     empty = int(np.sum(~used))
-    if (inverse := cholesky_inverse(matrix)) is not None:
-        return Solution(units * inverse(units * b), len(b) - empty, 0.0, lambda v: units * inverse(units * v))
+    if factor := Cholesky.if_trusted(matrix):
+        return Solution(units * factor.solve(units * b), len(b) - empty, 0.0, lambda v: units * factor.solve(units * v))
     x, rank, ignored, _ = _by_eigenvectors(matrix, lambda v: units * hessian.times(units * v), units * b)
     return Solution(units * x, rank - empty, ignored)
 
@@ -115,16 +114,6 @@ def _curve_common_moves(hessian: Hessian, units: Floats, matrix: Floats) -> None
     moves = 1 / units[:, free]
     moves /= np.sqrt(np.sum(moves * moves, axis=0))
     matrix.reshape(classes, span, classes, span)[:, free, :, free] += np.einsum("jc,kc->cjk", moves, moves)
-
-
-def cholesky_inverse(matrix: Floats) -> Operator | None:
-    """Multiplication by the inverse of a matrix with about a unit diagonal; None if that is badly conditioned."""
-    from scipy.linalg.lapack import dpocon, dpotrf, dpotrs
-
-    factor, indefinite = dpotrf(matrix.T, lower=True, clean=False)
-    if indefinite or not dpocon(factor, np.abs(matrix).sum(axis=0).max(), uplo="L")[0] > FACTORED:
-        return None
-    return lambda b: dpotrs(factor, b, lower=True)[0]
 
 
 def _by_eigenvectors(matrix: Floats, times: Operator, b: Floats) -> Solution:

@@ -11,6 +11,7 @@ from .._core.aliases import Floats
 from .._core.products import times
 from .._core.small_sums import squared_norm
 from .background import on_matrices
+from .cholesky import PACKED_SIZE, Cholesky
 from .newton import ConvergenceError
 from .objective import EPSILON, ROUNDINGS
 
@@ -29,7 +30,9 @@ def shrunk(values: Floats, amount: float) -> Floats:
 def _with_signs(hessian: Floats, pull: Floats, limits: Floats, signs: Floats) -> Floats:
     """The minimiser, if its entries have these signs."""
     w, free = np.zeros_like(pull), signs != 0
-    w[free] = on_matrices(np.linalg.solve, hessian[np.ix_(free, free)], (pull - limits * signs)[free])
+    matrix, b = hessian[np.ix_(free, free)], (pull - limits * signs)[free]
+    factor = Cholesky.of(matrix) if 0 < len(b) <= PACKED_SIZE else None
+    w[free] = factor.solve(b) if factor else on_matrices(np.linalg.solve, matrix, b)
     return w
 
 

@@ -7,6 +7,7 @@ import numpy as np
 from .._core.aliases import Floats
 from .._core.products import dot
 from . import newton_steps
+from .cholesky import Cholesky
 from .curvature import smooth_hessian
 from .krylov import Operator
 from .objective import Objective
@@ -56,9 +57,9 @@ class Shortcuts:
         moved = np.flatnonzero(~self.design.penalised)[: max(1, self.design.classes - 1)]
         matrix = smooth_hessian(self.design, w).of_intercepts()[: len(moved), : len(moved)]
         roots, gradient = np.sqrt(matrix.diagonal()), self.objective.gradient(w)[moved]
-        if not roots.all() or (inverse := newton_steps.cholesky_inverse(matrix / roots / roots[:, None])) is None:
+        if not roots.all() or (factor := Cholesky.if_trusted(matrix / roots / roots[:, None])) is None:
             return None
-        step, best = inverse(gradient / roots) / roots, w.copy()
+        step, best = factor.solve(gradient / roots) / roots, w.copy()
         best[moved] -= step
         is_short = self.risk._spec.affine or np.abs(step).max() <= math.sqrt(self.tol)
         return best if is_short and dot(gradient, step) <= self.negligible(w) else None

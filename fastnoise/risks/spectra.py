@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from .._core.aliases import Floats
+from .._core.config import threads
 from ..gradients.cloud import Cloud
 from .background import on_matrices, product
 from .design import Design
@@ -93,7 +94,11 @@ def hessian_rows(risk: LinearRisk) -> Cloud:
 def dense_blocks(cloud: Cloud) -> Iterator[tuple[slice, Floats]]:
     """The cloud's matrix in blocks of rows, each with its place."""
     width = cloud.g.shape[1]
-    return ((place, piece.matrix()) for place, piece in cloud.pieces(max(BLOCK_NUMBERS // width, width)))
+    for place, piece in cloud.pieces(max(BLOCK_NUMBERS // width, width)):
+        # The blocks go to BLAS, whose idle threads spin, so ours and those would only slow each other down.
+        with threads(1):
+            block = piece.matrix()
+        yield place, block
 
 
 def quadratic_spectrum(risk: LinearRisk, hessian: Floats) -> Spectrum:

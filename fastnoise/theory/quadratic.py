@@ -7,11 +7,13 @@ middle term only rescales S's entries. Dividing that out leaves a symmetric oper
 """
 
 from collections.abc import Iterable
+from contextlib import nullcontext
 
 import numpy as np
 
 from .._core import products
 from .._core.aliases import Floats
+from .._core.config import threads
 from .._core.resources import require_memory
 from ..gradients.cloud import Cloud, PerRow, part
 from ..gradients.lazy import Gradients
@@ -26,6 +28,8 @@ from ..sampling.bound_law import Weighting
 KEPT_NUMBERS = 1 << 24
 # The square matrices that an iteration holds, besides one for each group of rows.
 WORKING_MATRICES = 20
+# A pass of fewer products takes less time than our threads lose to those of BLAS, which spin after their work.
+SHORT_PASS = 1 << 25
 # The relative residuals at which the iterations for max_step and for the covariance stop.
 MAX_STEP_TOLERANCE, COVARIANCE_TOLERANCE, MOST_PRODUCTS = 1e-11, 1e-13, 2000
 
@@ -63,9 +67,10 @@ class StoredRows:
         return product(self.basis.T, cloud.scatter(), self.basis)
 
     def sandwich(self, S: Floats, weights: PerRow) -> Floats:
-        model = self.features.g._model
-        forms = products.quadratic_forms(model, product(self.basis, S, self.basis.T))
-        gram = products.Grams(model, None, None, weights * self.features.weight**2 * forms).matrices()[0]
+        model, unrotated = self.features.g._model, product(self.basis, S, self.basis.T)
+        with threads(1) if model.rows.n * model.rows.entries_per_row**2 < SHORT_PASS else nullcontext():
+            forms = products.quadratic_forms(model, unrotated)
+            gram = products.Grams(model, None, None, weights * self.features.weight**2 * forms).matrices()[0]
         return product(self.basis.T, gram, self.basis)
 
 

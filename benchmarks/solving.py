@@ -1,0 +1,200 @@
+"""Minimisers, constants and steady states, against scikit-learn and plain NumPy and SciPy."""
+
+import numpy as np
+from scipy import sparse
+from scipy.sparse.linalg import LinearOperator, cg, eigsh
+from sklearn.linear_model import Lasso, LogisticRegression, Ridge
+
+import fastnoise as fn
+
+from .problems import make_problem
+from .race import Job, contender
+
+
+def correlated(m):
+    """A mixing matrix whose singular values fall over two decades."""
+    return np.random.default_rng(1).normal(size=(m, m)) * np.logspace(0, -2, m)[:, None] * 4 / m**0.5
+
+
+class OnRisk(Job):
+    """A risk with an intercept, whose targets depend on the rows. "correlated" columns also have an offset."""
+
+    layout, l2 = "float64", 1e-4
+
+    def prepare(self):
+        X, _, w = make_problem(self.n, self.m, self.loss, self.layout)
+        self.X = X @ correlated(self.m) + 0.3 if self.layout == "correlated" else X
+        scores = 4 * (self.X @ w.T)
+        scores = scores - scores.mean(axis=0) + np.random.default_rng(2).logistic(size=scores.shape)
+        self.y = scores if self.loss == "quadratic" else scores > 0 if self.loss == "logistic" else scores.argmax(1)
+        self.risk = fn.LinearRisk(self.X, self.y, self.loss, l2=self.l2, intercept=True)
+
+    def with_ones(self):
+        if sparse.issparse(self.X):
+            return sparse.hstack([self.X, np.ones((self.n, 1))], format="csr")
+        return np.column_stack([self.X, np.ones(self.n)])
+
+    def ridge(self):
+        return np.append(np.full(self.m, 2 * self.l2), 0)
+
+
+class Minimize(OnRisk):
+    """`peers` are the solvers that come near the best time. Their answers may be far less accurate than ours."""
+
+    title = "`minimize`, {loss}, {layout}, {n} x {m}"
+
+    def contenders(self):
+        return ["fastnoise", *self.peers.split()]
+
+    def check(self, name, answer):
+        assert np.abs(self.risk.gradient(answer)).max() < (1e-11 if name == "fastnoise" else 1e-7)
+
+    def fit(self, model):
+        def weights():
+            model.fit(self.X, self.y)
+            return np.column_stack([np.atleast_2d(model.coef_), np.atleast_1d(model.intercept_)]).ravel()
+
+        return weights
+
+    def classifier(self, solver):
+        return self.fit(LogisticRegression(C=1 / (2 * self.l2 * self.n), solver=solver, tol=1e-10, max_iter=1000))
+
+    def fastnoise(self):
+        return lambda: fn.LinearRisk(self.X, self.y, self.loss, l2=self.l2, intercept=True).minimize()
+
+    def lbfgs(self):
+        return self.classifier("lbfgs")
+
+    def newton_cg(self):
+        return self.classifier("newton-cg")
+
+    def newton_cholesky(self):
+        return self.classifier("newton-cholesky")
+
+    def cholesky(self):
+        return self.fit(Ridge(self.l2 * self.n, solver="cholesky"))
+
+    def sparse_cg(self):
+        return self.fit(Ridge(self.l2 * self.n, solver="sparse_cg", tol=1e-11))
+
+
+for loss, layout, n, m, peers in [
+    ("logistic", "float64", 61, 5, "newton_cholesky lbfgs"),
+    ("logistic", "float64", 150_001, 23, "newton_cholesky lbfgs"),
+    ("logistic", "correlated", 7001, 190, "newton_cholesky"),
+    ("logistic", "float64", 170, 2300, "newton_cg lbfgs"),
+    ("logistic", "CSR", 30_011, 7000, "newton_cg lbfgs"),
+    ("logistic", "skewed CSR", 9001, 40_000, "newton_cg"),
+    ("softmax", "float64", 211, 6, "newton_cg newton_cholesky"),
+    ("softmax", "Fortran", 9001, 47, "newton_cg lbfgs"),
+    ("softmax", "CSR", 4001, 2000, "newton_cg"),
+    ("quadratic", "float64", 150_001, 23, "cholesky"),
+    ("quadratic", "float64", 170, 2300, "cholesky sparse_cg"),
+    ("quadratic", "CSR", 30_011, 7000, "sparse_cg"),
+]:
+    Minimize.enter(loss=loss, layout=layout, n=n, m=m, peers=peers)
+
+
+def top_eigenvalue(times, size, tol):
+    return eigsh(LinearOperator((size, size), times, dtype=float), 1, v0=np.ones(size), tol=tol)[0][0]
+
+
+class Constants(OnRisk):
+    title, loss, tolerance = "`constants`, {layout}, {n} x {m}", "logistic", 1e-6
+
+    @contender
+    def fastnoise(self):
+        def constants():
+            found = self.risk.constants()
+            return found.delta, found.delta_ms, found.delta_risk
+
+        return constants
+
+    @contender
+    def numpy(self):
+        X, ridge = self.with_ones(), self.ridge()
+
+        def largest(weights, ridge):
+            if sparse.issparse(X):
+                return top_eigenvalue(lambda v: X.T @ (weights * (X @ v)) / self.n + ridge * v, self.m + 1, 1e-8)
+            rows = X if np.isscalar(weights) else X * np.sqrt(weights)[:, None]
+            return np.linalg.eigvalsh(rows.T @ rows / self.n + np.diag(ridge))[-1]
+
+        def constants():
+            squares = (X * X).sum(1) if sparse.issparse(X) else np.einsum("ij,ij->i", X, X)
+            spread = largest(squares, 0 * ridge) ** 0.5
+            return ridge[0] + squares.max() / 4, ridge[0] + spread / 4, largest(1.0, 4 * ridge) / 4
+
+        return constants
+
+
+for layout, n, m in [("float64", 61, 5), ("float64", 150_001, 23), ("float64", 3001, 530), ("CSR", 30_011, 7000)]:
+    Constants.enter(layout=layout, n=n, m=m)
+
+
+class SteadyState(OnRisk):
+    title, loss, step, batch = "exact `steady_state`, {layout}, {n} x {m}", "quadratic", 0.01, 8
+
+    @contender
+    def fastnoise(self):
+        def state():
+            found = fn.steady_state(self.risk, fn.WithReplacement(self.n, self.batch), self.step)
+            return found.msd, found.max_step
+
+        return state
+
+    @contender
+    def scipy(self):
+        """The same recursion in the Hessian's eigenbasis, by ARPACK and conjugate gradients."""
+        X, ridge, n = self.with_ones(), self.ridge(), self.n
+
+        def state():
+            curvatures, basis = np.linalg.eigh(2 * (X.T @ X) / n + np.diag(ridge))
+            A, D, H = X @ basis, basis.T * ridge @ basis, np.diag(curvatures)
+            best, sums = 2 * (self.y @ A) / n / curvatures, np.sqrt(curvatures + curvatures[:, None])
+            gradients = 2 * (A @ best - self.y)[:, None] * A + D @ best
+
+            def feedback(scaled):
+                S = scaled.reshape(sums.shape) / sums
+                S = (S + S.T) / 2
+                cross = (H - D / 2) @ S @ D
+                rows = 4 * (A.T * np.einsum("ij,ij->i", A @ S, A)) @ A / n + cross + cross.T
+                whole = curvatures * S * curvatures[:, None]
+                return ((whole + (rows - whole) / self.batch) / sums).ravel()
+
+            operator = LinearOperator((sums.size,) * 2, lambda S: S - self.step * feedback(S), dtype=float)
+            S = cg(operator, (gradients.T @ gradients / n / self.batch / sums).ravel(), rtol=1e-13)[0]
+            return self.step * np.trace(S.reshape(sums.shape) / sums), 1 / top_eigenvalue(feedback, sums.size, 1e-11)
+
+        return state
+
+
+for layout, n, m in [("float64", 61, 5), ("float64", 30_011, 23), ("float64", 1201, 170), ("skewed CSR", 3001, 330)]:
+    SteadyState.enter(layout=layout, n=n, m=m)
+
+
+class StreamLasso(Job):
+    title, tolerance, l1 = "`GaussianRegression.minimize` with `l1`, {m} correlated features", 1e-6, 0.01
+
+    def prepare(self):
+        mixing = correlated(self.m)
+        self.covariance = mixing.T @ mixing + np.eye(self.m) / 10
+        self.w_true = np.random.default_rng(0).normal(size=self.m) / self.m**0.5
+
+    @contender
+    def fastnoise(self):
+        return lambda: fn.GaussianRegression(self.w_true, self.covariance, 1.0, l1=self.l1).minimize()
+
+    @contender
+    def sklearn(self):
+        model = Lasso(self.l1 / (2 * self.m), fit_intercept=False, tol=1e-13, max_iter=10**5)
+
+        def weights():
+            root = np.linalg.cholesky(self.covariance).T
+            return model.fit(root, root @ self.w_true).coef_
+
+        return weights
+
+
+StreamLasso.enter(m=7)
+StreamLasso.enter(m=450)
