@@ -252,6 +252,21 @@ def test_targets_of_any_size(loss, scale):
     assert_close(scaled, w * scale if loss == "quadratic" else w + np.log(scale) * np.eye(4)[3])
 
 
+@pytest.mark.parametrize("size", [1e-100, 1e70])
+@pytest.mark.parametrize("shape", [(600, 300), (40, 300), (900, 1600)])
+def test_units_do_not_fool_the_shortcuts(shape, size):
+    X, y, _ = problem("quadratic", *shape)
+    w, scaled = (fn.LinearRisk(X * s, y * s, "quadratic", l2=s * s).minimize() for s in (1, size))
+    assert_close(scaled, w, 1e-8)
+
+
+@pytest.mark.parametrize("width", [3, 1600])
+def test_an_overflowing_step_is_an_error(width):
+    X, y, _ = problem("poisson", 900, width)
+    with pytest.raises(ValueError, match="overflows"):
+        fn.LinearRisk(X, 1e200 * y, "poisson", l2=1.0).minimize()
+
+
 def test_known_minimisers():
     X, y = [[1, 0], [0, 1], [1, 1], [1, -1]], np.array([1, 2, 0, -1])
     assert_close(fn.LinearRisk(X, y, "quadratic", l2=0.5).minimize(), [0, 0.6], 1e-15)

@@ -89,6 +89,17 @@ def test_sparse_generated_and_unkept_rows_agree(monkeypatch):
         assert fn.steady_state(risk, sampler, 0.05).msd == pytest.approx(kept.msd)
 
 
+@pytest.mark.parametrize("options", [{}, {"l2": 0.05, "intercept": True, "sample_weight": 1 + np.arange(200) % 3}])
+def test_mostly_zero_rows_are_never_made_dense(options, monkeypatch):
+    X, y, _ = problem("quadratic", 200, 30, density=0.1)
+    samplers = [fn.Importance(np.linspace(1, 2, 200), 2), fn.Stratified(np.arange(200) % 3, 6), fn.Poisson(200, 3)]
+    dense = [fn.steady_state(fn.LinearRisk(X, y, "quadratic", **options), sampler, 0.02) for sampler in samplers]
+    monkeypatch.delattr(quadratic, "RotatedRows")
+    for sampler, expected in zip(samplers, dense, strict=True):
+        found = fn.steady_state(fn.LinearRisk(sparse.csr_array(X), y, "quadratic", **options), sampler, 0.02)
+        assert (found.msd, found.max_step) == pytest.approx((expected.msd, expected.max_step), rel=1e-9)
+
+
 def test_first_order_is_the_limit_of_the_exact_state():
     # No error here reaches Huber's threshold, so only the method differs.
     huber = fn.LinearRisk(RIDGE.X, RIDGE.y, "huber", l2=0.5, huber_delta=100)

@@ -22,9 +22,14 @@ LOOKS = 12
 def conjugate_gradients(
     times: Operator, b: Floats, accuracy: float, most_products: int, precondition: Operator = np.copy
 ) -> tuple[Floats, bool]:
-    """x with times(x) = b, and whether the residual fell to `accuracy` of b, in the preconditioner's norm."""
+    """x with times(x) = b, and whether the residual fell to `accuracy` of b, in the preconditioner's norm.
+
+    x is NaN if that norm overflows.
+    """
     x, residual, direction = np.zeros_like(b), b.copy(), precondition(b)
     size = dot(residual, direction)
+    if not math.isfinite(size):
+        return np.full_like(b, np.nan), False
     goal = accuracy * accuracy * size
     for _ in range(most_products):
         if size <= goal:

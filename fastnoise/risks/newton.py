@@ -103,7 +103,7 @@ class Newton:
             solution = newton_steps.solve(hessian, -gradient, self._accuracy(least_size))
             step, descent = solution.x, -dot(gradient, solution.x)
             if not math.isfinite(descent):
-                raise ValueError("the risk's curvature overflows float64; rescale X or y")
+                raise ValueError(newton_steps.OVERFLOW)
             size = math.sqrt(abs(descent) / objective.scale)
             stalls, least_size = (0, size) if size < least_size / 2 else (stalls + 1, least_size)
             stuck = stalls >= STALLS and objective.is_rounding(self.w, hessian)

@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._core.aliases import Floats
+from .._core.aliases import Array, Floats
 from .._core.products import is_mostly_zero
+from .._core.small_sums import is_finite
 from .background import on_matrices, product
 from .cholesky import PACKED_SIZE, Cholesky
 from .curvature import Hessian
@@ -32,6 +33,7 @@ COPY_COST, DENSE_PAIR_COST, STORED_PAIR_COST = 3, 1 / 14, 2
 FACTOR_COST = 1 / 14
 # About how many products conjugate gradients take for one step.
 ITERATED_COST = 20
+OVERFLOW = "the risk's curvature overflows float64; rescale X or y"
 
 
 class Solution(NamedTuple):
@@ -81,17 +83,24 @@ def solve(hessian: Hessian, b: Floats, accuracy: float) -> Solution:
     return _iterated(hessian, b, accuracy) if len(b) > DIRECT_SIZE else _direct(hessian, b)
 
 
+def _curved(diagonal: Floats) -> Array:
+    """Which entries have curvature."""
+    if not is_finite(diagonal):
+        raise ValueError(OVERFLOW)
+    return diagonal > NO_CURVATURE
+
+
 def _iterated(hessian: Hessian, b: Floats, accuracy: float) -> Solution:
     diagonal = hessian.diagonal()
     shifted = Hessian(hessian.design, hessian.curvatures, hessian.ridge + SHIFT * diagonal)
     precondition = diagonal_preconditioner(hessian.design, diagonal)
     x, _ = conjugate_gradients(shifted.times, b, accuracy, MOST_PRODUCTS, precondition)
-    return Solution(x, int(np.sum(diagonal > NO_CURVATURE)))
+    return Solution(x, int(_curved(diagonal).sum()))
 
 
 def _direct(hessian: Hessian, b: Floats) -> Solution:
     matrix = hessian.matrix()
-    used = matrix.diagonal() > NO_CURVATURE
+    used = _curved(matrix.diagonal())
     units = used / np.sqrt(np.maximum(matrix.diagonal(), NO_CURVATURE))
     matrix *= units
     matrix *= units[:, None]

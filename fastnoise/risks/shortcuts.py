@@ -1,6 +1,7 @@
 """Where Newton steps are dear, cheap ones of L-BFGS go before and between them, and may make them needless."""
 
 import math
+from functools import cached_property
 
 import numpy as np
 
@@ -41,15 +42,22 @@ class Shortcuts:
 
     def most_gain(self, gradient: Floats) -> float:
         """The most that a Newton step can promise where the intercepts are optimal, given only the penalty."""
-        penalised = gradient * self.design.penalised
-        return dot(penalised, penalised) / (2 * self.risk.l2)
+        scaled = gradient * self._reach
+        return dot(scaled, scaled)
+
+    @cached_property
+    def _reach(self) -> Floats:
+        return self.design.penalised / math.sqrt(2 * self.risk.l2)
+
+    def _weights_are_optimal(self, w: Floats) -> bool:
+        return self.most_gain(self.objective.gradient(w)) < self.negligible(w)
 
     def proved(self, w: Floats) -> Floats | None:
         """w, with a last touch to its intercepts, if the penalty shows that it needs no further step."""
-        if not self.can_prove or self.most_gain(self.objective.gradient(w)) > self.negligible(w):
+        if not (self.can_prove and self._weights_are_optimal(w)):
             return None
         best = self._with_best_intercepts(w) if self.risk.intercept else w
-        return None if best is None or self.most_gain(self.objective.gradient(best)) > self.negligible(w) else best
+        return best if best is not None and self._weights_are_optimal(best) else None
 
     def _with_best_intercepts(self, w: Floats) -> Floats | None:
         """w after a Newton step in its intercepts alone; None unless that is as short as a last step must be."""
