@@ -28,7 +28,8 @@ if platform.machine().lower() in ("x86_64", "amd64"):
 
 # Arithmetic that decides an index must round alike everywhere, so only the row kernels may fuse a*b + c.
 DRAW_KERNELS = {"generator", "shuffle", "subset", "bijection", "weight_tree"}
-ROW_KERNELS = {"rows", "row_major", "column_major", "sparse", "gaussian", "losses", "model", "tile_math", "steps"}
+ROW_KERNELS = {"rows", "row_major", "column_major", "sparse", "gaussian", "losses", "model", "tile_math"}
+ROW_KERNELS |= {"products", "steps"}
 
 FLAGS = ["-g0", "-fno-math-errno", "-fno-strict-aliasing", "-fno-wrapv", "-fvisibility=hidden", "-Wno-psabi"]
 SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"] if SANITIZE else []

@@ -27,7 +27,7 @@ _LAZY = {
     "SweepWarning": "analysis.tasks",
     "moments_along": "analysis.paths",
     "ConvergenceError": "risks.minimization",
-    "Runs": "analysis.descent",
+    "Runs": "analysis.runs",
     "sgd": "analysis.descent",
     "NoiseScaleEstimate": "analysis.estimators",
     "NoiseScaleEstimator": "analysis.estimators",
@@ -65,11 +65,12 @@ _LAZY = {
 
 if TYPE_CHECKING:
     from .analysis.control_variates import control_variate
-    from .analysis.descent import Runs, sgd
+    from .analysis.descent import sgd
     from .analysis.estimators import NoiseScaleEstimate, NoiseScaleEstimator, estimate_noise_scale
     from .analysis.noise_sweeps import noise_sweep
     from .analysis.paths import moments_along
     from .analysis.report import Check, Report
+    from .analysis.runs import Runs
     from .analysis.schedules import Decaying, EpochDoubling
     from .analysis.simulation import Simulation, simulate
     from .analysis.sweeps import sweep

@@ -14,7 +14,7 @@ cpdef enum Error:
 # The fields are private. Compiled users depend on their size, so they never change.
 cdef class SamplerHandle:
     cdef object _scheme
-    cdef uint64_t _key
+    cdef uint64_t _key, _serial
 
 
 cdef class LossHandle:

@@ -2,12 +2,12 @@
 
 cimport cython
 from libc.math cimport NAN
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uint64_t
 from libc.stdlib cimport free, malloc
 
 from ._core.cursor cimport Cursor
 from ._core.losses cimport SLOPE
-from ._core.model cimport Model
+from ._core.model cimport Model, weighted
 from ._core.parallel cimport Team, solo
 from ._core.schemes cimport Scheme
 from ._core.simd cimport MAX_LANES
@@ -15,6 +15,24 @@ from ._core.simd cimport MAX_LANES
 
 cdef enum:
     STACK_MARGINS = 64
+    STOCK_ROWS = 256
+    STOCK_BYTES = 8 * (3 * STOCK_ROWS + 4)
+    MOST_STOCKED_SIZE = 16
+
+# A call generates at least one group of random words, most of which a tiny batch would waste. So when a thread
+# asks for a handle's batches in order, they are made in bulk and handed out from here.
+cdef struct Stock:
+    uint64_t serial  # of the handle that asked last
+    int64_t first, end
+    int64_t[STOCK_ROWS + 1] starts
+    int64_t[STOCK_ROWS] rows
+    double[STOCK_ROWS] corrections
+
+cdef extern from *:
+    ctypedef char thread_local "_Alignas(8) _Thread_local char"
+
+cdef thread_local[STOCK_BYTES] stock_of_thread
+cdef uint64_t handles_made = 0
 
 
 @cython.final
@@ -26,12 +44,14 @@ cdef class SamplerHandle:
     """
 
     def __cinit__(self, sampler):
+        global handles_made
         if not isinstance(sampler, Cursor):
             raise TypeError(f"sampler must be a fastnoise sampler, not {type(sampler).__name__}")
         cdef Scheme scheme = (<Cursor>sampler).scheme()
         # While a scheme has readers, an update goes to a copy of it.
         scheme.readers += 1
-        self._scheme, self._key = scheme, (<Cursor>sampler)._key
+        handles_made += 1
+        self._scheme, self._key, self._serial = scheme, (<Cursor>sampler)._key, handles_made
 
     def __dealloc__(self):
         if self._scheme is not None:
@@ -59,15 +79,53 @@ cdef int64_t batch_capacity(SamplerHandle sampler) noexcept nogil:
 
 
 cdef int64_t fill_batch(SamplerHandle sampler, int64_t t, int64_t* rows, double* corrections) noexcept nogil:
-    cdef Team team = solo()
     if sampler is None or not 0 <= t < (<Scheme>sampler._scheme).limit:
         return OUT_OF_RANGE
-    cdef int64_t size = (<Scheme>sampler._scheme).fill(sampler._key, t, 1, rows, &team)
+    if (<Scheme>sampler._scheme).capacity > MOST_STOCKED_SIZE:
+        return make_batch(<Scheme>sampler._scheme, sampler._key, t, rows, corrections)
+    cdef Stock* stock = <Stock*>&stock_of_thread[0]
+    if stock.serial != sampler._serial or not stock.first <= t <= stock.end:
+        stock.serial, stock.first, stock.end = sampler._serial, t + 1, t + 1
+        return make_batch(<Scheme>sampler._scheme, sampler._key, t, rows, corrections)
+    if t == stock.end:
+        restock(stock, <Scheme>sampler._scheme, sampler._key)
+    cdef int64_t start = stock.starts[t - stock.first], size = stock.starts[t - stock.first + 1] - start, i
+    for i in range(size):
+        rows[i] = stock.rows[start + i]
+        if corrections:
+            corrections[i] = stock.corrections[start + i]
+    return size
+
+
+cdef int64_t make_batch(Scheme scheme, uint64_t key, int64_t t, int64_t* rows, double* corrections) noexcept nogil:
+    cdef Team team = solo()
+    cdef int64_t size = scheme.fill(key, t, 1, rows, &team)
     if team.failure:
         return OUT_OF_MEMORY
     if corrections:
-        (<Scheme>sampler._scheme).correct(rows, size, size, corrections)
+        scheme.correct(rows, size, size, corrections)
     return size
+
+
+cdef void restock(Stock* stock, Scheme scheme, uint64_t key) noexcept nogil:
+    """Make the next batches, twice as many each time, so that a short run of calls wastes little.
+
+    Batches this small need no working space beyond the stack, so they cannot fail.
+    """
+    cdef Team team = solo()
+    cdef int64_t count = min(2 * (stock.end - stock.first) + 1, STOCK_ROWS // max(scheme.capacity, 1))
+    cdef int64_t size = scheme.capacity, start = 0, i
+    count = min(count, scheme.limit - stock.end)
+    stock.first, stock.end, stock.starts[0] = stock.end, stock.end + count, 0
+    scheme.fill(key, stock.first, count, stock.rows, &team)
+    for i in range(count):
+        if scheme.ragged:
+            size = scheme.size(key, stock.first + i, &team)
+            scheme.correct(stock.rows + start, size, size, stock.corrections + start)
+        start += size
+        stock.starts[i + 1] = start
+    if not scheme.ragged:
+        scheme.correct(stock.rows, start, size, stock.corrections)
 
 
 cdef int64_t margin_count(LossHandle loss) noexcept nogil:
@@ -90,7 +148,7 @@ cdef double loss_derivative(LossHandle loss, int64_t row, double margin) noexcep
     if not has_row(loss, row) or margin_count(loss) != 1:
         return NAN
     cdef double slope = (<Model>loss._model).loss.slope(margin, target_of(<Model>loss._model, row))
-    return weight_of(<Model>loss._model, row) * slope
+    return weighted(slope, weight_of(<Model>loss._model, row))
 
 
 cdef int64_t loss_derivatives(LossHandle loss, int64_t row, const double* margins, double* out) noexcept nogil:
@@ -116,7 +174,7 @@ cdef inline int64_t differentiate(Model model, int64_t row, const double* margin
             lanes[k * MAX_LANES + lane] = margins[k]
     model.loss.evaluate(SLOPE, targets, lanes, MAX_LANES, 1)
     for k in range(model.classes):
-        out[k] = weight_of(model, row) * lanes[k * MAX_LANES]
+        out[k] = weighted(lanes[k * MAX_LANES], weight_of(model, row))
     if lanes != stack:
         free(lanes)
     return 0

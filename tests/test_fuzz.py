@@ -16,9 +16,6 @@ from fastnoise.sampling.sampler import as_batches
 
 from .reference import LOSSES, explicit_gradients, independent_batches, noise_of, poisson_batches, subset_batches
 
-# An l1 at the bottom of float64's range draws warnings from the solvers. Their results are still checked.
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:.*(minimization|proximal|bvls)")
-
 
 def fuzz(examples):
     return settings(

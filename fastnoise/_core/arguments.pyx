@@ -4,7 +4,6 @@ cimport numpy as cnp
 from cpython.pycapsule cimport PyCapsule_GetPointer
 from libc.math cimport isfinite
 from libc.stdint cimport INT64_MAX, int64_t, uint64_t
-from numpy.random cimport bitgen_t
 
 from .tile_math cimport all_below, all_finite
 
@@ -15,6 +14,12 @@ import numpy as np
 from .resources import require_memory
 
 cnp.import_array()
+
+# NumPy's own declaration would import `numpy.random`, which takes as long as all of fastnoise.
+cdef extern from "numpy/random/bitgen.h":
+    ctypedef struct bitgen_t:
+        void* state
+        uint64_t (*next_uint64)(void* state) noexcept nogil
 
 # Smaller arrays are not worth asking the system about.
 cdef double UNCHECKED_NUMBERS = 2**24

@@ -4,20 +4,20 @@ Every scheme's noise is a weighted moment of such vectors. Subtracting a shift n
 is what keeps one pass accurate.
 """
 
-cimport cython
 cimport numpy as cnp
-from libc.math cimport isfinite, sqrt
+from cpython.exc cimport PyErr_CheckSignals
+from libc.math cimport isfinite
 from libc.stdint cimport int32_t, int64_t
 from libc.string cimport memcpy, memset
 
-from .arguments cimport as_floats, doubles, integers, new_array
+from .arguments cimport as_floats, as_indices, doubles, integers, new_array
 from .losses cimport SLOPE
 from .model cimport Model, Worker
 from .passes cimport Pass
 from .simd cimport MAX_LANES, round_up
 from .sparse cimport add_interleaved, interleaved_margins
 from .tile cimport Centre, Terms, Vectors
-from .tile_math cimport add_outer_products, add_scaled, divide, scale_and_centre, weighted_squares, weighted_sum
+from .tile_math cimport add_scaled, divide, weighted_squares, weighted_sum
 
 import numpy as np
 
@@ -25,13 +25,10 @@ cnp.import_array()
 
 cdef enum:
     PILOT_ROWS = 16
+    PILOTED_ROWS = 2048  # on fewer, a pilot costs more than the rare second pass that it saves
     MOST_PASSES = 3
     MANY_VECTORS = 3
     MANY_TILE_ROWS = 32
-
-# One for each point, after the sums of all points' deviations.
-cdef struct Tally:
-    double squares, weight, share
 
 # A pass is repeated about its own mean if that lay so far, squared and in variances, from the shift.
 cdef double TOLERATED_DRIFT = 8
@@ -57,18 +54,6 @@ cdef class Deviations(Pass):
 
     `scale`, `share` and `weight` have an entry for each chosen row, or are one number for all.
     """
-
-    cdef cnp.ndarray points, anchor, centres, shifts, offset, row_weights
-    cdef list kept
-    cdef int64_t point_count, tally_at, stride
-    cdef const double* w
-    cdef const double* v
-    cdef const double* interleaved  # the points column by column, for sparse rows about zero
-    cdef const double* arrays[3]
-    cdef double[3] constants
-    cdef bint general, centred, unshifted
-    cdef Centre* centre
-    cdef double* out
 
     def __init__(self, Model model not None, cnp.ndarray points, cnp.ndarray anchor=None, rows=None,
                  scale=1.0, share=0.0, weight=1.0, cnp.ndarray offset=None):
@@ -106,7 +91,7 @@ cdef class Deviations(Pass):
         self.arrays[which] = doubles(given)
         return 0
 
-    cdef inline double* shift_of(self, int64_t point) noexcept:
+    cdef double* shift_of(self, int64_t point) noexcept:
         return doubles(self.shifts) + point * self.model.size
 
     cdef double typical_entries(self) except -1:
@@ -115,7 +100,8 @@ cdef class Deviations(Pass):
         if not self.count or not (self.indices or self.arrays[2] or self.count < self.model.rows.n):
             return typical
         starts = (<object>self.model.rows).arrays[2]
-        rows = self.index_array[:self.count] if self.indices else slice(self.first, self.first + self.count)
+        cdef int64_t first = self.indices - integers(self.index_array) if self.indices else self.first
+        rows = self.index_array[first:first + self.count] if self.indices else slice(first, first + self.count)
         lengths = starts[1:][rows] - starts[rows]
         if not self.arrays[2]:
             return max(typical, <double>lengths.mean())
@@ -167,7 +153,7 @@ cdef class Deviations(Pass):
             self.model.scale_residuals(worker, factors[0])
         return Terms(NULL, factors[1], factors[2], self.centre + point * self.model.classes)
 
-    cdef inline Tally* tally(self, double* total, int64_t point) noexcept nogil:
+    cdef Tally* tally(self, double* total, int64_t point) noexcept nogil:
         return <Tally*>(total + self.tally_at) + point
 
     cdef void consume(self, Worker* worker, int64_t position, double* total) noexcept nogil:
@@ -200,11 +186,7 @@ cdef class Deviations(Pass):
         """About zero, a square is residual^2 * |row|^2, so many classes or points share one reading of a row."""
         cdef int64_t count = worker.tile.count, classes = self.model.classes, stride = worker.stride, point, k, i
         cdef double* norms = worker.extra
-        cdef double* ones = worker.extra + self.stride
-        cdef double* zeros = ones + self.stride
         cdef double* residuals = worker.extra + 4 * self.stride
-        cdef double* unused = residuals + self.point_count * classes * self.stride
-        cdef Terms terms = Terms(ones, zeros, zeros, self.centre)
         cdef Vectors vectors = Vectors(residuals, stride, self.point_count * classes)
         if self.interleaved:
             interleaved_margins(&worker.tile, self.interleaved, self.model.intercept, vectors)
@@ -216,10 +198,10 @@ cdef class Deviations(Pass):
             add_interleaved(&worker.tile, vectors, self.model.intercept, total)
         else:
             self.model.add_gradients(worker, 0, count, self.point_count, residuals, total)
-        for i in range(count):
-            norms[i], ones[i] = self.model.intercept, 1
         worker.tile.ahead_step = 0
-        worker.tile.kernels.deviate(&worker.tile, &terms, unused, norms)
+        worker.tile.kernels.lengths(&worker.tile, norms)
+        for i in range(count if self.model.intercept else 0):
+            norms[i] += 1
         for point in range(self.point_count):
             self.tally(total, point).weight += count
             for k in range(point * classes, (point + 1) * classes):
@@ -236,7 +218,7 @@ cdef class Deviations(Pass):
         self.stride = round_up(self.tile_rows, MAX_LANES) + MAX_LANES
         self.extra = 4 * self.stride + heavy_count
         if self.unshifted:
-            self.extra += self.point_count * self.model.classes * self.stride + span
+            self.extra += self.point_count * self.model.classes * self.stride
         by_column = None
         if self.unshifted and self.model.rows.sparse:
             by_column = np.ascontiguousarray(self.points.reshape(-1, span).T)
@@ -284,43 +266,39 @@ cdef class Deviations(Pass):
         add_scaled(doubles(self.shifts), 1, doubles(totals), 1, self.point_count * self.model.size)
         self.centred = True
 
-    cdef list accurate_spreads(self, cnp.ndarray totals, bint last):
-        """The result of `spreads`, or None if a pass about the means found would be more accurate."""
+    cdef bint is_accurate(self, cnp.ndarray totals) noexcept:
+        """Whether a pass about the means found would be no better. It leaves each variance in its tally."""
         cdef int64_t size = self.model.size, point
         cdef double second, drift
         cdef double* mean
-        cdef list found = []
+        cdef Tally* tally
+        cdef bint accurate = True
         for point in range(self.point_count):
-            mean, second = doubles(totals) + point * size, self.tally(doubles(totals), point).squares
-            drift = weighted_sum(mean, mean, size)
-            if drift > TOLERATED_DRIFT * (second - drift):
-                if not (last or is_absorbed(self.shift_of(point), mean, size)):
-                    return None
+            mean, tally = doubles(totals) + point * size, self.tally(doubles(totals), point)
+            second, drift = tally.squares, weighted_sum(mean, mean, size)
+            if drift > TOLERATED_DRIFT * (second - drift) and not is_absorbed(self.shift_of(point), mean, size):
+                accurate = False
             if not isfinite(second) and not self.centred:
-                return None
-            found.append((
-                view(self.shifts, self.shift_of(point), size),
-                view(totals, mean, size),
-                # What is left of equal rows is only the rounding of this subtraction.
-                0.0 if second - drift < 64 * EPSILON * second else second - drift,
-            ))
-        return found
+                accurate = False
+            # What is left of equal rows is only the rounding of this subtraction.
+            tally.squares = 0 if second - drift < 64 * EPSILON * second else second - drift
+        return accurate
 
-    def spreads(self):
-        """For each point, the weighted mean as the sum of a shift and a small drift, and the variance.
+    cdef cnp.ndarray accurate_drifts(self):
+        """`drifts` from shifts near the means, with each point's variance in its tally.
 
-        The variance is NaN or infinite if the data is. Sparse rows, and many classes or points, are much faster
-        about zero, which is tried first. Otherwise the first shift is the mean of the first few rows.
+        Few rows, sparse ones, and many classes or points are much faster about zero, which is tried first.
+        Otherwise the first shift is the mean of the first few rows.
         """
         cdef int64_t count = self.count, attempt
         cdef bint plain = not (self.general or self.v or self.arrays[0] or self.constants[0] != 1)
         self.unshifted = plain and self.point_count * self.model.classes >= MANY_VECTORS
         if self.unshifted:
             self.tile_rows = max(self.tile_rows, min(MANY_TILE_ROWS, round_up(2**15 // self.model.span + 1, MAX_LANES)))
-        if self.unshifted or self.model.rows.sparse:
-            found = self.accurate_spreads(self.drifts(), False)
-            if found is not None:
-                return found
+        if self.unshifted or self.model.rows.sparse or count < PILOTED_ROWS:
+            totals = self.drifts()
+            if self.is_accurate(totals):
+                return totals
             self.unshifted = False
         self.count = min(count, PILOT_ROWS)
         try:
@@ -329,10 +307,44 @@ cdef class Deviations(Pass):
             self.count = count
         for attempt in range(1, MOST_PASSES + 1):
             totals = self.drifts()
-            found = self.accurate_spreads(totals, attempt == MOST_PASSES)
-            if found is not None:
-                return found
+            if self.is_accurate(totals) or attempt == MOST_PASSES:
+                return totals
             self.move_shifts(totals)
+
+    def spreads(self):
+        """For each point, the weighted mean as the sum of a shift and a small drift, and the variance.
+
+        The variance is NaN or infinite if the data is.
+        """
+        cdef cnp.ndarray totals = self.accurate_drifts()
+        cdef int64_t size = self.model.size, point
+        return [
+            (
+                view(self.shifts, self.shift_of(point), size),
+                view(totals, doubles(totals) + point * size, size),
+                self.tally(doubles(totals), point).squares,
+            )
+            for point in range(self.point_count)
+        ]
+
+    def pooled_variance(self, bounds, cnp.ndarray factors not None):
+        """The sum of `factors[g]` times the variance of the chosen rows from `bounds[g]` to `bounds[g + 1]`."""
+        cdef cnp.ndarray places = as_indices(bounds, self.count + 1, "bounds"), totals
+        cdef const int64_t* rows = self.indices
+        cdef const int64_t* starts = integers(places)
+        cdef double pooled = 0
+        cdef int64_t group, k
+        for group in range(len(places) - 1):
+            if self.centred:
+                memset(self.shift_of(0), 0, self.model.size * sizeof(double))
+                self.centred, self.kept = False, []
+                for k in range(self.model.classes):
+                    self.centre[k].slots = NULL
+            self.indices, self.count = rows + starts[group], starts[group + 1] - starts[group]
+            totals = self.accurate_drifts()
+            pooled += doubles(factors)[group] * self.tally(doubles(totals), 0).squares
+            PyErr_CheckSignals()
+        return pooled
 
 
 cdef cnp.ndarray view(cnp.ndarray owner, double* start, cnp.npy_intp size):
@@ -348,55 +360,3 @@ cdef bint is_absorbed(const double* shift, const double* drift, int64_t size) no
         if shift[j] + drift[j] != shift[j]:
             return False
     return True
-
-
-@cython.final
-cdef class DenseDeviations(Deviations):
-    """Writes one point's deviations out, each times the root of its weight."""
-
-    cdef int64_t step
-
-    cdef void consume(self, Worker* worker, int64_t position, double* total) noexcept nogil:
-        cdef int64_t span = self.model.span, count = worker.tile.count, i, k
-        cdef Terms terms = self.prepare(worker, position, 0)
-        cdef double* rows = worker.extra + 4 * self.stride
-        cdef double* out = self.out + position * self.step if self.out else rows + self.tile_rows * span + MAX_LANES
-        cdef double root
-        if not self.out:
-            out = <double*>round_up(<int64_t>out, 64)
-        worker.tile.kernels.expand(&worker.tile, rows, span)
-        for i in range(count):
-            if self.model.intercept:
-                rows[i * span + span - 1] = 1
-            root = sqrt(terms.weight[i]) if self.general else 1
-            for k in range(self.model.classes):
-                scale_and_centre(
-                    rows + i * span, worker.residuals[k * worker.stride + i], terms.centre[k].shift,
-                    terms.share[i], terms.centre[k].offset, root, span, out + i * self.step + k * span,
-                )
-        if not self.out:
-            add_outer_products(out, count, self.step, total)
-
-    cdef cnp.ndarray write(self, int64_t tile_rows, int64_t step, int64_t total_size):
-        self.tile_rows, self.step = tile_rows, step
-        self.stride = round_up(tile_rows, MAX_LANES) + MAX_LANES
-        self.extra = 4 * self.stride + tile_rows * (self.model.span + (0 if self.out else step)) + 2 * MAX_LANES
-        cdef double entries = self.model.classes * (self.model.rows.entries_per_row + 8)
-        return self.run(total_size, 1 + (2 * step + total_size / 8) / entries)
-
-    def matrix(self):
-        """The deviations as the rows of a matrix."""
-        cdef cnp.ndarray matrix = new_array(cnp.NPY_DOUBLE, self.count, self.model.size)
-        self.out = doubles(matrix)
-        self.write(min(self.tile_rows, MAX_LANES if self.model.span > 1024 else 32), self.model.size, 0)
-        return matrix
-
-    def scatter(self):
-        """The weighted sum of the deviations' outer products, for narrow models."""
-        cdef int64_t size = self.model.size, step = round_up(size, MAX_LANES), i, j
-        self.out = NULL
-        cdef cnp.ndarray upper = self.write(48, step, step * step), matrix = new_array(cnp.NPY_DOUBLE, size, size)
-        for i in range(size):
-            for j in range(size):
-                doubles(matrix)[i * size + j] = doubles(upper)[min(i, j) * step + max(i, j)]
-        return matrix

@@ -14,5 +14,7 @@ def batch_sums(
     indices: Indices,
     offsets: Indices,
     factors: Floats,
-    start: Floats,
-) -> Floats: ...
+    mean: Floats,
+    penalty: Floats | None,
+    keep: bool,
+) -> tuple[Floats, Floats, Floats, Floats | None]: ...

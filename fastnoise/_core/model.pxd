@@ -48,3 +48,8 @@ cdef class Model:
 
 cdef inline void close(Worker* worker) noexcept nogil:
     release(worker.scratch)
+
+
+cdef inline double weighted(double term, double sample_weight) noexcept nogil:
+    """A row without weight counts for nothing even if its loss overflows. NaN, which marks bad data, stays."""
+    return sample_weight * (term if sample_weight != 0 or term != term else 0)

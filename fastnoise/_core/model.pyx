@@ -118,7 +118,7 @@ cdef class Model:
         self.loss.evaluate(order, worker.targets + begin, margins + begin, worker.stride, end - begin)
         for k in range(self.classes if self.sample_weights else 0):
             for i in range(begin, end):
-                margins[k * worker.stride + i] *= worker.sample_weights[i]
+                margins[k * worker.stride + i] = weighted(margins[k * worker.stride + i], worker.sample_weights[i])
 
     cdef void residuals(self, Worker* worker, const double* w, const double* anchor) noexcept nogil:
         """The tile's residuals at w, less those at `anchor`."""

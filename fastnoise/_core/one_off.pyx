@@ -4,7 +4,7 @@ cimport numpy as cnp
 from libc.stdint cimport int64_t, uint64_t
 
 from .arguments cimport as_indices, as_integer, as_key, doubles, integers, new_array
-from .bijection cimport permute
+from .bijection cimport fill_permuted, permute
 from .parallel cimport Team, assemble, for_each, raise_failure
 from .schemes cimport Scheme, Weighted, fill_batches
 from .simd cimport ceil_div
@@ -23,8 +23,9 @@ cdef enum:
 
 cdef struct LookupJob:
     uint64_t key
-    int64_t epoch, n, count
-    int64_t* positions
+    int64_t epoch, n
+    int64_t start, count  # without a start, which is then -1, the positions stand in `rows`
+    int64_t* rows
 
 
 cdef object population_of(n):
@@ -93,19 +94,30 @@ def permutation(n, *, rng=None):
     return rows if population is None else population[rows]
 
 
-cdef void look_up_task(void* lookup, int64_t task, int _worker) noexcept nogil:
+cdef void look_up_task(void* lookup, int64_t task) noexcept nogil:
     cdef LookupJob* job = <LookupJob*>lookup
-    cdef int64_t skip = task * TASK_ROWS
-    permute(job.key, job.epoch, job.n, job.positions + skip, min(job.count - skip, TASK_ROWS))
+    cdef int64_t skip = task * TASK_ROWS, count = min(job.count - skip, TASK_ROWS)
+    if job.start < 0:
+        permute(job.key, job.epoch, job.n, job.rows + skip, count)
+    else:
+        fill_permuted(job.key, job.epoch, job.n, job.start + skip, count, job.rows + skip)
 
 
-def look_up(uint64_t key, int64_t epoch, int64_t n, positions):
-    """The rows at `positions` of an epoch's order."""
-    cdef cnp.ndarray rows = as_indices(positions, n, "positions").copy()
-    cdef LookupJob job = LookupJob(key, epoch, n, cnp.PyArray_SIZE(rows), integers(rows))
+cdef cnp.ndarray fill_from_order(uint64_t key, int64_t epoch, int64_t n, int64_t start, cnp.ndarray rows):
+    cdef LookupJob job = LookupJob(key, epoch, n, start, cnp.PyArray_SIZE(rows), integers(rows))
     cdef Team team
     assemble(&team, 2.0 * job.count)
     with nogil:
         for_each(&team, ceil_div(job.count, TASK_ROWS), look_up_task, &job)
     raise_failure(&team)
     return rows
+
+
+def look_up(uint64_t key, int64_t epoch, int64_t n, positions):
+    """The rows at `positions` of an epoch's order."""
+    return fill_from_order(key, epoch, n, -1, as_indices(positions, n, "positions").copy())
+
+
+def epoch_order(uint64_t key, int64_t epoch, int64_t n, int64_t start, int64_t count):
+    """`count` consecutive rows of an epoch's order."""
+    return fill_from_order(key, epoch, n, start, new_array(cnp.NPY_INT64, count))

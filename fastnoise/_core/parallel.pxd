@@ -17,7 +17,7 @@ cdef struct Team:
     double next_poll
     PyObject* exception  # what a signal handler raised
 
-ctypedef void (*Task)(void* job, int64_t index, int worker) noexcept nogil
+ctypedef void (*Task)(void* job, int64_t index) noexcept nogil
 
 
 cdef inline Team solo() noexcept nogil:

@@ -93,13 +93,13 @@ cdef bint stopped(Team* team) noexcept nogil:
     return team.failure != NO_FAILURE
 
 
-cdef void take_tasks(Loop* loop, int worker) noexcept nogil:
+cdef void take_tasks(Loop* loop) noexcept nogil:
     cdef int64_t index, finished = 0
     while not stopped(loop.team):
         index = fetch_add(&loop.claimed, 1, RELAXED)
         if index >= loop.count:
             break
-        loop.task(loop.job, index, worker)
+        loop.task(loop.job, index)
         finished += 1
     fetch_add(&loop.finished, finished, RELAXED)
 
@@ -116,19 +116,19 @@ cdef void watch_signals(Loop* loop) noexcept nogil:
 
 
 cdef void for_each(Team* team, int64_t count, Task task, void* job) noexcept nogil:
-    """Run `count` tasks in any order. Each is told its worker's number, which is below `count`."""
+    """Run `count` tasks in any order."""
     cdef int64_t index
     cdef int threads = min(team.threads, count)
     if threads <= 1 or team.busy:
         for index in range(count):
             if stopped(team):
                 return
-            task(job, index, 0)
+            task(job, index)
         return
     cdef Loop loop = Loop(team, task, job, count, 0, 0)
     team.busy = True
     with parallel(num_threads=threads):
-        take_tasks(&loop, threadid())
+        take_tasks(&loop)
         if threadid() == 0:
             watch_signals(&loop)
     team.busy = False

@@ -26,14 +26,24 @@ cdef enum:
     WORK_PER_MERGED_NUMBER = 32
     WAVE_NUMBERS = 1 << 19
     POLL_WORK = 1 << 22
+    MERGED_STRETCH = 1 << 14
 
 
-cdef void walk_range(void* walk, int64_t slot, int _worker) noexcept nogil:
+cdef void walk_range(void* walk, int64_t slot) noexcept nogil:
     cdef int64_t rows = (<Pass>walk).range_rows, size = (<Pass>walk).slot_size
     cdef int64_t position = ((<Pass>walk).wave_start + slot) * rows
     cdef double* total = (<Pass>walk).slots + slot * size
     memset(total, 0, size * sizeof(double))
     (<Pass>walk).walk(position, position + min(rows, (<Pass>walk).count - position), total)
+
+
+cdef void merge_stretch(void* walk, int64_t stretch) noexcept nogil:
+    cdef int64_t size = (<Pass>walk).slot_size, start = stretch * MERGED_STRETCH, slot
+    for slot in range((<Pass>walk).wave_size):
+        add_scaled(
+            (<Pass>walk).merged + start, (<Pass>walk).wave_start + slot > 0,
+            (<Pass>walk).slots + slot * size + start, 1, min(size - start, MERGED_STRETCH),
+        )
 
 
 cdef class Pass:
@@ -76,38 +86,38 @@ cdef class Pass:
                     break
         close(&worker)
 
+    cdef void walk_ranges(self, int64_t ranges) noexcept nogil:
+        """About so many ranges, a wave of them at a time, so that their totals take bounded memory."""
+        self.range_rows = ceil_div(self.count, ranges)
+        self.range_rows = round_up(self.range_rows, self.tile_rows if self.range_rows > self.tile_rows else MAX_LANES)
+        ranges = ceil_div(self.count, self.range_rows)
+        cdef int64_t wave = min(ranges, self.team.threads * min(max(WAVE_NUMBERS // self.slot_size, 1), RANGES))
+        self.slots = <double*>allocate(&self.team, wave * self.slot_size * sizeof(double))
+        self.wave_start = 0
+        while self.wave_start < ranges and not self.team.failure:
+            self.wave_size = min(wave, ranges - self.wave_start)
+            for_each(&self.team, self.wave_size, walk_range, <void*>self)
+            for_each(&self.team, ceil_div(self.slot_size, MERGED_STRETCH), merge_stretch, <void*>self)
+            self.wave_start += self.wave_size
+        release(self.slots)
+
     cdef cnp.ndarray run(self, int64_t total_size, double effort=1):
         """Walk the rows and return the `total_size` sums, padded. A row costs `effort` times a gradient."""
-        cdef int64_t ranges, wave, size, i
         self.slot_size = round_up(total_size, MAX_LANES) + MAX_LANES
         cdef cnp.ndarray result = new_array(cnp.NPY_DOUBLE, self.slot_size)
-        cdef double* total = <double*>memset(doubles(result), 0, self.slot_size * sizeof(double))
+        self.merged = doubles(result)
         self.row_work = effort * self.model.classes * (
             self.model.rows.entries_per_row * (4 if self.model.rows.sparse else 1) + (40 if self.indices else 8)
         )
         cdef double work = self.row_work * self.count
         cdef double range_work = min(max(work / RANGES, LEAST_RANGE_WORK), MOST_RANGE_WORK)
         range_work = max(range_work, <double>WORK_PER_MERGED_NUMBER * total_size)
-        ranges = 1
-        if work > max(2 * LEAST_RANGE_WORK, 4 * total_size):
-            ranges = round_up(<int64_t>(work / range_work) + 1, 2)
         assemble(&self.team, work / 4)
         with nogil:
-            if ranges == 1:
-                self.walk(0, self.count, total)
+            if work > max(2 * LEAST_RANGE_WORK, 4 * total_size):
+                self.walk_ranges(round_up(<int64_t>(work / range_work) + 1, 2))
             else:
-                self.range_rows = round_up(ceil_div(self.count, ranges), self.tile_rows)
-                ranges = ceil_div(self.count, self.range_rows)
-                wave = min(ranges, self.team.threads * min(max(WAVE_NUMBERS // self.slot_size, 1), RANGES))
-                self.slots = <double*>allocate(&self.team, wave * self.slot_size * sizeof(double))
-                self.wave_start = 0
-                while self.wave_start < ranges and not self.team.failure:
-                    size = min(wave, ranges - self.wave_start)
-                    for_each(&self.team, size, walk_range, <void*>self)
-                    for i in range(size):
-                        add_scaled(total, 1, self.slots + i * self.slot_size, 1, total_size)
-                    self.wave_start += size
-                release(self.slots)
+                self.walk(0, self.count, <double*>memset(self.merged, 0, self.slot_size * sizeof(double)))
         raise_failure(&self.team)
         return result
 

@@ -15,7 +15,7 @@ from .arguments cimport doubles, new_array
 from .losses cimport SLOPE, Order
 from .model cimport Model, Worker
 from .passes cimport Pass
-from .row_major cimport ROW_MAJOR
+from .row_major cimport point_at
 from .rows cimport DenseRows
 from .simd cimport CACHE_LINE, LANES, MAX_LANES, less, load_doubles, maximum, round_up, splat, store, vec, where
 from .sparse cimport add_interleaved, interleaved_margins
@@ -128,9 +128,7 @@ cdef class Product(Pass):
         tile.kernels.expand(tile, squares, tile.width)
         for i in range(tile.count * tile.width):
             squares[i] *= squares[i]
-        tile.kernels, tile.single, tile.rows, tile.ahead_step = &ROW_MAJOR, False, <const char**>worker.extra, 0
-        for i in range(tile.count):
-            tile.rows[i] = <const char*>(squares + i * tile.width)
+        point_at(tile, squares, tile.count, <const char**>worker.extra)
 
     cdef cnp.ndarray like_w(self, cnp.ndarray totals):
         if self.interleaved:

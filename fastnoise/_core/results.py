@@ -41,7 +41,7 @@ class Result:
     def __post_init__(self) -> None:
         for value in self.__dict__.values():
             if type(value) is np.ndarray:
-                value.setflags(write=False)
+                value.setflags(False)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)

@@ -7,7 +7,6 @@ hold in registers, and how many lanes `n` of a vector are columns.
 from libc.stdint cimport int64_t
 
 from .simd cimport (
-    CACHE_LINE,
     LANES,
     MAX_LANES,
     add_to,
@@ -18,40 +17,32 @@ from .simd cimport (
     real,
     splat,
     store,
+    store_some,
     sum_each,
     sum_lanes,
     vec,
 )
-from .tile cimport Kernels, Terms, Tile, Vectors, fetch_upcoming
+from .ahead cimport Ahead, fetch_alternate, fetch_row, look_ahead, no_prefetching, paced
+from .tile cimport Kernels, Terms, Tile, Vectors
 
 
 cdef enum:
     CHAINS = 4  # independent sums, to cover the latency of an addition
     MOST_TOGETHER = 3
     TOGETHER = 2 + LANES // 8  # vectors of weights that share each load, as registers allow
-    ADDED_ROWS = 8
-
-# Where to prefetch next, and how far that moves for each 1024 bytes that are read.
-cdef struct Ahead:
-    const char* line
-    int64_t pace
 
 
-cdef inline Ahead paced(Tile* tile, int64_t vectors) noexcept nogil:
-    """Spread the prefetching over all the readings that so many vectors of weights take."""
-    return Ahead(tile.ahead, 512 * tile.ahead_step // (vectors // TOGETHER + vectors % TOGETHER))
-
-
-cdef inline void look_ahead(Ahead* ahead, int size, int64_t used) noexcept nogil:
-    """Prefetch half of `size` bytes, after reading as many bytes of vectors, of which `used` were columns."""
-    cdef int line
-    for line from 0 <= line < size // 2 by CACHE_LINE:
-        prefetch(ahead.line + line)
-    ahead.line += ahead.pace * used >> 10
+cdef inline int64_t readings(int64_t vectors) noexcept nogil:
+    """How often a row is loaded to meet so many vectors of weights."""
+    return vectors // TOGETHER + vectors % TOGETHER
 
 
 cdef inline Vectors one(const double* vector) noexcept nogil:
     return Vectors(<double*>vector, 0, 1)
+
+
+cdef inline Vectors some(Vectors vectors, int64_t first, int64_t count) noexcept nogil:
+    return Vectors(vectors.first + first * vectors.step, vectors.step, count)
 
 
 cdef inline double dot(const real* row, const double* w, int64_t width) noexcept nogil:
@@ -73,59 +64,84 @@ cdef inline double dot(const real* row, const double* w, int64_t width) noexcept
     return sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]))
 
 
-cdef inline void dot_block(const real** rows, int64_t j, int n, const double* w, int64_t w_step, int together,
-                           int64_t row_w_step, vec* dots) noexcept nogil:
+# What each of LANES rows is multiplied by: all of a few vectors, a vector of its own, or itself.
+cdef enum Partner:
+    EVERY_VECTOR, OWN_VECTOR, ITSELF
+
+
+cdef inline void dot_block(const real** rows, int64_t j, int n, Partner partner, Vectors w, vec* dots) noexcept nogil:
     cdef vec values
     cdef int i, k
     for i in range(LANES):
         values = load_some(rows[i] + j, n)
-        if together > 1:
-            values = held(values)
-        for k in range(together):
-            dots[k * MAX_LANES + i] += values * load_some(w + k * w_step + i * row_w_step + j, n)
+        if partner == ITSELF:
+            dots[i] += values * values
+        elif partner == OWN_VECTOR:
+            dots[i] += values * load_some(w.first + i * w.step + j, n)
+        else:
+            if w.count > 1:
+                values = held(values)
+            for k in range(w.count):
+                dots[k * MAX_LANES + i] += values * load_some(w.first + k * w.step + j, n)
 
 
-cdef inline void dot_rows(const real** table, int64_t width, const double* w, int64_t w_step, int together,
-                          int64_t row_w_step, double* out, int64_t out_step, Ahead* ahead) noexcept nogil:
-    """LANES rows times `together` vectors. With a `row_w_step`, each row has weights of its own."""
+cdef inline void dot_rows(const real** table, int64_t first, int64_t width, Partner partner, Vectors w, Vectors out,
+                          Ahead* ahead) noexcept nogil:
     cdef const real* rows[MAX_LANES]
     cdef vec[MOST_TOGETHER * MAX_LANES] dots
     cdef int64_t whole = width & -LANES, j
     cdef int size = LANES * LANES * sizeof(real), i, k
     for i in range(LANES):
-        rows[i] = table[i]
-        for k in range(together):
+        rows[i] = table[first + i]
+        for k in range(out.count):
             dots[k * MAX_LANES + i] = splat(0)
+    fetch_alternate(ahead, first, LANES, 0, 0)
     for j from 0 <= j < whole by LANES:
-        dot_block(rows, j, LANES, w, w_step, together, row_w_step, dots)
+        dot_block(rows, j, LANES, partner, w, dots)
         look_ahead(ahead, size, size)
+        fetch_alternate(ahead, first, LANES, 0, (j + LANES) * sizeof(real) - 1)
     if whole < width:
-        dot_block(rows, whole, width & (LANES - 1), w, w_step, together, row_w_step, dots)
+        dot_block(rows, whole, width & (LANES - 1), partner, w, dots)
         look_ahead(ahead, size, (width - whole) * (size // LANES))
-    for k in range(together):
-        store(out + k * out_step, sum_each(dots + k * MAX_LANES))
+        fetch_alternate(ahead, first, LANES, 0, (whole + LANES) * sizeof(real) - 1)
+    for k in range(out.count):
+        store(out.first + k * out.step + first, sum_each(dots + k * MAX_LANES))
 
 
-cdef inline void margins(const real** table, Tile* tile, int64_t begin, int64_t end, Vectors w,
+cdef inline void margins(const real** table, Tile* tile, bint gathered, int64_t begin, int64_t end, Vectors w,
                          Vectors out) noexcept nogil:
-    cdef Ahead ahead = paced(tile, w.count)
+    cdef Ahead ahead = paced(tile, gathered, readings(w.count))
     cdef int64_t width = tile.width, i, k
-    cdef bint gathered = tile.upcoming.next < tile.upcoming.end
     while begin + LANES <= end:
-        if gathered:
-            fetch_upcoming(tile, LANES // 2)
         for k in range(w.count % TOGETHER):
-            dot_rows(table + begin, width, w.first + k * w.step, 0, 1, 0, out.first + k * out.step + begin, 0, &ahead)
+            dot_rows(table, begin, width, EVERY_VECTOR, some(w, k, 1), some(out, k, 1), &ahead)
         for k from w.count % TOGETHER <= k < w.count by TOGETHER:
-            dot_rows(
-                table + begin, width, w.first + k * w.step, w.step, TOGETHER, 0, out.first + k * out.step + begin,
-                out.step, &ahead,
-            )
+            dot_rows(table, begin, width, EVERY_VECTOR, some(w, k, TOGETHER), some(out, k, TOGETHER), &ahead)
         begin += LANES
     for i in range(begin, end):
+        fetch_row(tile, i)
         for k in range(w.count):
             out.first[k * out.step + i] = dot(table[i], w.first + k * w.step, width)
     tile.ahead = ahead.line
+
+
+cdef inline void lengths(const real** table, Tile* tile, double* out) noexcept nogil:
+    cdef Ahead idle = no_prefetching()
+    cdef const real* last[MAX_LANES]
+    cdef int64_t whole = tile.count & -LANES, i
+    for i in range(LANES):
+        last[i] = table[min(whole + i, tile.count - 1)]
+    for i from 0 <= i < tile.count by LANES:
+        dot_rows(table + i if i < whole else &last[0], 0, tile.width, ITSELF, one(NULL), one(out + i), &idle)
+
+
+cdef inline void own_margins(const real** table, Tile* tile, int64_t begin, Vectors w, double* out) noexcept nogil:
+    cdef Ahead ahead = paced(tile, True, 1)
+    cdef int64_t whole = w.count & -LANES, i
+    for i from 0 <= i < whole by LANES:
+        dot_rows(table, begin + i, tile.width, OWN_VECTOR, some(w, i, LANES), one(out), &ahead)
+    for i in range(whole, w.count):
+        out[begin + i] = dot(table[begin + i], w.first + i * w.step, tile.width)
 
 
 # Adds scaled rows to `together` totals. With a shift, it adds their deviations from it, and their squares.
@@ -170,6 +186,10 @@ cdef inline void add_block(const real** table, int64_t begin, int64_t end, int64
         for r in range(height):
             add_one(table[begin + r] + j, begin + r, vectors, n, job, shifts, sums + r * vectors, squares + r * vectors)
         look_ahead(ahead, size * (1 + job.only_reading), used)
+        for r in range(height if ahead.gathered else 0):
+            if job.only_reading or (begin + r) & 1:
+                for v in range(vectors + 1):
+                    prefetch(ahead.rows[begin + r] + (j + v * LANES) * sizeof(real) - (v > 0))
         begin += height
     while height > 1 and begin < end:
         add_one(table[begin] + j, begin, vectors, n, job, shifts, sums, squares)
@@ -202,53 +222,41 @@ cdef inline vec add_some(const real** table, int64_t begin, int64_t end, int64_t
 
 
 cdef inline Summing plain_sums(Vectors scales, Vectors totals, int64_t k, int together) noexcept nogil:
-    return Summing(after(scales, k), after(totals, k), together, False, False, NULL, splat(0))
+    return Summing(some(scales, k, together), some(totals, k, together), together, False, False, NULL, splat(0))
 
 
-cdef inline Vectors after(Vectors vectors, int64_t k) noexcept nogil:
-    return Vectors(vectors.first + k * vectors.step, vectors.step, vectors.count - k)
-
-
-cdef inline int64_t next_stretch(Tile* tile, int64_t begin, int64_t end) noexcept nogil:
-    """Where to stop adding rows: gathered ones pause now and then to prefetch."""
-    if tile.upcoming.next < tile.upcoming.end:
-        end = min(end, begin + ADDED_ROWS)
-        fetch_upcoming(tile, (end - begin + 1) // 2)
-    return end
-
-
-cdef inline void add_rows(const real** table, Tile* tile, int64_t begin, int64_t end, Vectors scales,
+cdef inline void add_rows(const real** table, Tile* tile, bint gathered, int64_t begin, int64_t end, Vectors scales,
                           Vectors totals) noexcept nogil:
-    cdef Ahead ahead = paced(tile, totals.count)
-    cdef int64_t width = tile.width, stop, k
-    while begin < end:
-        stop = next_stretch(tile, begin, end) if totals.count == 1 else end
-        for k in range(totals.count % TOGETHER):
-            add_some(table, begin, stop, width, plain_sums(scales, totals, k, 1), &ahead)
-        for k from totals.count % TOGETHER <= k < totals.count by TOGETHER:
-            add_some(table, begin, stop, width, plain_sums(scales, totals, k, TOGETHER), &ahead)
-        begin = stop
+    cdef Ahead ahead = paced(tile, gathered, readings(totals.count))
+    cdef int64_t width = tile.width, k
+    for k in range(totals.count % TOGETHER):
+        add_some(table, begin, end, width, plain_sums(scales, totals, k, 1), &ahead)
+    for k from totals.count % TOGETHER <= k < totals.count by TOGETHER:
+        add_some(table, begin, end, width, plain_sums(scales, totals, k, TOGETHER), &ahead)
     tile.ahead = ahead.line
 
 
-cdef inline void add_row(const real* row, int64_t width, double scale, double* total) noexcept nogil:
+cdef inline void add_row(const real* row, int64_t width, double scale, double* total,
+                         const real* later) noexcept nogil:
+    """`later` is a row to prefetch meanwhile, or NULL."""
     cdef int64_t whole = width & -LANES, j
+    if later:
+        prefetch(later)
     for j from 0 <= j < whole by LANES:
         add_to(total + j, scale * load_some(row + j, LANES))
+        if later:
+            prefetch(later + j + LANES - 1)
     if whole < width:
         add_to(total + whole, scale * load_some(row + whole, width & (LANES - 1)))
+        if later:
+            prefetch(later + whole + LANES - 1)
 
 
-cdef inline void deviate_plainly(const real** table, Tile* tile, const Terms* terms, bint only_reading,
+cdef inline void deviate_plainly(const real** table, Tile* tile, bint gathered, bint only_reading, const Terms* terms,
                                  double* total, double* squares) noexcept nogil:
-    cdef Ahead ahead = paced(tile, 1)
+    cdef Ahead ahead = paced(tile, gathered, 1)
     cdef Summing job = Summing(one(terms.scale), one(total), 1, True, only_reading, terms.centre.shift, splat(0))
-    cdef int64_t begin = 0, stop
-    while begin < tile.count:
-        stop = next_stretch(tile, begin, tile.count)
-        job.squares = add_some(table, begin, stop, tile.width, job, &ahead)
-        begin = stop
-    squares[0] += sum_lanes(job.squares)
+    squares[0] += sum_lanes(add_some(table, 0, tile.count, tile.width, job, &ahead))
     tile.ahead = ahead.line
 
 
@@ -273,58 +281,63 @@ cdef inline void deviate_rows(const real** table, int64_t width, int64_t first, 
     cdef int size = height * LANES * sizeof(real), i
     for i in range(height):
         rows[i], squares[i] = table[first + i], splat(0)
+    fetch_alternate(ahead, first, height, 1, 0)
     for j from 0 <= j < whole by LANES:
         deviate_block(rows, height, j, LANES, terms, first, total, squares)
         look_ahead(ahead, 2 * size, size)
+        fetch_alternate(ahead, first, height, 1, (j + LANES) * sizeof(real) - 1)
     if whole < width:
         deviate_block(rows, height, whole, width & (LANES - 1), terms, first, total, squares)
         look_ahead(ahead, 2 * size, (width - whole) * (size // LANES))
+        fetch_alternate(ahead, first, height, 1, (whole + LANES) * sizeof(real) - 1)
     if height == 1:
         out[first] += sum_lanes(squares[0])
     else:
         add_to(out + first, sum_each(squares))
 
 
-cdef inline void deviate(const real** table, Tile* tile, const Terms* terms, double* total,
+cdef inline void deviate(const real** table, Tile* tile, bint gathered, const Terms* terms, double* total,
                          double* squares) noexcept nogil:
-    cdef Ahead ahead = paced(tile, 1)
+    cdef Ahead ahead = paced(tile, gathered, 1)
     cdef int64_t whole = tile.count & -LANES, i
     if terms.share:
         for i from 0 <= i < whole by LANES:
-            fetch_upcoming(tile, LANES // 2)
             deviate_rows(table, tile.width, i, LANES, terms, total, squares, &ahead)
         for i in range(whole, tile.count):
             deviate_rows(table, tile.width, i, 1, terms, total, squares, &ahead)
         tile.ahead = ahead.line
     elif tile.ahead_step > 1:
-        deviate_plainly(table, tile, terms, True, total, squares)
+        deviate_plainly(table, tile, gathered, True, terms, total, squares)
     else:
-        deviate_plainly(table, tile, terms, False, total, squares)
+        deviate_plainly(table, tile, gathered, False, terms, total, squares)
 
 
 cdef inline void expand(const real** table, Tile* tile, double* out, int64_t step) noexcept nogil:
-    cdef Ahead ahead = paced(tile, 1)
-    cdef int64_t width = tile.width, i, j
+    cdef Ahead ahead = paced(tile, False, 1)
+    cdef int64_t width = tile.width, whole = width & -LANES, i, j
+    cdef int rest = width & (LANES - 1)
+    cdef const real* row
     for i in range(tile.count):
-        for j from 0 <= j < width by LANES:
-            store(out + i * step + j, load_some(table[i] + j, min(width - j, LANES)))
-            look_ahead(&ahead, LANES * sizeof(real), min(width - j, LANES) * sizeof(real))
-
-
-cdef inline void own_margins(const real** table, int64_t width, Vectors w, double* out) noexcept nogil:
-    cdef Ahead idle = Ahead(<const char*>table, 0)
-    cdef int64_t whole = w.count & -LANES, i
-    for i from 0 <= i < whole by LANES:
-        dot_rows(table + i, width, w.first + i * w.step, 0, 1, w.step, out + i, 0, &idle)
-    for i in range(whole, w.count):
-        out[i] = dot(table[i], w.first + i * w.step, width)
+        row = table[i]
+        fetch_row(tile, i)
+        for j from 0 <= j < whole by LANES:
+            store(out + j, load_some(row + j, LANES))
+            look_ahead(&ahead, LANES * sizeof(real), LANES * sizeof(real))
+        if rest:
+            store_some(out + whole, load_some(row + whole, rest), rest)
+            look_ahead(&ahead, LANES * sizeof(real), rest * sizeof(real))
+        out += step
 
 
 cdef void any_margins(Tile* tile, int64_t begin, int64_t end, const double* w, double* out) noexcept nogil:
-    if tile.single:
-        margins(<const float**>tile.rows, tile, begin, end, one(w), one(out))
+    if tile.single and tile.gathered:
+        margins(<const float**>tile.rows, tile, True, begin, end, one(w), one(out))
+    elif tile.single:
+        margins(<const float**>tile.rows, tile, False, begin, end, one(w), one(out))
+    elif tile.gathered:
+        margins(<const double**>tile.rows, tile, True, begin, end, one(w), one(out))
     else:
-        margins(<const double**>tile.rows, tile, begin, end, one(w), one(out))
+        margins(<const double**>tile.rows, tile, False, begin, end, one(w), one(out))
 
 
 cdef double any_margin(Tile* tile, int64_t row, const double* w) noexcept nogil:
@@ -333,26 +346,44 @@ cdef double any_margin(Tile* tile, int64_t row, const double* w) noexcept nogil:
     return dot(<const double*>tile.rows[row], w, tile.width)
 
 
+cdef void any_lengths(Tile* tile, double* out) noexcept nogil:
+    if tile.single:
+        lengths(<const float**>tile.rows, tile, out)
+    else:
+        lengths(<const double**>tile.rows, tile, out)
+
+
 cdef void any_add_rows(Tile* tile, int64_t begin, int64_t end, const double* scale, double* total) noexcept nogil:
-    if tile.single:
-        add_rows(<const float**>tile.rows, tile, begin, end, one(scale), one(total))
+    if tile.single and tile.gathered:
+        add_rows(<const float**>tile.rows, tile, True, begin, end, one(scale), one(total))
+    elif tile.single:
+        add_rows(<const float**>tile.rows, tile, False, begin, end, one(scale), one(total))
+    elif tile.gathered:
+        add_rows(<const double**>tile.rows, tile, True, begin, end, one(scale), one(total))
     else:
-        add_rows(<const double**>tile.rows, tile, begin, end, one(scale), one(total))
+        add_rows(<const double**>tile.rows, tile, False, begin, end, one(scale), one(total))
 
 
-cdef inline void any_add_row(Tile* tile, int64_t row, double scale, double* total) noexcept nogil:
-    fetch_upcoming(tile, 1)
+cdef inline void add_one_row(Tile* tile, int64_t row, double scale, double* total, const char* later) noexcept nogil:
     if tile.single:
-        add_row(<const float*>tile.rows[row], tile.width, scale, total)
+        add_row(<const float*>tile.rows[row], tile.width, scale, total, <const float*>later)
     else:
-        add_row(<const double*>tile.rows[row], tile.width, scale, total)
+        add_row(<const double*>tile.rows[row], tile.width, scale, total, <const double*>later)
+
+
+cdef void any_add_row(Tile* tile, int64_t row, double scale, double* total) noexcept nogil:
+    add_one_row(tile, row, scale, total, tile.later_rows[row] if tile.gathered else NULL)
 
 
 cdef void any_deviate(Tile* tile, const Terms* terms, double* total, double* squares) noexcept nogil:
-    if tile.single:
-        deviate(<const float**>tile.rows, tile, terms, total, squares)
+    if tile.single and tile.gathered:
+        deviate(<const float**>tile.rows, tile, True, terms, total, squares)
+    elif tile.single:
+        deviate(<const float**>tile.rows, tile, False, terms, total, squares)
+    elif tile.gathered:
+        deviate(<const double**>tile.rows, tile, True, terms, total, squares)
     else:
-        deviate(<const double**>tile.rows, tile, terms, total, squares)
+        deviate(<const double**>tile.rows, tile, False, terms, total, squares)
 
 
 cdef void any_expand(Tile* tile, double* out, int64_t step) noexcept nogil:
@@ -362,35 +393,49 @@ cdef void any_expand(Tile* tile, double* out, int64_t step) noexcept nogil:
         expand(<const double**>tile.rows, tile, out, step)
 
 
-ROW_MAJOR = Kernels(any_margins, any_margin, any_add_rows, any_add_row, any_deviate, any_expand)
+ROW_MAJOR = Kernels(any_margins, any_margin, any_lengths, any_add_rows, any_add_row, any_deviate, any_expand)
+
+
+cdef void point_at(Tile* tile, const double* values, int64_t count, const char** rows) noexcept nogil:
+    """Make the tile `count` consecutive rows of `values`, which are in cache. `rows` takes their addresses."""
+    cdef int64_t i
+    tile.kernels, tile.count, tile.single, tile.rows = &ROW_MAJOR, count, False, rows
+    tile.gathered, tile.ahead_step, tile.ahead, tile.later_rows = False, 0, <const char*>values, rows
+    for i in range(count):
+        rows[i] = <const char*>(values + i * tile.width)
 
 
 cdef void many_margins(Tile* tile, int64_t begin, int64_t end, Vectors weights, Vectors out) noexcept nogil:
     """`margins` for several classes or points, which share the loads of X."""
+    cdef int64_t i
+    for i in range(begin, end):
+        fetch_row(tile, i)
     if tile.single:
-        margins(<const float**>tile.rows, tile, begin, end, weights, out)
+        margins(<const float**>tile.rows, tile, False, begin, end, weights, out)
     else:
-        margins(<const double**>tile.rows, tile, begin, end, weights, out)
+        margins(<const double**>tile.rows, tile, False, begin, end, weights, out)
 
 
 cdef void add_to_many(Tile* tile, int64_t begin, int64_t end, Vectors scales, Vectors totals) noexcept nogil:
     """`add_rows` likewise."""
     if tile.single:
-        add_rows(<const float**>tile.rows, tile, begin, end, scales, totals)
+        add_rows(<const float**>tile.rows, tile, False, begin, end, scales, totals)
     else:
-        add_rows(<const double**>tile.rows, tile, begin, end, scales, totals)
+        add_rows(<const double**>tile.rows, tile, False, begin, end, scales, totals)
 
 
 cdef void paired_margins(Tile* tile, int64_t begin, Vectors weights, double* out) noexcept nogil:
-    """out[r] = x[begin + r] . weights[r], for runs of SGD that advance in step."""
+    """out[begin + r] = x[begin + r] . weights[r], for runs of SGD that advance in step."""
     if tile.single:
-        own_margins(<const float**>tile.rows + begin, tile.width, weights, out)
+        own_margins(<const float**>tile.rows, tile, begin, weights, out)
     else:
-        own_margins(<const double**>tile.rows + begin, tile.width, weights, out)
+        own_margins(<const double**>tile.rows, tile, begin, weights, out)
 
 
 cdef void add_paired(Tile* tile, int64_t begin, const double* scales, Vectors totals) noexcept nogil:
     """totals[r] += scales[r] * x[begin + r]."""
     cdef int64_t r
     for r in range(totals.count):
-        any_add_row(tile, begin + r, scales[r], totals.first + r * totals.step)
+        add_one_row(
+            tile, begin + r, scales[r], totals.first + r * totals.step, tile.later_rows[begin + r] if r & 1 else NULL
+        )

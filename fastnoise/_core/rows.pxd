@@ -29,7 +29,8 @@ cdef class DenseRows(Rows):
     cdef int64_t row_step, column_step, item_size
     cdef bint by_row
 
-    cdef void plan_gather(self, Tile* tile, Request* request) noexcept nogil
+    cdef void list_rows(self, Tile* tile, Request* request, const char** rows) noexcept nogil
+    cdef void list_gathered(self, Tile* tile, Request* request, int64_t lead) noexcept nogil
 
 
 cdef void copy_rows(

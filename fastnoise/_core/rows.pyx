@@ -6,10 +6,10 @@ from libc.stdint cimport INT32_MAX, int32_t, int64_t, uint8_t, uint32_t, uint64_
 
 from .column_major cimport COLUMN_MAJOR
 from .parallel cimport Team, assemble, raise_failure, stopped
-from .row_major cimport ROW_MAJOR
-from .simd cimport MAX_LANES, prefetch_far, real
-from .sparse cimport SPARSE
-from .tile cimport Tile, Upcoming, fetch_upcoming, prefetch_span
+from .row_major cimport ROW_MAJOR, point_at
+from .simd cimport MAX_LANES, prefetch, real
+from .sparse cimport COLUMN_LEAD, SPARSE
+from .tile cimport Tile, prefetch_span
 
 import numpy as np
 
@@ -17,10 +17,11 @@ cnp.import_array()
 
 cdef enum:
     ROW_TILE_BYTES = 20 << 10
+    NARROW_COLUMN_TILE_BYTES = 24 << 10
     COLUMN_TILE_BYTES = 256 << 10
     GATHER_TILE_BYTES = 16 << 10
-    GATHER_LEAD = 16
     PREFETCHED_BYTES = 256 << 10  # a larger tile would push itself out of cache
+    COPY_LEAD = 16  # columns
     SPARSE_TILE_ENTRIES = 1024
 
 ctypedef fused index:
@@ -46,12 +47,19 @@ cdef class Rows:
 
 cdef inline void copy_columns(const real* data, int64_t row_step, int64_t column_step, Request* request,
                               int64_t width, double* out) noexcept nogil:
-    cdef int64_t i, j
-    for j in range(width):
+    """A few columns at a time: their cache lines serve all the rows, and each row gets a whole line."""
+    cdef int64_t whole = width & -MAX_LANES, lead = COPY_LEAD * column_step, first, i, j
+    cdef const char* entry
+    for first from 0 <= first < width by MAX_LANES:
         for i in range(request.count):
-            out[i * width + j] = (
-                <const real*>(<const char*>data + row_number(request, i) * row_step + j * column_step)
-            )[0]
+            entry = <const char*>data + row_number(request, i) * row_step + first * column_step
+            if first + COPY_LEAD < whole:
+                for j in range(MAX_LANES):
+                    out[i * width + first + j] = (<const real*>(entry + j * column_step))[0]
+                    prefetch(entry + lead + j * column_step)
+            else:
+                for j in range(min(width - first, <int64_t>MAX_LANES)):
+                    out[i * width + first + j] = (<const real*>(entry + j * column_step))[0]
 
 
 cdef void copy_rows(
@@ -59,15 +67,11 @@ cdef void copy_rows(
 ) noexcept nogil:
     """Make a row-major tile from a matrix with any strides."""
     cdef double* values = <double*>scratch + request.count
-    cdef int64_t i
     if single:
         copy_columns(<const float*>data, row_step, column_step, request, tile.width, values)
     else:
         copy_columns(<const double*>data, row_step, column_step, request, tile.width, values)
-    tile.kernels, tile.count, tile.single, tile.rows = &ROW_MAJOR, request.count, False, <const char**>scratch
-    tile.ahead, tile.ahead_step = scratch, 0
-    for i in range(request.count):
-        tile.rows[i] = <const char*>(values + i * tile.width)
+    point_at(tile, values, request.count, <const char**>scratch)
 
 
 cdef class DenseRows(Rows):
@@ -83,51 +87,59 @@ cdef class DenseRows(Rows):
         cdef int64_t row_size = self.width * self.item_size
         self.gather_rows = rows_in(GATHER_TILE_BYTES, row_size, MAX_LANES, 64)
         if self.by_column:
-            self.tile_rows = rows_in(COLUMN_TILE_BYTES, row_size, 64, 512)
+            # A column's stretch must be long for memory to deliver it quickly, so only narrow tiles stay in L1.
+            self.tile_rows = rows_in(NARROW_COLUMN_TILE_BYTES, row_size, 0, 256)
+            if self.tile_rows < 128:
+                self.tile_rows = rows_in(COLUMN_TILE_BYTES, row_size, 64, 512)
         else:
             self.tile_rows = rows_in(ROW_TILE_BYTES, row_size, MAX_LANES, 192)
 
     cdef size_t scratch_size(self, int64_t rows, bint gather) noexcept nogil:
         if self.by_row:
-            return rows * sizeof(char*)
+            return 2 * rows * sizeof(char*)
         return copy_size(min(rows, MAX_LANES) if self.by_column and not gather else rows, self.width)
 
-    cdef void plan_gather(self, Tile* tile, Request* request) noexcept nogil:
-        """Fetch what is still missing of this tile and a little more, and leave the next to the kernels."""
-        cdef int64_t row_size = self.width * self.item_size, lead = min(request.count, GATHER_LEAD)
-        cdef const int64_t* next = tile.upcoming.next
-        if request.count * row_size > PREFETCHED_BYTES:
-            return
-        if not request.indices <= next <= request.indices + min(2 * request.count, request.remaining):
-            next = request.indices
-        tile.upcoming = Upcoming(
-            next, request.indices + min(2 * request.count + lead, request.remaining), self.data, self.row_step, row_size
-        )
-        fetch_upcoming(tile, request.indices + request.count + lead - next)
+    cdef void list_rows(self, Tile* tile, Request* request, const char** rows) noexcept nogil:
+        """Make a row-major tile of X itself."""
+        cdef int64_t row_size = self.width * self.item_size, count = request.count, step = self.row_step, i
+        cdef const char* start = self.data + request.first * step
+        cdef bint prefetched = count * row_size <= PREFETCHED_BYTES
+        tile.kernels, tile.rows = &ROW_MAJOR, rows
+        tile.gathered, tile.ahead, tile.ahead_step = False, self.data, 0
+        if request.indices:
+            self.list_gathered(tile, request, count if prefetched else 0)
+        else:
+            for i in range(count):
+                rows[i] = start + i * step
+            if row_size <= step <= row_size + 16 and prefetched:
+                tile.ahead, tile.ahead_step = start + count * step, 1
+        tile.count = count
+
+    cdef void list_gathered(self, Tile* tile, Request* request, int64_t lead) noexcept nogil:
+        """Row i + `lead` is prefetched while row i is read. If no tile came just before, the first are fetched here."""
+        cdef int64_t count = request.count, known = min(count + lead, request.remaining), step = self.row_step, i
+        cdef const int64_t* indices = request.indices
+        cdef const char* data = self.data
+        cdef const char** rows = tile.rows
+        cdef bint follows = tile.later_rows and tile.later_rows != rows and tile.later_rows[0] == data + indices[0] * step
+        for i in range(known):
+            rows[i] = data + indices[i] * step
+        for i in range(known, count + lead):
+            rows[i] = rows[0]
+        for i in range(0 if follows else min(lead, known)):
+            prefetch_span(rows[i], self.width * self.item_size)
+        tile.gathered, tile.ahead_step, tile.later_rows = True, 1, rows + lead
 
     cdef void load(self, Tile* tile, Request* request, char* scratch, double* targets) noexcept nogil:
-        cdef int64_t row_size = self.width * self.item_size, step = self.row_step, i
-        cdef const char* start = self.data + request.first * step
-        cdef const char** rows = <const char**>scratch
         tile.single = self.item_size == 4
         if self.by_column and not request.indices and request.count >= MAX_LANES:
             tile.kernels, tile.count = &COLUMN_MAJOR, request.count & -MAX_LANES
-            tile.first_column, tile.column_step = start, self.column_step
-            tile.ahead_step = tile.count * row_size <= 4 * PREFETCHED_BYTES
-        elif not self.by_row:
-            copy_rows(tile, self.data, step, self.column_step, tile.single, request, scratch)
+            tile.first_column, tile.column_step = self.data + request.first * self.row_step, self.column_step
+            tile.ahead_step = tile.count * self.width * self.item_size <= 4 * PREFETCHED_BYTES
+        elif self.by_row:
+            self.list_rows(tile, request, <const char**>scratch)
         else:
-            tile.kernels, tile.count, tile.rows = &ROW_MAJOR, request.count, rows
-            tile.ahead, tile.ahead_step = scratch, 0
-            if request.indices:
-                for i in range(request.count):
-                    rows[i] = self.data + request.indices[i] * step
-                self.plan_gather(tile, request)
-                return
-            for i in range(request.count):
-                rows[i] = start + i * step
-            if row_size <= step <= row_size + 16 and tile.count * row_size <= PREFETCHED_BYTES:
-                tile.ahead, tile.ahead_step = start + tile.count * step, 1
+            copy_rows(tile, self.data, self.row_step, self.column_step, tile.single, request, scratch)
 
 
 @cython.final
@@ -169,7 +181,7 @@ cdef class SparseRows(Rows):
         self.gather_rows = min(self.tile_rows, 16)
 
     cdef size_t scratch_size(self, int64_t rows, bint gather) noexcept nogil:
-        return (rows + 1) * sizeof(int64_t) + self.capacity * (sizeof(double) + sizeof(int32_t))
+        return (rows + 1) * sizeof(int64_t) + (self.capacity + COLUMN_LEAD) * (sizeof(double) + sizeof(int32_t))
 
     cdef void load(self, Tile* tile, Request* request, char* scratch, double* targets) noexcept nogil:
         if self.wide:
@@ -223,7 +235,7 @@ cdef inline void load_sparse(SparseRows matrix, const index* starts, const index
     cdef int32_t* narrow = <int32_t*>(values + matrix.capacity)
     cdef int64_t value_size = 4 if matrix.single else 8, filled = 0, i, row, start = 0, size
     tile.kernels, tile.count, tile.starts, tile.values, tile.columns = &SPARSE, 0, bounds, values, narrow
-    tile.ahead_step = not request.indices
+    tile.gathered = request.indices != NULL
     bounds[0] = 0
     for i in range(request.count):
         row = row_number(request, i)
@@ -231,10 +243,12 @@ cdef inline void load_sparse(SparseRows matrix, const index* starts, const index
         if start < 0 or size < 0 or start + size > matrix.entries or filled + size > matrix.capacity:
             break
         if request.indices:
-            copy_entries(matrix, columns, start, size, values + filled, narrow + filled)
+            copy_values(matrix, start, size, values + filled)
+            copy_indices(columns + start, size, narrow + filled)
         filled += size
         bounds[i + 1] = filled
         tile.count = i + 1
+    tile.known_entries = filled
     if request.indices:
         for i in range(tile.count, min(2 * tile.count, request.remaining)):
             row = request.indices[i]
@@ -242,30 +256,35 @@ cdef inline void load_sparse(SparseRows matrix, const index* starts, const index
             prefetch_span(matrix.values + starts[row] * value_size, size * value_size)
             prefetch_span(<const char*>(columns + starts[row]), size * sizeof(index))
             if i + tile.count < request.remaining:
-                prefetch_far(starts + request.indices[i + tile.count])
+                prefetch(starts + request.indices[i + tile.count])
     elif tile.count:
         start = starts[request.first]
-        if not matrix.single:
-            tile.values, values = <const double*>matrix.values + start, NULL
+        tile.known_entries = min(filled + COLUMN_LEAD, matrix.entries - start)
+        if matrix.single:
+            copy_values(matrix, start, filled, values)
+        else:
+            tile.values = <const double*>matrix.values + start
         if index is int32_t:
-            tile.columns, narrow = columns + start, NULL
-        copy_entries(matrix, columns, start, filled, values, narrow)
+            tile.columns = columns + start
+        else:
+            copy_indices(columns + start, tile.known_entries, narrow)
     if not all_below(tile.columns, filled, matrix.width):
         tile.count = 0
 
 
-cdef inline void copy_entries(SparseRows matrix, const index* columns, int64_t start, int64_t count,
-                              double* values, int32_t* narrow) noexcept nogil:
-    """Convert to float64 and int32 whichever of the two has a destination."""
+cdef inline void copy_values(SparseRows matrix, int64_t start, int64_t count, double* out) noexcept nogil:
     cdef const float* floats = <const float*>matrix.values + start
     cdef const double* wide_floats = <const double*>matrix.values + start
     cdef int64_t at
-    if values and matrix.single:
+    if matrix.single:
         for at in range(count):
-            values[at] = floats[at]
-    elif values:
+            out[at] = floats[at]
+    else:
         for at in range(count):
-            values[at] = wide_floats[at]
-    if narrow:
-        for at in range(count):
-            narrow[at] = min(<uint64_t>columns[start + at], <uint64_t>INT32_MAX)
+            out[at] = wide_floats[at]
+
+
+cdef inline void copy_indices(const index* columns, int64_t count, int32_t* out) noexcept nogil:
+    cdef int64_t at
+    for at in range(count):
+        out[at] = min(<uint64_t>columns[at], <uint64_t>INT32_MAX)

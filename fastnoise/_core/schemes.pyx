@@ -7,7 +7,7 @@ from libc.stdint cimport INT64_MAX, int64_t, uint64_t
 from .arguments cimport doubles, integers, new_array
 from .bijection cimport fill_permuted, permute
 from .generator cimport Stream, fill_uniform, next_fraction, open_stream, shared_stream
-from .parallel cimport Team, allocate, assemble, for_each, raise_failure, release, stopped
+from .parallel cimport Task, Team, allocate, assemble, for_each, raise_failure, release, stopped
 from .shuffle cimport fill_shuffled
 from .simd cimport ceil_div, prefetch
 from .subset cimport fill_subset, is_dense, redraw_repeats
@@ -73,7 +73,7 @@ cdef class Scheme:
             out[i] = 1.0 / size
 
 
-cdef void fill_span_task(void* draws, int64_t task, int _worker) noexcept nogil:
+cdef void fill_span_task(void* draws, int64_t task) noexcept nogil:
     cdef DrawJob* job = <DrawJob*>draws
     cdef int64_t skip = task * TASK_ROWS
     (<Sequence>job.scheme).fill_span(job.key, job.first + skip, min(job.count - skip, TASK_ROWS), job.out + skip)
@@ -187,14 +187,19 @@ cdef class Epochs(Sequence):
 cdef class Subsets(Scheme):
     """A fresh uniform subset each time, in random order."""
 
+    cdef Independent first_tries
+
+    def __init__(self, int64_t n, int64_t batch_size):
+        super().__init__(n, batch_size)
+        self.first_tries = Independent(n, batch_size)
+
     cdef int64_t fill(self, uint64_t key, int64_t first, int64_t count, int64_t* out, Team* team) noexcept nogil:
         cdef int64_t size = self.capacity, i
         cdef bint dense = size > 1 and is_dense(self.n, size)
-        cdef DrawJob job = DrawJob(<void*>self, key, first * size, count * size, 0, NULL, out, team)
         cdef Stream stream
         # The first try of all batches is one sequence, which is much cheaper than a stream for each.
         if not dense:
-            for_each(team, ceil_div(count * size, TASK_ROWS), fill_first_try, &job)
+            self.first_tries.fill(key, first, count, out, team)
         for i in range(count if size > 1 and not team.failure else 0):
             open_stream(&stream, key, first + i)
             if dense:
@@ -202,12 +207,6 @@ cdef class Subsets(Scheme):
             else:
                 redraw_repeats(&stream, self.n, size, out + i * size, team)
         return count * size
-
-
-cdef void fill_first_try(void* draws, int64_t task, int _worker) noexcept nogil:
-    cdef DrawJob* job = <DrawJob*>draws
-    cdef int64_t skip = task * TASK_ROWS, count = min(job.count - skip, TASK_ROWS)
-    fill_uniform(job.key, shared_stream(0), (<Scheme>job.scheme).n, job.first + skip, count, job.out + skip)
 
 
 @cython.final
@@ -353,14 +352,14 @@ cdef class Bernoulli(Grouped):
         return rows
 
 
-cdef void measure_task(void* draws, int64_t task, int _worker) noexcept nogil:
+cdef void measure_task(void* draws, int64_t task) noexcept nogil:
     cdef DrawJob* job = <DrawJob*>draws
     cdef int64_t i
     for i in range(task * job.per_task, min((task + 1) * job.per_task, job.count)):
         job.offsets[i + 1] = (<Scheme>job.scheme).size(job.key, job.first + i, job.team)
 
 
-cdef void fill_task(void* draws, int64_t task, int _worker) noexcept nogil:
+cdef void fill_task(void* draws, int64_t task) noexcept nogil:
     cdef DrawJob* job = <DrawJob*>draws
     cdef int64_t skip = task * job.per_task
     cdef int64_t offset = job.offsets[skip] if job.offsets else skip * (<Scheme>job.scheme).capacity
@@ -374,7 +373,7 @@ cdef int run(
     cdef Team team
     cdef double nanoseconds = count * scheme.nanoseconds
     cdef DrawJob job = DrawJob(<void*>scheme, key, first, count, count, offsets, out, &team)
-    cdef void (*task)(void*, int64_t, int) noexcept nogil
+    cdef Task task
     cdef int64_t i
     if measure:
         task = measure_task
@@ -382,7 +381,7 @@ cdef int run(
         task = fill_task
     assemble(&team, nanoseconds)
     if nanoseconds < NOGIL_NANOSECONDS:
-        task(&job, 0, 0)
+        task(&job, 0)
         return raise_failure(&team)
     job.per_task = max(1, TASK_ROWS // max(scheme.capacity, 1))
     scheme.readers += 1
@@ -392,7 +391,7 @@ cdef int run(
         else:
             for i in range(count):
                 if not stopped(&team):
-                    task(&job, i, 0)
+                    task(&job, i)
     scheme.readers -= 1
     return raise_failure(&team)
 

@@ -116,11 +116,11 @@ cdef inline void walk_stripe(Scatter* job, int64_t stripe, bint place) noexcept 
         first += size
 
 
-cdef void count_stripe(void* job, int64_t stripe, int _worker) noexcept nogil:
+cdef void count_stripe(void* job, int64_t stripe) noexcept nogil:
     walk_stripe(<Scatter*>job, stripe, False)
 
 
-cdef void touch_pages(void* scatter, int64_t stripe, int _worker) noexcept nogil:
+cdef void touch_pages(void* scatter, int64_t stripe) noexcept nogil:
     """The first rows to be placed would fault in the whole result at once, with no look at Ctrl-C."""
     cdef Scatter* job = <Scatter*>scatter
     cdef int64_t row
@@ -128,7 +128,7 @@ cdef void touch_pages(void* scatter, int64_t stripe, int _worker) noexcept nogil
         job.out[row] = 0
 
 
-cdef void place_stripe(void* job, int64_t stripe, int _worker) noexcept nogil:
+cdef void place_stripe(void* job, int64_t stripe) noexcept nogil:
     walk_stripe(<Scatter*>job, stripe, True)
 
 
@@ -136,7 +136,7 @@ cdef inline int64_t* bucket_items(Scatter* job, int64_t bucket) noexcept nogil:
     return job.overflow if bucket == job.last_bucket else job.out + job.starts[bucket]
 
 
-cdef void shuffle_bucket(void* scatter, int64_t bucket, int _worker) noexcept nogil:
+cdef void shuffle_bucket(void* scatter, int64_t bucket) noexcept nogil:
     cdef Scatter* job = <Scatter*>scatter
     cdef int64_t start = job.starts[bucket], size = job.starts[bucket + 1] - start, i
     cdef int64_t wanted = min(size, job.count - start)

@@ -16,6 +16,7 @@
 #define load_halves(p) ((uvec)_mm512_cvtepu32_epi64(_mm256_loadu_si256((const __m256i *)(p))))
 #define load_some_doubles(p, n) _mm512_maskz_loadu_pd((1u << (n)) - 1, p)
 #define load_some_floats(p, n) _mm512_cvtps_pd(_mm256_maskz_loadu_ps((1u << (n)) - 1, p))
+#define store_some(p, a, n) _mm512_mask_storeu_pd(p, (1u << (n)) - 1, a)
 #define multiply_halves(a, b) ((uvec)_mm512_mul_epu32((__m512i)(a), (__m512i)(b)))
 #define square_root(a) _mm512_sqrt_pd(a)
 #define maximum _mm512_max_pd
@@ -84,6 +85,8 @@ static inline vec maximum(vec a, vec b) { return where((uvec)(a > b), a, b); }
 static inline vec minimum(vec a, vec b) { return where((uvec)(a < b), a, b); }
 #endif
 #if LANES < 8
+static inline void store_some(double *p, vec a, int n) { for (int i = 0; i < LANES - 1; i++) if (i < n) p[i] = a[i]; }
+
 /* In two factors, so that the result underflows and overflows as it should. */
 static inline vec times_power_of_two(vec a, vec k) {
     uvec biased = (uvec)(k + (0x1.8p52 + 2046)), half = biased >> 1;
@@ -104,6 +107,5 @@ static inline vec held(vec a) { __asm__("" : "+v"(a)); return a; }
 #define less(a, b) ((uvec)((a) < (b)))
 #define less_signed(a, b) ((uvec)((ivec)(a) < (ivec)(b)))
 #define prefetch(p) __builtin_prefetch((const void *)(p), 0, 3)
-#define prefetch_far(p) __builtin_prefetch((const void *)(p), 0, 2)
 #define prefetch_once(p) __builtin_prefetch((const void *)(p), 0, 0)
 #define multiply_high(a, b) ((uint64_t)((unsigned __int128)(a) * (b) >> 64))

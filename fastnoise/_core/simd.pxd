@@ -16,6 +16,8 @@ cdef extern from "simd.h" nogil:
     uvec load_words(const void* p)
     uvec load_halves(const uint32_t* p)
     void store(double* p, vec a)
+    # Writes 0 < n < LANES numbers.
+    void store_some(double* p, vec a, int n)
     void store_words(void* p, uvec a)
     vec splat(double x)
     uvec splat_word(uint64_t x)
@@ -43,7 +45,6 @@ cdef extern from "simd.h" nogil:
     int count_below(const int16_t* p, int16_t x)
     uint64_t multiply_high(uint64_t a, uint64_t b)
     void prefetch(const void* p)
-    void prefetch_far(const void* p)
     void prefetch_once(const void* p)
 
 cdef enum:

@@ -3,10 +3,9 @@
 cimport numpy as cnp
 from libc.math cimport isfinite
 from libc.stdint cimport int64_t
-from libc.string cimport memset
 
-from .arguments cimport doubles, new_array
-from .tile_math cimport add_with_squares, all_finite, weighted_sum
+from .arguments cimport doubles
+from .tile_math cimport all_finite, weighted_sum
 
 cnp.import_array()
 
@@ -37,15 +36,17 @@ def squared_norm(values):
     return total
 
 
-def sums_and_squares(matrix):
-    """A matrix's column sums, the column sums of its squares, and the row sums of its squares."""
-    cdef cnp.ndarray array = contiguous(matrix)
-    cdef int64_t height = array.shape[0], width = array.shape[1], i
-    cdef cnp.ndarray columns = new_array(cnp.NPY_DOUBLE, 2, width), rows = new_array(cnp.NPY_DOUBLE, height)
+def power_sums(values, double unit):
+    """The unit, and the sums of the powers 1, 2 and 4 of values / unit. A unit of 0 takes the largest."""
+    cdef cnp.ndarray array = contiguous(values)
     cdef const double* data = doubles(array)
-    cdef double* sums = <double*>memset(doubles(columns), 0, 2 * width * sizeof(double))
-    cdef double* row_squares = doubles(rows)
-    with nogil:
-        for i from 0 <= i < height by 16:
-            add_with_squares(data + i * width, min(height - i, 16), width, sums, sums + width, row_squares + i)
-    return columns[0], columns[1], rows
+    cdef int64_t size = cnp.PyArray_SIZE(array), i
+    cdef double first = 0, second = 0, fourth = 0, value
+    for i in range(0 if unit else size):
+        unit = max(unit, data[i])
+    for i in range(size):
+        value = data[i] / unit if unit else data[i]
+        first += value
+        second += value * value
+        fourth += (value * value) * (value * value)
+    return unit, first, second, fourth

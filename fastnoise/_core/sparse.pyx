@@ -23,36 +23,44 @@ cdef enum:
     CHAINS = 4
     STREAM_AHEAD = 1400  # entries
     CACHED_COLUMNS = 1 << 17
-    MOST_FETCHED = 128
+    GATHERED_LEAD = 48  # the columns of the next tile are not known, so a long lead would miss much of each
 
 
-cdef inline void fetch_next_row(Tile* tile, int64_t row, const double* vector) noexcept nogil:
-    """Prefetch the entries of a long vector that the next row will touch."""
-    cdef int64_t start = tile.starts[row + 1], at
-    if tile.width > CACHED_COLUMNS and row + 1 < tile.count:
-        for at in range(start, min(tile.starts[row + 2], start + MOST_FETCHED)):
-            prefetch(vector + tile.columns[at])
+cdef inline const int32_t* later_columns(Tile* tile, int64_t row) noexcept nogil:
+    """`tile.columns`, moved on to entries whose place in a vector should be prefetched; NULL if it is in cache."""
+    cdef int64_t lead = GATHERED_LEAD if tile.gathered else COLUMN_LEAD
+    if tile.width <= CACHED_COLUMNS:
+        return NULL
+    return tile.columns + min(lead, tile.known_entries - tile.starts[row + 1])
 
 
-cdef inline double margin(Tile* tile, int64_t row, const double* w) noexcept nogil:
+cdef inline double dot(Tile* tile, int64_t row, const double* w, const int32_t* later) noexcept nogil:
     cdef const int32_t* columns = tile.columns
     cdef const double* values = tile.values
     cdef double[CHAINS] sums
-    cdef int64_t at = tile.starts[row], stop = tile.starts[row + 1], ahead = tile.ahead_step * STREAM_AHEAD
+    cdef int64_t at = tile.starts[row], stop = tile.starts[row + 1], ahead = 0 if tile.gathered else STREAM_AHEAD
     cdef int c
-    fetch_next_row(tile, row, w)
     for c in range(CHAINS):
         sums[c] = 0
     while at + CHAINS <= stop:
         for c in range(CHAINS):
             sums[c] += values[at + c] * w[columns[at + c]]
+            if later:
+                prefetch(w + later[at + c])
         prefetch_once(values + at + ahead)
         prefetch_once(columns + at + ahead)
         at += CHAINS
     while at < stop:
         sums[0] += values[at] * w[columns[at]]
+        if later:
+            prefetch(w + later[at])
         at += 1
     return (sums[0] + sums[1]) + (sums[2] + sums[3])
+
+
+cdef inline double margin(Tile* tile, int64_t row, const double* w) noexcept nogil:
+    cdef const int32_t* later = later_columns(tile, row)
+    return dot(tile, row, w, later) if later else dot(tile, row, w, NULL)
 
 
 cdef void margins(Tile* tile, int64_t begin, int64_t end, const double* w, double* out) noexcept nogil:
@@ -63,10 +71,13 @@ cdef void margins(Tile* tile, int64_t begin, int64_t end, const double* w, doubl
 
 cdef inline void add_row(Tile* tile, int64_t row, double scale, double* total) noexcept nogil:
     cdef const int32_t* columns = tile.columns
+    cdef const int32_t* later = later_columns(tile, row)
     cdef const double* values = tile.values
     cdef int64_t at
     for at in range(tile.starts[row], tile.starts[row + 1]):
         total[columns[at]] += scale * values[at]
+        if later:
+            prefetch(total + later[at])
 
 
 cdef void add_rows(Tile* tile, int64_t begin, int64_t end, const double* scale, double* total) noexcept nogil:
@@ -85,6 +96,12 @@ cdef inline double scaled_square(const double* values, int64_t count, double sca
         value = scale * load_some(values + whole, count - whole)
         square += value * value
     return sum_lanes(square)
+
+
+cdef void lengths(Tile* tile, double* out) noexcept nogil:
+    cdef int64_t row
+    for row in range(tile.count):
+        out[row] = scaled_square(tile.values + tile.starts[row], tile.starts[row + 1] - tile.starts[row], 1)
 
 
 cdef double deviate_centred(Tile* tile, int64_t row, double scale, double share, double weight,
@@ -120,7 +137,6 @@ cdef void deviate(Tile* tile, const Terms* terms, double* total, double* squares
             square = deviate_centred(tile, row, terms.scale[row], share, weight, terms.centre, total)
         else:
             start = tile.starts[row]
-            fetch_next_row(tile, row, total)
             add_row(tile, row, weight * terms.scale[row], total)
             square = scaled_square(tile.values + start, tile.starts[row + 1] - start, terms.scale[row])
         squares[row if terms.share else 0] += square
@@ -133,7 +149,7 @@ cdef void expand(Tile* tile, double* out, int64_t step) noexcept nogil:
         add_row(tile, row, 1, out + row * step)
 
 
-SPARSE = Kernels(margins, margin, add_rows, add_row, deviate, expand)
+SPARSE = Kernels(margins, margin, lengths, add_rows, add_row, deviate, expand)
 
 
 # Many classes or points, stored column by column, so that an entry of X touches one place and not one for each.

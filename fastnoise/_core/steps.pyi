@@ -1,4 +1,3 @@
-from collections.abc import Callable
 from typing import final
 
 from .aliases import Floats
@@ -14,5 +13,3 @@ class Descent:
     @property
     def iterate_sums(self) -> Floats: ...
     def advance(self, first: int, sizes: Floats, record_every: int) -> Floats: ...
-
-def descend_with_noise(gradient: Callable[[Floats], Floats], w: Floats, noises: Floats, sizes: Floats) -> Floats: ...

@@ -13,7 +13,7 @@ from libc.string cimport memcpy
 
 from .arguments cimport doubles, new_array
 from .losses cimport SLOPE
-from .model cimport Model, Worker, close
+from .model cimport Model, Worker, close, weighted
 from .parallel cimport Team, allocate, assemble, for_each, raise_failure, release, stopped
 from .row_major cimport add_paired, paired_margins
 from .schemes cimport Scheme, Sequence
@@ -241,7 +241,9 @@ cdef class Descent:
         cdef int64_t row
         for row in range(begin, end):
             slope = self.model.loss.slope(run.scale * product + bias, worker.targets[row])
-            move = -sizes[row] * (worker.sample_weights[row] if self.model.sample_weights else 1)
+            if self.model.sample_weights:
+                slope = weighted(slope, worker.sample_weights[row])
+            move = -sizes[row]
             self.shrink(run, sizes[row])
             if self.model.intercept:
                 bias += slope * move
@@ -268,7 +270,7 @@ cdef class Descent:
             scales[r], biases[r] = runs[r].scale, runs[r].v[self.model.span - 1] if self.model.intercept else 0
         for row from begin <= row < end by count:
             slopes, extreme = worker.residuals + row, 0
-            paired_margins(&worker.tile, row, weights, slopes)
+            paired_margins(&worker.tile, row, weights, worker.residuals)
             for r in range(count):
                 slopes[r] = scales[r] * slopes[r] + biases[r]
                 scales[r] *= 1 - ridge * sizes[row + r]
@@ -403,7 +405,7 @@ cdef inline double sum_of(const double* values, int64_t begin, int64_t end) noex
     return values[begin] if end - begin == 1 else weighted_sum(values + begin, NULL, end - begin)
 
 
-cdef void advance_group(void* descent, int64_t group, int _worker) noexcept nogil:
+cdef void advance_group(void* descent, int64_t group) noexcept nogil:
     cdef int64_t grouped = (<Descent>descent).grouped, first = group * grouped
     (<Descent>descent).advance_runs(first, min(grouped, (<Descent>descent).runs - first))
 
@@ -414,19 +416,3 @@ cdef cnp.ndarray aligned_zeros(int64_t rows, int64_t columns):
     numbers = np.zeros(rows * columns + MAX_LANES)
     skip = -numbers.ctypes.data % 64 // 8
     return numbers[skip:skip + rows * columns].reshape(rows, columns)
-
-
-def descend_with_noise(gradient, cnp.ndarray w not None, cnp.ndarray noises not None, cnp.ndarray sizes not None):
-    """The iterates after steps along `gradient(w) + noises[t]`. They are infinite once a gradient overflows."""
-    cdef int64_t size = len(w), t
-    cdef cnp.ndarray path = np.full((len(sizes), size), np.inf), slope
-    w = w.copy()
-    for t in range(len(sizes)):
-        try:
-            slope = gradient(w)
-        except ValueError:
-            break
-        add_scaled(doubles(w), 1, doubles(slope), -doubles(sizes)[t], size)
-        add_scaled(doubles(w), 1, doubles(noises) + t * size, -doubles(sizes)[t], size)
-        memcpy(doubles(path) + t * size, doubles(w), size * sizeof(double))
-    return path

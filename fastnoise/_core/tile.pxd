@@ -1,8 +1,8 @@
-# A tile is a few rows of X that fit in cache. A layout supplies four kernels on them, from which every pass
+# A tile is a few rows of X that fit in cache. A layout supplies a few kernels on them, from which every pass
 # is composed. Per-row arrays are indexed from the tile's first row, and all buffers are padded by a vector.
 from libc.stdint cimport int32_t, int64_t
 
-from .simd cimport CACHE_LINE, prefetch_far
+from .simd cimport CACHE_LINE, prefetch
 
 
 # `count` vectors, `step` numbers apart.
@@ -27,13 +27,6 @@ cdef struct Terms:
     const double* weight
     const Centre* centre
 
-# Gathered dense rows that are still to be prefetched.
-cdef struct Upcoming:
-    const int64_t* next
-    const int64_t* end
-    const char* data
-    int64_t row_step, row_size
-
 cdef struct Tile:
     const Kernels* kernels
     int64_t count, width
@@ -45,16 +38,20 @@ cdef struct Tile:
     const int32_t* columns
     const double* values
     double* heavy_values       # sparse: zeros, one for each heavy column
-    # Kernels prefetch from `ahead` as they go, so that memory is busy during the arithmetic too.
-    const char* ahead
-    int64_t ahead_step         # half-tiles for each reading of the tile; 0 to idle
-    Upcoming upcoming
+    bint gathered              # the rows are not consecutive
+    # Kernels prefetch the next tile as they go, so that memory is busy during the arithmetic too.
+    int64_t ahead_step         # halves of it for each reading of this one; 0 to idle
+    const char* ahead          # consecutive row-major rows: where to prefetch next
+    const char** later_rows    # gathered ones: the row to prefetch beside each
+    int64_t known_entries      # sparse: `columns` may be read so far, although only this tile's are checked
 
 cdef struct Kernels:
     # out[i] = x[i] . w, for rows `begin` to `end`. Column-major tiles take only the whole tile.
     void (*margins)(Tile* tile, int64_t begin, int64_t end, const double* w, double* out) noexcept nogil
     # One margin, in a register, which a step of SGD is waiting for. Column-major tiles lack it.
     double (*margin)(Tile* tile, int64_t row, const double* w) noexcept nogil
+    # out[i] = |x[i]|^2.
+    void (*lengths)(Tile* tile, double* out) noexcept nogil
     # total += the sum of scale[i] * x[i], for rows `begin` to `end` likewise.
     void (*add_rows)(Tile* tile, int64_t begin, int64_t end, const double* scale, double* total) noexcept nogil
     # The same for one row and a scale in a register. Column-major tiles lack it.
@@ -62,7 +59,7 @@ cdef struct Kernels:
     # total += the sum of weight[i] * deviation[i], and squares[i] += |deviation[i]|^2.
     # In the fast case squares[0] takes them all.
     void (*deviate)(Tile* tile, const Terms* terms, double* total, double* squares) noexcept nogil
-    # Row i, dense and in float64, at out + i * step. Up to a vector after each row may be overwritten.
+    # Row i, dense and in float64, at out + i * step.
     void (*expand)(Tile* tile, double* out, int64_t step) noexcept nogil
 
 
@@ -70,15 +67,5 @@ cdef inline void prefetch_span(const char* start, int64_t size) noexcept nogil:
     """The count of lines depends on the size alone, so that its branch is predictable."""
     cdef int64_t at
     for at from 0 <= at < size by CACHE_LINE:
-        prefetch_far(start + at)
-    prefetch_far(start + size - 1)
-
-
-cdef inline void fetch_upcoming(Tile* tile, int64_t rows) noexcept nogil:
-    """Prefetch a few more gathered rows. A larger burst would stall the arithmetic until most had arrived."""
-    cdef const int64_t* index = tile.upcoming.next
-    cdef const int64_t* end = index + min(rows, tile.upcoming.end - index)
-    while index < end:
-        prefetch_span(tile.upcoming.data + index[0] * tile.upcoming.row_step, tile.upcoming.row_size)
-        index += 1
-    tile.upcoming.next = index
+        prefetch(start + at)
+    prefetch(start + size - 1)

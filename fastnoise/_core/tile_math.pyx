@@ -2,7 +2,8 @@
 
 from libc.stdint cimport int64_t, uint64_t
 
-from .simd cimport LANES, MAX_LANES, add_to, lane, load_doubles, load_some, splat, sum_lanes, vec
+from .simd cimport LANES, MAX_LANES, add_to, load_doubles, load_some, splat, store, sum_lanes, vec
+from .tile cimport Terms, Vectors
 
 
 cdef inline vec product(const double* values, const double* weights, int64_t at, int n) noexcept nogil:
@@ -30,24 +31,16 @@ cdef double weighted_squares(const double* values, const double* weights, int64_
     return sum_lanes(total)
 
 
-cdef void add_with_squares(
-    const double* rows, int64_t count, int64_t width, double* sums, double* squares, double* row_squares
-) noexcept nogil:
-    """Add a few rows to `sums` and their squares to `squares`, and write each row's own sum of squares."""
-    cdef vec values, total, square
-    cdef int64_t i, j
-    cdef int n, k
-    for i in range(count):
-        row_squares[i] = weighted_sum(rows + i * width, rows + i * width, width)
-    for j from 0 <= j < width by LANES:
-        n, total, square = min(width - j, LANES), splat(0), splat(0)
-        for i in range(count):
-            values = load_some(rows + i * width + j, n)
-            total += values
-            square += values * values
-        for k in range(n):
-            sums[j + k] += lane(total, k)
-            squares[j + k] += lane(square, k)
+cdef double add_with_squares(const double* values, int64_t count, double* sums, double* squares) noexcept nogil:
+    """Add the values to `sums` and their squares to `squares`, all padded with zeros. Returns the squares' sum."""
+    cdef vec total = splat(0), some
+    cdef int64_t at
+    for at from 0 <= at < count by LANES:
+        some = load_doubles(values + at)
+        add_to(sums + at, some)
+        add_to(squares + at, some * some)
+        total += some * some
+    return sum_lanes(total)
 
 
 cdef bint all_finite(const double* values, int64_t count) noexcept nogil:
@@ -79,14 +72,27 @@ cdef void add_scaled(double* total, double keep, const double* values, double fa
         total[i] = (keep * total[i] if keep else 0) + factor * values[i]
 
 
-cdef void scale_and_centre(
-    const double* row, double scale, const double* shift, double share, const double* offset, double root,
-    int64_t count, double* out,
-) noexcept nogil:
-    """out = root * (scale * row - shift + share * offset)."""
-    cdef int64_t j
-    for j in range(count):
-        out[j] = root * ((scale * row[j] - shift[j]) + share * offset[j])
+cdef bint scale_and_centre(Vectors rows, int64_t width, Terms terms, double* out) noexcept nogil:
+    """Write weight[i] * deviation[i] at out + i * rows.step, which may be the row. Returns whether all are finite."""
+    cdef const double* shift = terms.centre.shift
+    cdef const double* offset = terms.centre.offset
+    cdef int64_t whole = width & -LANES, i, j, at
+    cdef double scale, share, weight, value
+    cdef vec values, poison = splat(0)
+    cdef bint finite = True
+    for i in range(rows.count if whole else 0):
+        at, scale, share, weight = i * rows.step, terms.scale[i], terms.share[i], terms.weight[i]
+        for j from 0 <= j < whole by LANES:
+            values = scale * load_doubles(rows.first + at + j) - load_doubles(shift + j)
+            values = weight * (values + share * load_doubles(offset + j))
+            store(out + at + j, values)
+            poison += values - values
+    for j in range(whole, width):
+        for i in range(rows.count):
+            value = terms.scale[i] * rows.first[i * rows.step + j] - shift[j]
+            value = out[i * rows.step + j] = terms.weight[i] * (value + terms.share[i] * offset[j])
+            finite &= value - value == 0
+    return finite and sum_lanes(poison) == 0
 
 
 cdef inline void add_block(const double* rows, int64_t count, int64_t step, int64_t i, int64_t j, int vectors,

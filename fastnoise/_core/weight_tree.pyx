@@ -43,7 +43,7 @@ def check_weights(weights, str name):
         raise ValueError(f"{name}[{negative[0]}] is negative: {weights.flat[negative[0]]}")
 
 
-cdef void refresh_leaves(void* leaves, int64_t task, int _worker) noexcept nogil:
+cdef void refresh_leaves(void* leaves, int64_t task) noexcept nogil:
     cdef LeafJob* job = <LeafJob*>leaves
     cdef int64_t node
     for node in range(task * TASK_NODES, min((task + 1) * TASK_NODES, (<WeightTree>job.tree).sizes[1])):

@@ -1,7 +1,7 @@
 """The noise vectors of actual batches, a block of batches at a time."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -10,13 +10,14 @@ from .._core.batches import Batches
 from .._core.estimates import batch_sums
 from .._core.resources import require_memory
 from .._core.schemes import Sequence
+from .._core.small_sums import squared_norm
 from ..gradients.cloud import Cloud
 from ..gradients.lazy import Gradients, as_gradients
 from ..gradients.statistics import Moments
 from ..sampling.sampler import Sampler, as_batches
 
 BLOCK_ROWS = 1 << 18
-BLOCK_NUMBERS = 1 << 18
+BLOCK_NUMBERS = 1 << 20
 
 
 def checked_repeats(sampler: Sampler, count: int) -> Sampler:
@@ -28,6 +29,24 @@ def checked_repeats(sampler: Sampler, count: int) -> Sampler:
     if scheme.capacity > BLOCK_ROWS and not isinstance(scheme, Sequence):
         require_memory(scheme.mean_size(), "the row numbers of one batch")
     return repeats
+
+
+class Block(NamedTuple):
+    """The noise vectors of a block of batches."""
+
+    total: Floats
+    entry_squares: Floats  # the sum of each entry's squares
+    squares: Floats  # each vector's squared norm
+    cloud: Cloud | None  # the vectors themselves, if they were asked for
+
+
+def _sparse_block(cloud: Cloud, shift: Floats) -> Block:
+    stored, share = cloud.g._source.X, np.broadcast_to(cloud.share, cloud.height)
+    offset = 0.0 if cloud.offset is None else cloud.offset
+    plain, shared = stored.T @ np.ones(cloud.height), stored.T @ share
+    squares = np.bincount(stored.indices, stored.data**2, len(shift)) + 2 * (shared * offset - plain * shift)
+    squares += np.sum(share**2) * offset**2 - 2 * share.sum() * offset * shift + cloud.height * shift**2
+    return Block(plain + share.sum() * offset - cloud.height * shift, squares, cloud.squares(), cloud)
 
 
 class BatchNoise:
@@ -46,29 +65,35 @@ class BatchNoise:
         # Counted in entries of a dense X.
         self.work_per_batch = (1 + model.rows.sparse) * (batch_entries + 40 * sampler.batch_size * model.classes)
         self.work_per_batch += 200 * batch_entries if self.sparse else 4 * model.size
-        by_output = 16 * BLOCK_NUMBERS / batch_entries if self.sparse else max(BLOCK_NUMBERS / model.size, 16)
+        by_output = 4 * BLOCK_NUMBERS / batch_entries if self.sparse else max(BLOCK_NUMBERS / model.size, 16)
         self.batches_per_block = max(1, int(min(by_output, BLOCK_ROWS / max(sampler.batch_size, 1))))
 
     def of(self, batches: Batches) -> Cloud:
         """A cloud with one vector for each batch."""
+        return cast(Cloud, self._block(batches, True).cloud)
+
+    def _block(self, batches: Batches, keep: bool) -> Block:
         g, factors = self.g, self.sampler.correction(batches)
+        if self.sparse:
+            return _sparse_block(self._sparse_cloud(batches, factors), self.data_mean)
+        total, entry_squares, squares, vectors = batch_sums(
+            g._model, g._point, g._anchor, batches.indices, batches.offsets, factors, self.data_mean, self.penalty, keep
+        )
+        return Block(total, entry_squares, squares, None if vectors is None else Cloud(as_gradients(vectors)))
+
+    def _sparse_cloud(self, batches: Batches, factors: Floats) -> Cloud:
+        from scipy.sparse import csr_array
+
         excess: Any = 0.0
         if self.penalty is not None:
             owners = np.repeat(np.arange(len(batches)), np.diff(batches.offsets))
             excess = np.bincount(owners, factors, len(batches)) - 1.0
-        if self.sparse:
-            from scipy.sparse import csr_array
+        count = len(factors)
+        members = csr_array((np.ones(count), np.arange(count), batches.offsets), (len(batches), count))
+        sums = as_gradients(members @ self.g._sparse_terms(batches.indices, factors))
+        return Cloud(sums, share=excess, offset=self.penalty, shift=self.data_mean)
 
-            count = len(factors)
-            members = csr_array((np.ones(count), np.arange(count), batches.offsets), (len(batches), count))
-            sums = as_gradients(members @ g._sparse_terms(batches.indices, factors))
-            return Cloud(sums, share=excess, offset=self.penalty, shift=self.data_mean)
-        vectors = batch_sums(g._model, g._point, g._anchor, batches.indices, batches.offsets, factors, -self.data_mean)
-        if self.penalty is not None:
-            vectors += np.outer(excess, self.penalty)
-        return Cloud(as_gradients(vectors))
-
-    def drawn(self, count: int) -> Iterator[Cloud]:
+    def drawn(self, count: int, keep: bool) -> Iterator[Block]:
         """The noise of `count` batches with the law of the sampler's next one."""
         repeats = checked_repeats(self.sampler, count)
         # Pieces come straight from the scheme, which would hide what a subclass does to the batches.
@@ -77,16 +102,18 @@ class BatchNoise:
             yield from (self._of_huge(repeats) for _ in range(count))
             return
         for done in range(0, count, self.batches_per_block):
-            yield self.of(as_batches(repeats.draw(min(self.batches_per_block, count - done))))
+            yield self._block(as_batches(repeats.draw(min(self.batches_per_block, count - done))), keep)
 
-    def _of_huge(self, repeats: Sampler) -> Cloud:
+    def _of_huge(self, repeats: Sampler) -> Block:
         """One batch, in pieces. Only a scheme that must know the whole batch holds all its row numbers."""
         vector: Floats = -self.data_mean
         excess = -1.0
         for rows, factors in _pieces(repeats, self.sampler._largest_corrections()):
             vector = vector + Cloud(self.g, rows, scale=factors).sums()[0]
             excess += factors.sum()
-        return Cloud(as_gradients((vector if self.penalty is None else vector + excess * self.penalty)[None]))
+        if self.penalty is not None:
+            vector += excess * self.penalty
+        return Block(vector, vector * vector, np.array([squared_norm(vector)]), Cloud(as_gradients(vector[None])))
 
 
 def _pieces(sampler: Sampler, factors: float | Floats) -> Iterator[tuple[Indices, Floats]]:

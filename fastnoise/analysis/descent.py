@@ -3,121 +3,88 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from .._core.aliases import Array, ArrayLike, Floats, Indices
+from .._core.aliases import ArrayLike, Floats
 from .._core.arguments import as_integer
+from .._core.called_steps import descend
 from .._core.gaussian import GaussianRows
 from .._core.model import Model
 from .._core.passes import copy_of_rows
 from .._core.resources import require_memory
-from .._core.results import Result
-from .._core.small_sums import squared_norm
-from .._core.steps import Descent, descend_with_noise
-from ..gradients.cloud import Cloud
-from ..gradients.statistics import moments
+from .._core.steps import Descent
 from ..sampling.sampler import RUN_STREAM, Sampler
+from ..sampling.streaming import STREAM_ROWS
+from .divergence import have_diverged
 from .exact import require_sampler
+from .runs import Runs, curves_of_blocks, without_nan
 from .schedules import EpochDoubling, Schedule, step_sizes
 
 BLOCK_NUMBERS = 1 << 22
 MOST_BLOCK_STEPS = 1 << 17
 # Threads meet this often, so that Ctrl-C is answered whichever of them is slowest.
 BLOCK_NANOSECONDS = 2e8
-# A run has diverged if its steps averaged this many times the length that the first gradients suggest.
-RUNAWAY = 1e4
-# So has one whose gradients and weights both grew this many times, however slowly.
-GRADIENT_GROWTH, WEIGHT_GROWTH = 1e3, 1e2
+# A batch is worth sharing among threads if it has so many entries, and so many for each weight.
+SHARED_BATCH_ENTRIES, SHARED_ENTRIES_PER_WEIGHT = 1 << 17, 32
+# Up to this size, a product with a quadratic risk's Hessian is quicker than its gradient.
+HESSIAN_SIZE = 256
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Runs(Result):
-    """The outcome of `sgd`: each run's last `w`, whether it `diverged`, and what was recorded after `steps`.
-
-    `path` has the shape (runs, len(steps), M), and `averages`, under `EpochDoubling`, (runs, epochs, M). Weights
-    that overflowed are infinite, never NaN. The curves need the risk's minimiser; where the iterates were kept,
-    it is computed when a curve is first read.
-    """
-
-    w: Floats
-    diverged: Array
-    steps: Indices
-    path: Floats | None = None
-    averages: Floats | None = None
-    _risk: Any = None
-    _iterates: Floats | None = None
-
-    @cached_property
-    def _curves(self) -> Floats:
-        return _curves(self._risk, [] if self._iterates is None else [self._iterates])
-
-    @property
-    def msd(self) -> Floats:
-        """The mean over runs of ‖w - w*‖², at each recorded step."""
-        return self._curves[0, :]
-
-    @property
-    def msd_error(self) -> Floats:
-        """The standard error of `msd`; infinite for one run."""
-        return self._curves[1, :]
-
-    @property
-    def excess_risk(self) -> Floats:
-        """The mean over runs of the risk less its minimum, at each recorded step."""
-        return self._curves[2, :]
-
-
-def _value_or_infinity(risk: Any, w: Floats) -> float:
-    try:
-        return float(risk.value(w))
-    except ValueError:
-        return math.inf
-
-
-@np.errstate(over="ignore", invalid="ignore")
-def _curves(risk: Any, blocks: Iterable[Floats]) -> Floats:
-    """The MSD, its error and the excess risk, from blocks of iterates with shape (runs, records, M)."""
-    best = risk.minimize()
-    least, pieces = risk.value(best), []
-    for block in blocks:
-        distances = np.sum((block - best.ravel()) ** 2, axis=2)
-        spread = distances.std(0, ddof=1) if len(block) > 1 else np.full(block.shape[1], np.inf)
-        values = np.array([[_value_or_infinity(risk, w) for w in run] for run in block]).reshape(distances.shape)
-        pieces.append([distances.mean(0), spread / math.sqrt(len(block)), np.maximum(values.mean(0) - least, 0)])
-    curves = _without_nan(np.concatenate(pieces, axis=1))
-    curves.setflags(write=False)
-    return curves
-
-
-def _without_nan(values: Floats) -> Floats:
-    values[np.isnan(values)] = np.inf
-    return values
-
-
-class _AdditiveDescent:
-    """`Descent` for a risk whose draws are its full gradient plus normal noise."""
+class _CalledDescent:
+    """`Descent` for steps that each ask the risk for a gradient. The runs take turns."""
 
     def __init__(self, risk: Any, sampler: Sampler, keys: list[int], w0: Floats) -> None:
-        self.gradient, self.w = risk.gradient, np.tile(w0.ravel(), (len(keys), 1))
+        self.risk, self.sampler, self.keys, self.w = risk, sampler.__copy__(), keys, np.tile(w0.ravel(), (len(keys), 1))
         self.iterate_sums, self.step_nanoseconds = np.zeros_like(self.w), 500.0 * w0.size
-        # A batch's mean noise is normal too, so a step takes one draw whatever the batch size.
-        spread, zeros = np.full(w0.size, risk.noise_std / math.sqrt(sampler.batch_size)), np.zeros(w0.size)
-        self.noises = [Model(GaussianRows(key, 0, 2**63 - 1, spread, zeros, 0.0)) for key in keys]
+
+    def path(self, key: int, w: Floats, first: int, sizes: Floats) -> Floats:
+        raise NotImplementedError
 
     @np.errstate(over="ignore", invalid="ignore")
     def advance(self, first: int, sizes: Floats, record_every: int) -> Floats:
         records = []
-        for w, total, model in zip(self.w, self.iterate_sums, self.noises, strict=True):
-            path = descend_with_noise(self.gradient, w, copy_of_rows(model, range(first, first + len(sizes)))[0], sizes)
-            total += w + path[:-1].sum(0)
+        for key, w, total in zip(self.keys, self.w, self.iterate_sums, strict=True):
+            path = self.path(key, w, first, sizes)
+            total += w + np.einsum("ij->j", path[:-1])
             w[:] = path[-1]
             records.append(path[record_every - 1 :: record_every].copy())
         return np.array(records)
+
+
+class _LargeBatchDescent(_CalledDescent):
+    """All threads work on each batch, which is read once."""
+
+    def path(self, key: int, w: Floats, first: int, sizes: Floats) -> Floats:
+        sampler = self.sampler._copy(key, first)
+
+        def estimate(point: Floats) -> Any:
+            rows = sampler.draw()
+            return self.risk.gradient(point, rows, correction=sampler.correction(rows))
+
+        return descend(estimate, None, w, None, sizes)
+
+
+class _AdditiveDescent(_CalledDescent):
+    """For a risk whose draws are its full gradient plus normal noise."""
+
+    def __init__(self, risk: Any, sampler: Sampler, keys: list[int], w0: Floats) -> None:
+        super().__init__(risk.risk, sampler, keys, w0)
+        is_small_quadratic = risk._is_quadratic and w0.size <= HESSIAN_SIZE
+        self.hessian = np.ascontiguousarray(risk._hessian(w0)) if is_small_quadratic else None
+        # A batch's mean noise is normal too, so a step takes one draw whatever the batch size.
+        self.spread = np.full(w0.size, risk.noise_std / math.sqrt(sampler.batch_size))
+
+    def path(self, key: int, w: Floats, first: int, sizes: Floats) -> Floats:
+        noises = Model(GaussianRows(key, first, STREAM_ROWS - first, self.spread, 0 * self.spread, 0.0))
+        return descend(self.risk.gradient, self.hessian, w, copy_of_rows(noises, range(len(sizes)))[0], sizes)
+
+
+def _has_large_batches(model: Model, sampler: Sampler) -> bool:
+    entries = sampler.batch_size * model.classes * (model.rows.entries_per_row + 1)
+    return bool(entries >= max(SHARED_BATCH_ENTRIES, SHARED_ENTRIES_PER_WEIGHT * model.size))
 
 
 class _Journey:
@@ -128,9 +95,11 @@ class _Journey:
         self.step, self.first, self.done, self.travel = step, sampler.position, 0, 0.0
         self.epochs = step if isinstance(step, EpochDoubling) else None
         self.averages: list[Floats] = []
-        self.descent: Descent | _AdditiveDescent
+        self.descent: Descent | _CalledDescent
         if hasattr(risk, "risk"):
             self.descent = _AdditiveDescent(risk, sampler, keys, w0)
+        elif _has_large_batches(risk._model, sampler):
+            self.descent = _LargeBatchDescent(risk, sampler, keys, w0)
         else:
             self.descent = Descent(risk._model, sampler._scheme, keys, w0, self.epochs is not None)
 
@@ -155,50 +124,6 @@ class _Journey:
                 yield block
         if steps % every:
             yield descent.w[:, None].copy()
-
-
-def _mean_square(risk: Any, w: Floats, rows: Indices | None = None) -> float:
-    """The mean of ‖gradient‖² over some or all rows; infinite if it overflows."""
-    try:
-        g = risk.gradients(w)
-        if rows is not None:
-            return Cloud(g, rows, 1 / len(rows), share=1.0, offset=g._penalty).sums()[1]
-        known = moments(g)
-    except ValueError:
-        return math.inf
-    return known.variance + squared_norm(known.mean)
-
-
-@np.errstate(over="ignore", invalid="ignore")
-def _blew_up(risk: Any, w0: Floats, w: Floats, settled: Array, rows_drawn: float) -> Array:
-    """Which of the runs that seem `settled` ended among far larger gradients than they began with."""
-    lengths = np.where(settled, np.einsum("ij,ij->i", w, w), 0)
-    grown: Array = lengths > WEIGHT_GROWTH**2 * squared_norm(w0)
-    if not grown.any():
-        return grown
-    # A share of the rows, at the longest w, settles the usual case for little beside the steps themselves.
-    count = int(min(max(rows_drawn / 128, 32), 1 << 14, risk.n))
-    rows = np.arange(count) * (risk.n // count)
-    if _mean_square(risk, w[lengths.argmax()], rows) <= GRADIENT_GROWTH * _mean_square(risk, w0, rows):
-        return np.zeros(len(w), bool)
-    limit = GRADIENT_GROWTH**2 * _mean_square(risk, w0)
-    grown[grown] = [_mean_square(risk, end) > limit for end in w[grown]]
-    return grown
-
-
-@np.errstate(over="ignore", invalid="ignore")
-def _ran_away(risk: Any, w0: Floats, w: Floats, travel: float) -> Array:
-    moves = w - w0.ravel()
-    distances = np.sqrt(np.einsum("ij,ij->i", moves, moves))
-    # Gradients at a good start can be nearly zero, so a move no longer than w0 itself shows nothing.
-    distances -= math.sqrt(squared_norm(w0))
-    g = risk.gradients(w0)
-    # One row settles the usual case. The full pass also names a bad row of X, which is no divergence.
-    if (distances <= RUNAWAY * travel * math.sqrt(squared_norm(g.toarray([0])))).all():
-        return np.zeros(len(w), bool)
-    start = moments(g)
-    within: Array = distances <= RUNAWAY * travel * math.sqrt(start.variance + squared_norm(start.mean))
-    return ~within
 
 
 def sgd(
@@ -231,24 +156,22 @@ def sgd(
     every = (
         as_integer(record_every, "record_every", 1) if record_every is not None else 1 if record_path else steps or 1
     )
-    keep = record_path or record_every is None
+    keep = record_path or record_every is None or (steps // every + 2) * runs * start.size <= BLOCK_NUMBERS
     step_sizes(step, 0, 1)
     require_memory(runs * (4.0 * start.size + 64), f"{runs} runs")
     require_memory(steps / every * (2 * runs * start.size if keep else 8), f"{steps // every} records")
 
     journey = _Journey(risk, start, sampler, step, runs)
     blocks = journey.records(steps, every)
-    iterates = _without_nan(np.concatenate(list(blocks), axis=1)) if keep else None
-    curves = None if keep else _curves(risk, blocks)
-    w = _without_nan(journey.descent.w.copy())
+    iterates = without_nan(np.concatenate(list(blocks), axis=1)) if keep else None
+    curves = {} if keep else curves_of_blocks(risk, blocks)
+    w = without_nan(journey.descent.w.copy())
     averages = None
     if journey.epochs:
-        averages = _without_nan(np.array(journey.averages).reshape(-1, runs, *start.shape).swapaxes(0, 1).copy())
+        averages = without_nan(np.array(journey.averages).reshape(-1, runs, *start.shape).swapaxes(0, 1).copy())
     path = iterates.reshape(runs, -1, *start.shape) if record_path and iterates is not None else None
     recorded = np.append(np.arange(0, steps, every), steps)
-    diverged = _ran_away(risk, start, w, journey.travel)
-    diverged |= _blew_up(risk, start, w, ~diverged, steps * sampler.batch_size)
+    diverged = have_diverged(risk, start, w, journey.travel, steps * sampler.batch_size)
     result = Runs(w.reshape(runs, *start.shape), diverged, recorded, path, averages, risk, iterates)
-    if curves is not None:
-        vars(result)["_curves"] = curves
+    vars(result).update(curves)
     return result

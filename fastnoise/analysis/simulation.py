@@ -9,8 +9,7 @@ from .._core.aliases import ArrayLike, Floats
 from .._core.arguments import as_integer
 from .._core.resources import require_memory
 from .._core.results import Result
-from .._core.small_sums import is_finite, sums_and_squares
-from ..gradients.cloud import Cloud
+from .._core.small_sums import is_finite, power_sums
 from ..gradients.lazy import Gradients
 from ..gradients.statistics import Moments, moments
 from ..sampling.sampler import Sampler
@@ -54,7 +53,8 @@ class _Average:
         mean = self.total / count
         if count == 1:
             return mean, mean * 0 + np.inf
-        return mean, np.sqrt(np.maximum(self.squares / count - mean * mean, 0) / (count - 1))
+        # Rounding can leave the variance of equal values just below zero.
+        return mean, (abs(self.squares / count - mean * mean) / (count - 1)) ** 0.5
 
 
 def _rescaled(estimate: tuple[Any, Any], unit: float) -> tuple[float, float]:
@@ -64,36 +64,19 @@ def _rescaled(estimate: tuple[Any, Any], unit: float) -> tuple[float, float]:
     return value * unit, error * unit if is_finite(error) else error
 
 
-def _block_sums(cloud: Cloud) -> tuple[Floats, Floats, Floats]:
-    """The sums of a block's noise vectors and of their squared entries, and each vector's squared norm."""
-    stored = cloud.g._source.X
-    if cloud.shift is None:
-        return sums_and_squares(stored)
-    share = np.broadcast_to(cloud.share, cloud.height)
-    offset, shift = 0.0 if cloud.offset is None else cloud.offset, cloud.shift
-    plain, shared = stored.T @ np.ones(cloud.height), stored.T @ share
-    squares = np.bincount(stored.indices, stored.data**2, len(shift)) + 2 * (shared * offset - plain * shift)
-    squares += np.sum(share**2) * offset**2 - 2 * share.sum() * offset * shift + cloud.height * shift**2
-    return plain + share.sum() * offset - cloud.height * shift, squares, cloud.squares()
-
-
 @np.errstate(over="ignore", invalid="ignore")
 def run_batches(
     g: Gradients, known: Moments, sampler: Sampler, batches: int, covariance: bool = False, fourth: bool = False
 ) -> Simulation:
     vectors, second, fourths, products = _Average(), _Average(), _Average(), _Average()
     centre, unit = None, 0.0
-    for cloud in BatchNoise(g, known, sampler).drawn(batches):
-        total, entry_squares, squares = _block_sums(cloud)
+    for total, entry_squares, squares, cloud in BatchNoise(g, known, sampler).drawn(batches, covariance):
         vectors.add(total, entry_squares)
         # The errors take up to eighth powers, which would leave the range of float64.
-        unit = unit or float(squares.max())
-        squares = squares / (unit or 1)
-        powers = squares * squares
-        second.add(squares.sum(), powers.sum())
-        if fourth:
-            fourths.add(powers.sum(), np.sum(powers * powers))
-        if covariance:
+        unit, of_squares, of_fourths, of_eighths = power_sums(squares, unit)
+        second.add(of_squares, of_fourths)
+        fourths.add(of_fourths, of_eighths)
+        if covariance and cloud is not None:
             # The first block's mean keeps a bias from cancelling.
             centre = total / cloud.height if centre is None else centre
             for _, piece in cloud.pieces(4096):

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from .._core.aliases import Floats, Indices
-from .._core.deviations import DenseDeviations, Deviations
+from .._core.dense_deviations import DenseDeviations
+from .._core.deviations import Deviations
 from .._core.resources import require_memory
 from .._core.small_sums import squared_norm
 from .lazy import BLOCK_NUMBERS, Gradients, Selection, blocks
@@ -74,9 +75,9 @@ class Cloud(NamedTuple):
         squares: Floats = self._pass(Deviations).squares()
         return self.g._finite(squares, self.rows)
 
-    def matrix(self) -> Floats:
+    def matrix(self, out: Floats | None = None) -> Floats:
         """The vectors as rows, each times the root of its weight."""
-        matrix: Floats = self._pass(DenseDeviations).matrix()
+        matrix: Floats = self._pass(DenseDeviations).matrix(out)
         return matrix
 
     def fourth(self) -> float:

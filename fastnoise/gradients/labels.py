@@ -5,6 +5,7 @@ import numpy as np
 from .._core.aliases import Array, ArrayLike
 
 BLOCK_ROWS = 1 << 20
+FEW_LABELS = 64
 NUMBERS = (int, float, np.integer, np.floating, np.bool_)
 
 
@@ -34,17 +35,22 @@ def as_labels(values: ArrayLike, name: str) -> Array:
     return labels
 
 
+def _sorted_distinct(labels: Array) -> Array:
+    # Without the counts, NumPy imports its masked arrays, which takes longer than a small command.
+    return np.unique(labels, return_counts=True)[0]
+
+
 def distinct_labels(labels: Array) -> Array:
-    """The sorted distinct labels, found without sorting them all where they are few."""
-    found = np.unique(labels[:1024])
+    """The sorted distinct labels, found a block at a time, and without sorting the block where they are few."""
+    found = _sorted_distinct(labels[:1024])
     for start in range(1024, len(labels), BLOCK_ROWS):
-        if len(found) > 64:
-            return np.unique(labels)
         block = labels[start : start + BLOCK_ROWS]
-        new = np.ones(len(block), bool)
-        for label in found:
-            new &= block != label
-        found = np.union1d(found, block[new])
+        if len(found) <= FEW_LABELS:
+            new = np.ones(len(block), bool)
+            for label in found:
+                new &= block != label
+            block = block[new]
+        found = _sorted_distinct(np.concatenate([found, block]))
     return found
 
 

@@ -9,7 +9,8 @@ from typing import Any, NoReturn, Protocol, TypeAlias, TypeVar
 import numpy as np
 
 from .._core.aliases import ArrayLike, Floats, Indices
-from .._core.deviations import DenseDeviations, Deviations
+from .._core.dense_deviations import DenseDeviations
+from .._core.deviations import Deviations
 from .._core.model import Model
 from .._core.passes import copy_of_rows, loss_terms
 from .._core.resources import require_memory
@@ -93,7 +94,10 @@ class Gradients:
     def toarray(self, indices: ArrayLike = None) -> Floats:
         """The gradients of the rows `indices`, or of all rows, as a matrix."""
         writer = DenseDeviations(self._model, self._point, self._anchor, indices, share=1.0, offset=self._penalty)
-        return self._finite(writer.matrix(), indices)
+        matrix = writer.matrix()
+        if not writer.finite:
+            self._blame(indices)
+        return matrix
 
     def _deviations(self, rows: Selection, **terms: Any) -> Deviations:
         return Deviations(self._model, self._point, self._anchor, rows, **terms)
@@ -177,7 +181,7 @@ def as_gradients(g: Gradients | ArrayLike) -> Gradients:
     if isinstance(g, Gradients):
         return g
     if hasattr(g, "__dask_graph__"):
-        from ..integrations.dask import gradients_of_array
+        from .chunked import gradients_of_array
 
         return gradients_of_array(g)
     if hasattr(g, "gradients"):

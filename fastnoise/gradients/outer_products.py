@@ -21,14 +21,15 @@ BLAS_CALL_WORK = 1 << 34
 
 
 def _dense_blocks(clouds: list[Cloud], columns: int) -> Iterator[Floats]:
-    """The clouds' matrices, in blocks that suit a product with `columns` columns."""
+    """The clouds' matrices, in blocks that suit a product with `columns` columns. Each overwrites the last."""
     size = clouds[0].g.shape[1]
     height = max(1, min(max(BLOCK_NUMBERS // size, 1024), PRODUCT_NUMBERS // size, BLAS_CALL_WORK // (size * columns)))
+    buffer = np.empty((min(height, max(cloud.height for cloud in clouds)), size))
     for cloud in clouds:
         for _, piece in cloud.pieces(height):
             # Idle threads spin for a while, so ours and those of BLAS would only slow each other down.
             with threads(1):
-                block = piece.matrix()
+                block = piece.matrix(buffer[: piece.height])
             yield block
 
 

@@ -125,7 +125,7 @@ def from_spread(g: Gradients, rows: Selection, n: int, shift: Floats, drift: Flo
     if g._penalty is not None:
         mean += g._penalty
     # The constructor would take as long as a small problem's whole pass.
-    mean.setflags(write=False)
+    mean.setflags(False)
     result = object.__new__(Moments)
     vars(result).update(n=n, mean=mean, variance=variance, _parts=(shift, drift, g._penalty))
     return result

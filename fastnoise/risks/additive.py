@@ -15,6 +15,7 @@ from .._core.gaussian import GaussianRows
 from .._core.model import Model
 from ..gradients.lazy import Gradients
 from ..sampling.streaming import STREAM_ROWS
+from .background import on_matrices
 from .constants import Constants
 from .gaussian import GaussianRisk
 from .linear import LinearRisk
@@ -113,13 +114,17 @@ class AdditiveNoise(StreamingRisk):
     def _exact_bound(self) -> tuple[float, float]:
         return 0.0, self._model.size * self._noise_std**2
 
+    @property
+    def _is_quadratic(self) -> bool:
+        return self._risk._spec.affine and not self.l1
+
     @cached_property
     def _curvatures(self) -> Floats:
         """The eigenvalues of a quadratic risk's Hessian."""
-        return np.asarray(np.linalg.eigvalsh(self._hessian(np.zeros(self.w_shape))), np.float64)
+        return np.asarray(on_matrices(np.linalg.eigvalsh, self._hessian(np.zeros(self.w_shape))), np.float64)
 
     def _exact_steady_state(self, batch_size: int, step: float) -> tuple[float, float, float] | None:
-        if self.l1 or not self._risk._spec.affine:
+        if not self._is_quadratic:
             return None
         curvatures = self._curvatures
         if curvatures[0] <= len(curvatures) * np.finfo(float).eps * curvatures[-1]:

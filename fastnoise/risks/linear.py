@@ -51,7 +51,7 @@ class LinearRisk:
 
     def __new__(cls, X: ArrayLike = None, *args: Any, **options: Any) -> LinearRisk:
         if cls is LinearRisk and hasattr(X, "__dask_graph__"):
-            from ..integrations.dask import ChunkedRisk
+            from .chunked import ChunkedRisk
 
             return super().__new__(ChunkedRisk)
         return super().__new__(cls)
@@ -213,9 +213,9 @@ class LinearRisk:
     def minimize(self, *, tol: float = 1e-10, max_iter: int = 1000) -> Floats:
         """A minimiser, found by at most `max_iter` Newton steps. Entries that `l1` switches off are exactly 0.
 
-        `tol` is the relative size of the last step, measured by its effect on the margins, so the units of the
-        columns do not matter. Raises `ConvergenceError`, a ValueError, if the steps run out or if there is no
-        minimiser, as for separable classes without a penalty.
+        `tol` is the relative size of the last step, or of the error that the l2 penalty proves to be left. It is
+        measured by its effect on the margins, so the units of the columns do not matter. Raises `ConvergenceError`,
+        a ValueError, if the steps run out or if there is no minimiser, as for separable classes without a penalty.
         """
         from .minimization import minimize
 

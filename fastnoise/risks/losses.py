@@ -44,7 +44,7 @@ def _labels_and_classes(y: ArrayLike, classes: ArrayLike) -> tuple[Array, Array]
             raise ValueError(f"y has only the label {known.item(0)!r}; name all the classes with classes=")
         return labels, known
     known = as_labels(classes, "classes").copy()
-    if len(known) < 2 or len(np.unique(known)) < len(known):
+    if len(known) < 2 or len(distinct_labels(known)) < len(known):
         raise ValueError(f"classes must be two or more distinct labels, not {known.tolist()!r:.200}")
     if (known.dtype.kind in "SUT") != (labels.dtype.kind in "SUT"):
         raise TypeError(f"y has labels like {labels.item(0)!r}, but classes are {known.tolist()!r:.200}")

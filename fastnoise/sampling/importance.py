@@ -75,7 +75,8 @@ class Importance(Sampler):
         centred = independent_noise(draw, size, covariance, fourth)
         if p.all():
             return centred
-        return with_bias(centred, left_out(g, np.flatnonzero(p == 0)), cloud._replace(weight=p / size), p / size**2)
+        bias = left_out(g, np.flatnonzero(p == 0))
+        return with_bias(centred, bias, lambda: (cloud._replace(weight=p / size), p / size**2))
 
     def _noise_bounds(self, premises: Premises) -> tuple[Row, Row | None]:
         delta, delta2, name = premises.delta, premises.delta2, f"{premises.kind}-importance-bound"

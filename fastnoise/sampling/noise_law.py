@@ -1,7 +1,8 @@
 """The moments of a batch's noise, and the algebra that the schemes' formulas share."""
 
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from ..gradients.cloud import Cloud, PerRow
 from ..gradients.statistics import Moments
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(frozen=True, eq=False, repr=False, init=False)
 class Noise(Result):
     """Moments of the noise, which is a batch's gradient estimate less the full gradient.
 
@@ -25,10 +26,15 @@ class Noise(Result):
     covariance: Floats | None = None
     fourth_moment: float | None = None
 
-    def __post_init__(self) -> None:
-        if not math.isfinite(self.second_moment + (self.fourth_moment or 0)):
+    # The generated constructor would take as long as a small problem's whole pass.
+    def __init__(
+        self, mean: Floats, second_moment: float, covariance: Floats | None = None, fourth_moment: float | None = None
+    ) -> None:
+        if not math.isfinite(second_moment + (fourth_moment or 0)):
             raise ValueError("the noise overflows float64; rescale the gradients")
-        super().__post_init__()
+        self.__setstate__(
+            {"mean": mean, "second_moment": second_moment, "covariance": covariance, "fourth_moment": fourth_moment}
+        )
 
 
 def require_fields(known: Moments, covariance: bool, fourth: bool) -> None:
@@ -55,12 +61,14 @@ def batch_mean_noise(
     return Noise(np.zeros(known.mean.size), factor * known.variance, matrix, fourth_moment)
 
 
-def with_bias(centred: Noise, bias: Floats, cloud: Cloud, third_weight: PerRow) -> Noise:
+def with_bias(centred: Noise, bias: Floats, deviations: Callable[[], tuple[Cloud, PerRow]]) -> Noise:
     """`centred` noise plus a constant.
 
-    Its covariance must be the cloud's scatter, and E noise ‖noise‖² the sum of `third_weight` * u ‖u‖².
+    A fourth moment needs `deviations`: a cloud whose scatter is the covariance, and the weights that make the sum
+    of u ‖u‖² equal E noise ‖noise‖².
     """
     square, fourth = squared_norm(bias), centred.fourth_moment
     if square and fourth is not None:
+        cloud, third_weight = deviations()
         fourth += square * (square + 2 * centred.second_moment) + 4 * sum(cloud.along(bias, third_weight))
-    return replace(centred, mean=bias, second_moment=centred.second_moment + square, fourth_moment=fourth)
+    return Noise(bias, centred.second_moment + square, centred.covariance, fourth)

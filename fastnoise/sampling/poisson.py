@@ -11,11 +11,12 @@ import numpy as np
 
 from .._core.aliases import ArrayLike, Floats, Indices, Seed
 from .._core.arguments import as_floats, as_integer, as_real
+from .._core.grouping import group_rows
 from .._core.resources import require_memory
 from .._core.schemes import Bernoulli
 from .._core.small_sums import squared_norm
 from ..gradients.cloud import Cloud, PerRow, left_out, squared_frobenius
-from ..gradients.lazy import Gradients
+from ..gradients.lazy import BLOCK_NUMBERS, Gradients, blocks
 from ..gradients.statistics import Moments
 from .bound_law import Premises, Row, Weighting, tight_row
 from .noise_law import Noise, gaussian_fourth, require_fields, with_bias
@@ -50,17 +51,20 @@ def _count_tables(sizes: Iterable[int], means: Iterable[float]) -> tuple[Indices
 
 def _thinned_scheme(pi: Floats, size: float) -> Bernoulli:
     """Group the rows by the power of two above their probability, so that at least half of the draws survive."""
-    rows = np.flatnonzero(pi)
     # Rows rarer than about 1 / n share one group, which offers at most two of them to a batch on average.
-    powers = np.clip(np.frexp(np.nextafter(pi[rows], 0))[1], 1 - len(pi).bit_length(), 0).astype(np.int8)
-    order = np.argsort(powers, kind="stable")
-    members, powers = rows[order], powers[order]
-    distinct, sizes = np.unique(powers, return_counts=True)
-    tables = _count_tables(sizes.tolist(), np.ldexp(sizes, distinct).tolist())
-    with np.errstate(divide="ignore", over="ignore"):
-        factors = 1 / (len(pi) * pi)
-    survival = np.ldexp(pi[members], -powers)
-    return Bernoulli(len(pi), size, members, np.cumsum([0, *sizes]), factors, survival, *tables)
+    lowest = 1 - len(pi).bit_length()
+    groups, survival, factors = np.empty(len(pi), np.int8), np.empty(len(pi)), np.empty(len(pi))
+    for place, _ in blocks(None, len(pi), BLOCK_NUMBERS):
+        powers = np.clip(np.frexp(np.nextafter(pi[place], 0))[1], lowest, 0)
+        # Rows that are never drawn go last, in a group that is left out.
+        groups[place], survival[place] = np.where(pi[place] > 0, powers, 1) - lowest, np.ldexp(pi[place], -powers)
+        with np.errstate(divide="ignore", over="ignore"):
+            factors[place] = 1 / (len(pi) * pi[place])
+    members, bounds = group_rows(groups, 2 - lowest)
+    used = np.flatnonzero(np.diff(bounds[:-1]))
+    sizes = np.diff(bounds)[used]
+    tables = _count_tables(sizes.tolist(), np.ldexp(sizes, used + lowest).tolist())
+    return Bernoulli(len(pi), size, members, np.cumsum([0, *sizes]), factors, survival[members], *tables)
 
 
 class Poisson(Sampler):
@@ -95,7 +99,8 @@ class Poisson(Sampler):
             raise ValueError("pi is all zero")
         sampler = cls.__new__(cls)
         # The size is part of a stored state, so it must not depend on the order of summation.
-        size = math.fsum(pi)
+        pieces = (pi[place].data for place, _ in blocks(None, len(pi), BLOCK_NUMBERS))
+        size = math.fsum(itertools.chain.from_iterable(pieces))
         Sampler.__init__(sampler, _thinned_scheme(pi, size), size, rng)
         sampler._pi, sampler._digest = pi, digest(pi)
         return sampler
@@ -143,7 +148,8 @@ class Poisson(Sampler):
             excess = cloud._replace(weight=weight * (1 - 6 * pi * (1 - pi)) * correction * correction).fourth()
             fourth_moment = max(gaussian_fourth(second, frobenius) + excess, 0.0)
         centred = Noise(np.zeros(g.shape[1]), second, matrix, fourth_moment)
-        return with_bias(centred, left_out(g, np.flatnonzero(pi == 0)), cloud, weight * (1 - 2 * pi) * correction)
+        bias = left_out(g, np.flatnonzero(pi == 0))
+        return with_bias(centred, bias, lambda: (cloud, weight * (1 - 2 * pi) * correction))
 
     def _noise_bounds(self, premises: Premises) -> tuple[Row, Row | None]:
         name, at_minimum = f"{premises.kind}-poisson-bound", self._noise(premises.g, False, False).second_moment

@@ -2,20 +2,18 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from functools import reduce
-from operator import add
 from typing import Any, Self, cast, overload
 
 import numpy as np
 
 from .._core.aliases import ArrayLike, Indices, Seed
 from .._core.arguments import as_integer, as_key, as_numbers
-from .._core.one_off import look_up
+from .._core.one_off import epoch_order, look_up
 from .._core.resources import require_memory
 from .._core.schemes import Epochs, Unused
 from ..gradients.cloud import Cloud
 from ..gradients.lazy import Gradients
-from ..gradients.statistics import Moments, centred_cloud, measure
+from ..gradients.statistics import Moments, centred_cloud, measure, moments
 from .bound_law import CENTRED_FOURTH, Premises, Row, Weighting
 from .noise_law import Noise, with_bias
 from .sampler import RESAMPLE_STREAM, STATE_FORMAT, Sampler, as_batches
@@ -74,8 +72,7 @@ class Reshuffling(Sampler):
 
     def _rows(self, start: int, stop: int) -> Indices:
         """A stretch of this epoch's order."""
-        require_memory(2.0 * (stop - start), f"listing {stop - start} rows of an epoch")
-        return look_up(self._key, self._progress()[0], self.n, np.arange(start, stop))
+        return epoch_order(self._key, self.position // self.batches_per_epoch, self.n, start, stop - start)
 
     def _blocks(self, start: int, stop: int) -> Iterator[Indices]:
         return (self._rows(first, min(first + BLOCK_ROWS, stop)) for first in range(start, stop, BLOCK_ROWS))
@@ -87,24 +84,30 @@ class Reshuffling(Sampler):
         return subset_noise(known, size, covariance, fourth)
 
     def _noise(self, g: Gradients, covariance: bool, fourth: bool) -> Noise:
-        # Another thread may draw from this sampler meanwhile.
-        return self.__copy__()._conditional_noise(g, covariance, fourth)
-
-    def _conditional_noise(self, g: Gradients, covariance: bool, fourth: bool) -> Noise:
-        _, used, size = self._progress()
+        # Another thread may draw from this sampler meanwhile, so its state is read once.
+        key, (epoch, used, size), n = self._key, self._progress(), self.n
         if not used:
-            return super()._noise(g, covariance, fourth)
-        left = self.n - used
+            return subset_noise(moments(g, covariance=covariance, fourth=fourth), size, covariance, fourth)
+
+        def measured(start: int, stop: int, covariance: bool = False) -> Moments:
+            total = None
+            for first in range(start, stop, BLOCK_ROWS):
+                found = measure(g, epoch_order(key, epoch, n, first, min(BLOCK_ROWS, stop - first)), covariance)
+                total = found if total is None else total + found
+            return cast(Moments, total)
+
         # Fourth moments do not merge without a covariance, so they take the unused rows in one block.
-        rows = self._rows(used, self.n) if fourth else None
-        blocks = self._blocks(used, self.n) if rows is None else [rows]
-        unused = reduce(add, (measure(g, block, covariance, fourth) for block in blocks))
-        spent = reduce(add, (measure(g, block) for block in self._blocks(0, used)))
+        left = n - used
+        rows = epoch_order(key, epoch, n, used, left) if fourth else None
+        unused = measure(g, rows, covariance, True) if fourth else measured(used, n, covariance)
         # Comparing the two parts, and not one with the whole, is accurate at both ends of the epoch.
-        bias = spent._gap_to(unused) * (used / self.n)
-        cloud = centred_cloud(g, rows, unused)._replace(weight=subset_factor(left, size) / left)
-        centred = subset_noise(unused, size, covariance, fourth)
-        return with_bias(centred, bias, cloud, subset_third_factor(left, size) / left)
+        bias = measured(0, used)._gap_to(unused) * (used / n)
+
+        def deviations() -> tuple[Cloud, float]:
+            cloud = centred_cloud(g, rows, unused)._replace(weight=subset_factor(left, size) / left)
+            return cloud, subset_third_factor(left, size) / left
+
+        return with_bias(subset_noise(unused, size, covariance, fourth), bias, deviations)
 
     def _noise_bounds(self, premises: Premises) -> tuple[Row, Row | None]:
         # Late in an epoch a batch may be any rows at all, so its size earns nothing.
@@ -197,7 +200,7 @@ class LazyPermutation:
         if isinstance(where, slice):
             span = range(n)[where]
             if len(span) > 1 and span.step == 1:
-                return Epochs(n, 1, False).span(self._key, span.start, len(span))
+                return epoch_order(self._key, 0, n, span.start, len(span))
             require_memory(2.0 * len(span), f"{len(span)} entries")
             where = np.arange(len(span)) * (span.step if len(span) > 1 else 0) + (span.start if span else 0)
         elif isinstance(where, (int, np.integer)) and not isinstance(where, bool):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
@@ -15,7 +14,7 @@ from .._core.cursor import Cursor
 from .._core.generator import random_words
 from .._core.resources import require_memory
 from .._core.schemes import Scheme
-from ..gradients.lazy import Gradients
+from ..gradients.lazy import BLOCK_NUMBERS, Gradients
 from ..gradients.statistics import Moments, moments
 from .noise_law import Noise
 
@@ -173,7 +172,13 @@ def restore(kind: type[Sampler], arguments: dict[str, Any], state: dict[str, Any
 
 def digest(*arrays: Array) -> str:
     """Stands in a state for parameters that are long and never change."""
-    return hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()
+    import hashlib  # OpenSSL is slow to load
+
+    state = hashlib.sha256()
+    for array in arrays:
+        for start in range(0, len(array), BLOCK_NUMBERS):
+            state.update(array[start : start + BLOCK_NUMBERS].data)
+    return state.hexdigest()
 
 
 def read_only(array: Array) -> Array:

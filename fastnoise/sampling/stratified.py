@@ -8,6 +8,7 @@ import numpy as np
 
 from .._core.aliases import Array, ArrayLike, Floats, Indices, Seed
 from .._core.arguments import as_integer
+from .._core.grouping import group_rows
 from .._core.schemes import Strata
 from .._core.small_sums import squared_norm
 from ..gradients.cloud import squared_frobenius
@@ -66,7 +67,8 @@ class Stratified(Sampler):
     ) -> None:
         strata, codes = encode_labels(labels, "labels")
         n, batch_size = as_subset_sizes(len(codes), batch_size)
-        sizes = np.bincount(codes)
+        self._members, self._bounds = group_rows(codes, len(strata))
+        sizes = np.diff(self._bounds)
         if batch_size < len(strata):
             raise ValueError(f"batch_size is {batch_size}, too small for a row of each of the {len(strata)} strata")
         if isinstance(allocation, str) and allocation == "proportional":
@@ -74,7 +76,10 @@ class Stratified(Sampler):
         else:
             counts = _given_counts(allocation, strata, sizes, batch_size)
         self._strata, self._codes, self._counts = read_only(strata), codes, read_only(counts)
-        self._members, self._bounds = np.argsort(codes, kind="stable"), np.concatenate([[0], np.cumsum(sizes)])
+        # What a stratum's variance is multiplied by in that of the noise.
+        self._gains = np.array(
+            [(size / n) ** 2 * subset_factor(size, k) for size, k in zip(sizes.tolist(), counts.tolist(), strict=True)]
+        )
         self._factors: Floats = (sizes / (float(n) * counts))[codes]
         self._digest = digest(self._members, self._bounds, counts)
         super().__init__(Strata(self._members, self._bounds, self._factors, counts), batch_size, rng)
@@ -101,21 +106,21 @@ class Stratified(Sampler):
         return zip((self._members[start:stop] for start, stop in stretches), self._counts.tolist(), strict=True)
 
     def _noise(self, g: Gradients, covariance: bool, fourth: bool) -> Noise:
+        if not (covariance or fourth):
+            second = g._deviations(self._members).pooled_variance(self._bounds, self._gains)
+            return Noise(np.zeros(g.shape[1]), g._finite(second, None))
         second, excess, clouds = 0.0, 0.0, []
         matrix: Floats | None = None
         # The strata's noises are independent, so their covariances and fourth cumulants add.
-        for rows, count in self._groups():
+        for (rows, count), gain in zip(self._groups(), self._gains.tolist(), strict=True):
             known = measure(g, rows, covariance, fourth)
-            own = subset_noise(known, count, covariance, fourth)
-            square, factor = (len(rows) / self.n) ** 2, subset_factor(len(rows), count)
-            second += square * own.second_moment
-            if own.covariance is not None:
-                matrix = square * own.covariance + (0 if matrix is None else matrix)
-            if own.fourth_moment is not None and known._frobenius is not None:
-                excess += square**2 * (
-                    own.fourth_moment - factor**2 * gaussian_fourth(known.variance, known._frobenius)
-                )
-                clouds.append(centred_cloud(g, rows, known)._replace(weight=square * factor / len(rows)))
+            second += gain * known.variance
+            if known.covariance is not None:
+                matrix = gain * known.covariance + (0 if matrix is None else matrix)
+            if known._frobenius is not None:
+                own = (len(rows) / self.n) ** 4 * (subset_noise(known, count, False, True).fourth_moment or 0.0)
+                excess += own - gain**2 * gaussian_fourth(known.variance, known._frobenius)
+                clouds.append(centred_cloud(g, rows, known)._replace(weight=gain / len(rows)))
         fourth_moment = None
         if fourth:
             frobenius = squared_frobenius(clouds) if matrix is None else squared_norm(matrix)
@@ -136,8 +141,8 @@ class Stratified(Sampler):
         return 3 * float(np.sum(self._weighting().rows)) ** 2 + own, self._noise(g, False, True).fourth_moment or 0.0
 
     def _weighting(self) -> Weighting:
-        groups = [(rows, (len(rows) / self.n) ** 2 * subset_factor(len(rows), count)) for rows, count in self._groups()]
-        return Weighting(np.array([factor / len(rows) for rows, factor in groups])[self._codes], groups=groups)
+        groups = [(rows, gain) for (rows, _), gain in zip(self._groups(), self._gains.tolist(), strict=True)]
+        return Weighting((self._gains / np.diff(self._bounds))[self._codes], groups=groups)
 
     def _largest_corrections(self) -> Floats:
         return self._factors

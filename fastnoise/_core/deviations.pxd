@@ -1,0 +1,38 @@
+cimport numpy as cnp
+from libc.stdint cimport int64_t
+
+from .model cimport Worker
+from .passes cimport Pass
+from .tile cimport Centre, Terms
+
+
+# One for each point, after the sums of all points' deviations.
+cdef struct Tally:
+    double squares, weight, share
+
+
+cdef class Deviations(Pass):
+    cdef cnp.ndarray points, anchor, centres, shifts, offset, row_weights
+    cdef list kept
+    cdef int64_t point_count, tally_at, stride
+    cdef const double* w
+    cdef const double* v
+    cdef const double* interleaved  # the points column by column, for sparse rows about zero
+    cdef const double* arrays[3]
+    cdef double[3] constants
+    cdef bint general, centred, unshifted
+    cdef Centre* centre
+    cdef double* out
+
+    cdef int take_factors(self, int which, object given) except -1
+    cdef double* shift_of(self, int64_t point) noexcept
+    cdef double typical_entries(self) except -1
+    cdef int split_columns(self, int64_t point) except -1
+    cdef Terms prepare(self, Worker* worker, int64_t position, int64_t point) noexcept nogil
+    cdef Tally* tally(self, double* total, int64_t point) noexcept nogil
+    cdef void consume_unshifted(self, Worker* worker, int64_t position, double* total) noexcept nogil
+    cdef cnp.ndarray add_up(self)
+    cdef cnp.ndarray drifts(self)
+    cdef void move_shifts(self, cnp.ndarray totals) noexcept
+    cdef bint is_accurate(self, cnp.ndarray totals) noexcept
+    cdef cnp.ndarray accurate_drifts(self)
