@@ -51,16 +51,21 @@ def test_every_product(layout, loss, n, m, density, intercept, monkeypatch):
     assert (value, slopes) == pytest.approx((n * risk.value(0 * w), np.sum(risk.derivatives(0 * w) ** 2)))
 
 
-@pytest.mark.parametrize("intercept", [False, True])
-def test_sparse_rows_may_be_unsorted_and_weigh_less_than_nothing(intercept):
-    X, y, _ = problem("quadratic", 300, 40, density=0.1)
+def unsorted(X):
     flipped = sparse.csr_array(X[:, ::-1])
-    stored = sparse.csr_array((flipped.data, 39 - flipped.indices, flipped.indptr), X.shape)
-    model = fn.LinearRisk(stored, y, "quadratic", intercept=intercept)._model
+    return sparse.csr_array((flipped.data, X.shape[1] - 1 - flipped.indices, flipped.indptr), X.shape)
+
+
+@pytest.mark.parametrize("intercept", [False, True])
+@pytest.mark.parametrize("density", [0.1, 0.7])
+@pytest.mark.parametrize("layout", [*LAYOUTS.values(), unsorted], ids=[*LAYOUTS, "unsorted"])
+def test_signed_grams_and_quadratic_forms(intercept, density, layout):
+    X, y, _ = problem("quadratic", 300, 40, density=density)
+    model = fn.LinearRisk(layout(X), y, "quadratic", intercept=intercept)._model
     rows = np.column_stack([X, np.ones((300, int(intercept)))])
     gram = products.Grams(model, None, None, y - 2).matrices()[0]
     assert_close(gram, rows.T * (y - 2) @ rows)
-    assert_close(products.quadratic_forms(model, gram), np.einsum("ia,ab,ib->i", rows, gram, rows))
+    assert_close(products.QuadraticForms(model).of(gram), np.einsum("ia,ab,ib->i", rows, gram, rows))
 
 
 SPECTRA = {

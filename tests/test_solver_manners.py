@@ -169,13 +169,12 @@ def test_guessed_signs_agree_with_the_dual_of_the_lasso(l1, monkeypatch):
     assert np.array_equal(guessed == 0, risk.minimize() == 0)
 
 
-def test_a_plain_problem_does_not_load_scipys_optimisers():
+def test_a_small_problem_does_not_load_scipy():
     script = """
     import sys, numpy as np, fastnoise as fn
     fn.GaussianRegression([1.0, 2], [[2, 1], [1, 2]], 1.0).constants()
-    assert "scipy" not in sys.modules
     X = np.random.default_rng(0).normal(size=(200, 3))
     fn.bound(fn.LinearRisk(X, np.arange(200) % 2, "logistic"), fn.WithReplacement(200, 4))
-    print("scipy.optimize" in sys.modules)
+    print("scipy" in sys.modules)
     """
     assert run_python(script) == "False"

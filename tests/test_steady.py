@@ -6,7 +6,7 @@ import pytest
 from scipy import sparse
 
 import fastnoise as fn
-from fastnoise.theory import quadratic
+from fastnoise.theory import row_sums
 
 from .reference import data_file, explicit_gradients, problem
 from .test_bounds import RIDGE, SCHEMES
@@ -84,20 +84,24 @@ def test_sparse_generated_and_unkept_rows_agree(monkeypatch):
     generated, sampler = fn.GaussianRegression(np.ones(6), 1.0, 1.0).sample(300, rng=0), fn.WithReplacement(300, 2)
     X, y = generated.toarrays()
     kept = fn.steady_state(fn.LinearRisk(X, y, "quadratic"), sampler, 0.05)
-    monkeypatch.setattr(quadratic, "KEPT_NUMBERS", 0)
+    monkeypatch.setattr(row_sums, "KEPT_NUMBERS", 0)
+    monkeypatch.setattr(row_sums, "NARROW", 0)
     for risk in (generated, fn.LinearRisk(sparse.csr_array(X), y, "quadratic")):
         assert fn.steady_state(risk, sampler, 0.05).msd == pytest.approx(kept.msd)
 
 
 @pytest.mark.parametrize("options", [{}, {"l2": 0.05, "intercept": True, "sample_weight": 1 + np.arange(200) % 3}])
-def test_mostly_zero_rows_are_never_made_dense(options, monkeypatch):
+@pytest.mark.parametrize("layout", [np.asarray, sparse.csr_array])
+def test_summing_rows_in_place_agrees_with_rotating_them(options, layout, monkeypatch):
     X, y, _ = problem("quadratic", 200, 30, density=0.1)
+    risk = fn.LinearRisk(layout(X), y, "quadratic", **options)
     samplers = [fn.Importance(np.linspace(1, 2, 200), 2), fn.Stratified(np.arange(200) % 3, 6), fn.Poisson(200, 3)]
-    dense = [fn.steady_state(fn.LinearRisk(X, y, "quadratic", **options), sampler, 0.02) for sampler in samplers]
-    monkeypatch.delattr(quadratic, "RotatedRows")
-    for sampler, expected in zip(samplers, dense, strict=True):
-        found = fn.steady_state(fn.LinearRisk(sparse.csr_array(X), y, "quadratic", **options), sampler, 0.02)
-        assert (found.msd, found.max_step) == pytest.approx((expected.msd, expected.max_step), rel=1e-9)
+    found = []
+    for name, instead in (("RotatedFirst", None), ("RotatedLast", row_sums.RotatedFirst)):
+        monkeypatch.setattr(row_sums, name, instead)
+        states = [fn.steady_state(risk, sampler, 0.02) for sampler in samplers]
+        found.append([(state.msd, state.max_step) for state in states])
+    np.testing.assert_allclose(*found, rtol=1e-9)
 
 
 def test_first_order_is_the_limit_of_the_exact_state():

@@ -292,13 +292,10 @@ def is_mostly_zero(Model model not None):
 
 @cython.final
 cdef class Grams(Product):
-    """X' diag(curvatures) X; with several classes, one matrix for each pair j < k, weighted by p[j] p[k].
-
-    Only rows that are mostly zero may have negative curvatures.
-    """
+    """X' diag(curvatures) X; with several classes, one matrix for each pair j < k, weighted by p[j] p[k]."""
 
     cdef int64_t step
-    cdef bint by_entry
+    cdef bint by_entry, has_negatives
 
     cdef void consume(self, Worker* worker, int64_t position, double* total) noexcept nogil:
         cdef int64_t count = worker.tile.count, stride = worker.stride, j, k, i
@@ -327,15 +324,25 @@ cdef class Grams(Product):
         if self.by_entry:
             add_sparse_products(&worker.tile, factors, self.model.intercept, self.step, total)
             return
-        cdef int64_t step = self.step, i, j
+        # The kernel takes roots of the factors, so negative ones, which a Hessian never has, are summed apart.
+        cdef int64_t size = self.step * self.step
+        cdef double* scaled = self.written_rows(worker) + self.tile_rows * self.step
+        add_outer_products(scaled, self.scale_rows(worker, factors, 1, scaled), self.step, total)
+        if self.has_negatives:
+            add_outer_products(scaled, self.scale_rows(worker, factors, -1, scaled), self.step, total + size)
+
+    cdef inline int64_t scale_rows(self, Worker* worker, const double* factors, double sign,
+                                   double* out) noexcept nogil:
+        """Write the rows whose factors have this sign, or are NaN, times their roots. Returns how many they are."""
+        cdef int64_t step = self.step, count = 0, i, j
         cdef const double* rows = self.written_rows(worker)
-        cdef double* scaled = self.written_rows(worker) + (self.tile_rows * step if self.model.classes > 1 else 0)
         cdef double root
         for i in range(worker.tile.count):
-            root = sqrt(factors[i])
-            for j from i * step <= j < (i + 1) * step by LANES:
-                store(scaled + j, root * load_doubles(rows + j))
-        add_outer_products(scaled, worker.tile.count, step, total)
+            root = sqrt(abs(factors[i]))
+            for j from 0 <= j < step by LANES:
+                store(out + count * step + j, root * load_doubles(rows + i * step + j))
+            count += not sign * factors[i] <= 0
+        return count
 
     def matrices(self):
         cdef int64_t classes = self.model.classes, pairs = max(1, classes * (classes - 1) // 2), span = self.model.span
@@ -346,7 +353,11 @@ cdef class Grams(Product):
             products = entries * entries
         else:
             self.tile_rows, self.extra = GRAM_TILE_ROWS, 2 * (GRAM_TILE_ROWS * step + MAX_LANES)
-        cdef cnp.ndarray totals = self.run(pairs * step * step, 1 + pairs * products / (classes * (entries + 8)))
+            self.has_negatives = classes == 1 and self.count and self.factor_array.min() < 0
+        cdef int64_t size = pairs * step * step
+        cdef cnp.ndarray totals = self.run(size << self.has_negatives, 1 + pairs * products / (classes * (entries + 8)))
+        if self.has_negatives:
+            add_scaled(doubles(totals), 1, doubles(totals) + size, -1, size)
         cdef cnp.ndarray result = new_array(cnp.NPY_DOUBLE, pairs * span, span)
         cdef const double* total
         cdef double* out
@@ -360,35 +371,48 @@ cdef class Grams(Product):
         return result.reshape(pairs, span, span)
 
 
+cdef double sparse_form(Tile* tile, int64_t row, const double* matrix, bint intercept) noexcept nogil:
+    cdef int64_t span = tile.width + intercept, a, b
+    cdef const double* line
+    cdef double form = matrix[span * span - 1] / 2 if intercept else 0, half
+    for a in range(tile.starts[row], tile.starts[row + 1]):
+        line = matrix + tile.columns[a] * span
+        half = tile.values[a] * line[tile.columns[a]] / 2 + (line[span - 1] if intercept else 0)
+        for b in range(tile.starts[row], a):
+            half += tile.values[b] * line[tile.columns[b]]
+        form += tile.values[a] * half
+    return 2 * form
+
+
 @cython.final
-cdef class QuadraticForms(Pass):
+cdef class QuadraticForms(Product):
+    """x' matrix x for each row x of a model with one class, and a symmetric matrix."""
+
     cdef const double* matrix
     cdef double* out
 
     cdef void consume(self, Worker* worker, int64_t position, double* total) noexcept nogil:
-        cdef Tile* tile = &worker.tile
-        cdef int64_t span = self.model.span, row, a, b
-        cdef const double* line
-        cdef double form, half
-        for row in range(tile.count):
-            form = self.matrix[span * span - 1] / 2 if self.model.intercept else 0
-            for a in range(tile.starts[row], tile.starts[row + 1]):
-                line = self.matrix + tile.columns[a] * span
-                half = tile.values[a] * line[tile.columns[a]] / 2 + (line[span - 1] if self.model.intercept else 0)
-                for b in range(tile.starts[row], a):
-                    half += tile.values[b] * line[tile.columns[b]]
-                form += tile.values[a] * half
-            self.out[position + row] = 2 * form
+        cdef int64_t count = worker.tile.count, width = worker.tile.width, stride = worker.stride, i, j
+        cdef double* forms = self.out + position
+        cdef double* images = worker.extra + self.tile_rows * width
+        if self.model.rows.sparse:
+            for i in range(count):
+                forms[i] = sparse_form(&worker.tile, i, self.matrix, self.model.intercept)
+            return
+        worker.tile.kernels.expand(&worker.tile, worker.extra, width)
+        self.model.margins(worker, self.model.span, self.matrix, images)
+        for i in range(count):
+            forms[i] = images[width * stride + i] if self.model.intercept else 0
+        for j in range(width):
+            for i in range(count):
+                forms[i] += worker.extra[i * width + j] * images[j * stride + i]
 
-
-def quadratic_forms(Model model not None, matrix):
-    """x' matrix x for each sparse row x, and a symmetric matrix."""
-    if not model.rows.sparse:
-        raise TypeError("quadratic_forms takes sparse rows")
-    cdef QuadraticForms walk = QuadraticForms.__new__(QuadraticForms)
-    walk.select(model, None)
-    cdef cnp.ndarray entries = contiguous(matrix, model.span * model.span)
-    cdef cnp.ndarray forms = new_array(cnp.NPY_DOUBLE, walk.count)
-    walk.matrix, walk.out = doubles(entries), doubles(forms)
-    walk.run(0, 1 + model.rows.entries_per_row / 4)
-    return forms
+    def of(self, matrix):
+        cdef int64_t span = self.model.span
+        cdef cnp.ndarray entries = contiguous(matrix, span * span), forms = new_array(cnp.NPY_DOUBLE, self.count)
+        if not self.model.rows.sparse:
+            self.tile_rows = min(self.tile_rows, GRAM_TILE_ROWS)
+            self.extra = 2 * span * (round_up(self.tile_rows, MAX_LANES) + MAX_LANES)
+        self.matrix, self.out = doubles(entries), doubles(forms)
+        self.run(0, 1 + self.model.rows.entries_per_row / 4)
+        return forms

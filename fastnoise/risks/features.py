@@ -10,13 +10,11 @@ from .._core.products import times
 from .._core.small_sums import squared_norm
 from ..gradients.cloud import require_covariance
 from .background import on_matrices
-from .cholesky import PACKED_SIZE, Cholesky
+from .cholesky import PACKED_SIZE, cholesky
 from .spectra import Spectrum, plain_eigenvalues, plain_spectrum, spectrum_of_factor
 
 # Rounding, even in float32, leaves a computed covariance more symmetric than this.
 ASYMMETRY = 1e-6
-# Up to this order NumPy's Cholesky factor takes one thread too, and spares loading SciPy.
-UNTHREADED_SIZE = 32
 
 
 def _times(matrix: Floats, vectors: Floats) -> Floats:
@@ -47,7 +45,7 @@ def _checked(covariance: ArrayLike, width: int) -> Floats:
 
 
 def _lower_factor(covariance: Floats) -> Floats:
-    if UNTHREADED_SIZE < len(covariance) <= PACKED_SIZE and (factor := Cholesky.of(covariance)):
+    if len(covariance) <= PACKED_SIZE and (factor := cholesky(covariance)):
         return factor.lower()
     try:
         lower: Floats = on_matrices(np.linalg.cholesky, covariance)

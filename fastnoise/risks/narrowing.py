@@ -12,12 +12,12 @@ from .._core import products
 from .._core.aliases import Floats
 from .._core.model import Model
 from ..gradients.matrix import as_rows
-from .cholesky import Cholesky
+from .cholesky import Cholesky, cholesky
 from .curvature import Hessian
 from .design import Design
 from .linear import LinearRisk
 from .newton_steps import DENSE_PAIR_COST, DIRECT_SIZE, solve
-from .objective import EPSILON, ROUNDINGS
+from .rounding import EPSILON, ROUNDINGS
 
 # Renumbering a stored entry costs about as much as carrying so many idle weights through a descent.
 IDLE_WEIGHTS = 0.1
@@ -99,12 +99,12 @@ class RowSpace(Narrowed):
         kernel = Design(risk).kernel()
         if not 0 < kernel.trace() < np.inf:
             return None
-        if (factor := Cholesky.of(kernel)) is None:
+        if (factor := cholesky(kernel)) is None:
             # Dependent rows are parted by about as much as rounding has moved them.
             squares = kernel.diagonal()
             np.fill_diagonal(kernel, squares + ROUNDINGS * EPSILON * (risk.n * squares + squares.mean()))
-            factor = Cholesky.of(kernel)
-        return factor and cls(risk, factor)
+            factor = cholesky(kernel)
+        return cls(risk, factor) if factor else None
 
     def _lift(self, weights: Floats) -> Floats:
         shares = np.array([self.factor.divide(row, transposed=True) for row in weights])

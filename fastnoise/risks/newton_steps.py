@@ -9,7 +9,7 @@ from .._core.aliases import Array, Floats
 from .._core.products import is_mostly_zero
 from .._core.small_sums import is_finite
 from .background import on_matrices, product
-from .cholesky import PACKED_SIZE, Cholesky
+from .cholesky import PACKED_SIZE, trusted_cholesky
 from .curvature import Hessian
 from .design import Design
 from .krylov import Operator, conjugate_gradients
@@ -109,7 +109,7 @@ def _direct(hessian: Hessian, b: Floats) -> Solution:
     if hessian.design.classes > 1:
         _curve_common_moves(hessian, units, matrix)
     empty = int(np.sum(~used))
-    if factor := Cholesky.if_trusted(matrix):
+    if factor := trusted_cholesky(matrix):
         return Solution(units * factor.solve(units * b), len(b) - empty, 0.0, lambda v: units * factor.solve(units * v))
     x, rank, ignored, _ = _by_eigenvectors(matrix, lambda v: units * hessian.times(units * v), units * b)
     return Solution(units * x, rank - empty, ignored)

@@ -15,10 +15,8 @@ from .._core.aliases import Array, Floats
 from .._core.products import dot
 from .curvature import Hessian, loss_curvatures, smooth_hessian
 from .design import Design
+from .rounding import EPSILON, ROUNDINGS
 
-EPSILON = 2.0**-52
-# The roundings that a sum may collect and still count as zero.
-ROUNDINGS = 16
 # A corner's curvature, over its stiffness: at first, its growth in each round, and at most.
 HINGE_SHARPNESS, LASSO_SHARPNESS, SHARPENING, SHARPEST = 0.5, 0.01, 5.0, 1e7
 # Entries on the corner of l1 are set to 0 after the last step. That must not disturb the others, so their misses

@@ -11,9 +11,9 @@ from .._core.aliases import Floats
 from .._core.products import times
 from .._core.small_sums import squared_norm
 from .background import on_matrices
-from .cholesky import PACKED_SIZE, Cholesky
+from .cholesky import PACKED_SIZE, cholesky
 from .newton import ConvergenceError
-from .objective import EPSILON, ROUNDINGS
+from .rounding import EPSILON, ROUNDINGS
 
 if TYPE_CHECKING:
     from .gaussian import GaussianRisk
@@ -31,7 +31,7 @@ def _with_signs(hessian: Floats, pull: Floats, limits: Floats, signs: Floats) ->
     """The minimiser, if its entries have these signs."""
     w, free = np.zeros_like(pull), signs != 0
     matrix, b = hessian[np.ix_(free, free)], (pull - limits * signs)[free]
-    factor = Cholesky.of(matrix) if 0 < len(b) <= PACKED_SIZE else None
+    factor = cholesky(matrix) if len(b) <= PACKED_SIZE else None
     w[free] = factor.solve(b) if factor else on_matrices(np.linalg.solve, matrix, b)
     return w
 

@@ -8,7 +8,7 @@ import numpy as np
 from .._core.aliases import Floats
 from .._core.products import dot
 from . import newton_steps
-from .cholesky import Cholesky
+from .cholesky import trusted_cholesky
 from .curvature import smooth_hessian
 from .krylov import Operator
 from .objective import Objective
@@ -65,7 +65,7 @@ class Shortcuts:
         moved = np.flatnonzero(~self.design.penalised)[: max(1, self.design.classes - 1)]
         matrix = smooth_hessian(self.design, w).of_intercepts()[: len(moved), : len(moved)]
         roots, gradient = np.sqrt(matrix.diagonal()), self.objective.gradient(w)[moved]
-        if not roots.all() or (factor := Cholesky.if_trusted(matrix / roots / roots[:, None])) is None:
+        if not roots.all() or (factor := trusted_cholesky(matrix / roots / roots[:, None])) is None:
             return None
         step, best = factor.solve(gradient / roots) / roots, w.copy()
         best[moved] -= step

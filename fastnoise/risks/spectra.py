@@ -12,7 +12,7 @@ from .._core.config import threads
 from ..gradients.cloud import Cloud
 from .background import on_matrices, product
 from .design import Design
-from .objective import EPSILON, ROUNDINGS
+from .rounding import EPSILON, ROUNDINGS
 
 if TYPE_CHECKING:
     from .linear import LinearRisk

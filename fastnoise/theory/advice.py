@@ -16,12 +16,12 @@ from .._core.arguments import as_integer, as_real
 from .._core.small_sums import squared_norm
 from ..analysis.table import Table
 from ..gradients.statistics import moments
-from ..risks.background import on_matrices, product
+from ..risks.background import on_matrices
 from ..risks.constants import FORMED_SIZE, Constants
-from ..risks.design import Design
 from ..risks.linear import LinearRisk
-from ..risks.spectra import Spectrum, dense_blocks, hessian_rows
+from ..risks.spectra import Spectrum
 from .premises import Risk, as_point, hessian_spectrum, is_quadratic, require_smooth
+from .row_sums import row_sums
 
 # The forecast aims at this share of the target, and follows the flow down to the next.
 AIM, FLOW_END = 0.8, 0.02
@@ -37,6 +37,8 @@ LARGEST_DEFAULT_BATCH = 1024
 GUARANTEED_TIMES, TIMES_PER_E_FOLD = 200, 40
 # So many time constants leave only rounding of a transient.
 DECAY_TIMES = 40
+# Excesses are interpolated by their logarithms, so those below this share of the aim are raised to it.
+VANISHED = 1e-9
 
 
 class Flow(NamedTuple):
@@ -57,15 +59,14 @@ class Landscape(NamedTuple):
 
 def _quadratic_row_smoothness(risk: LinearRisk, spectrum: Spectrum) -> float:
     """The least r with mean(H_i²) <= r H, which an outlying row raises far less than it raises delta."""
-    curvatures, basis = spectrum
-    whitening, data = basis / np.sqrt(curvatures), np.zeros(1)
-    for _, a in dense_blocks(hessian_rows(risk)):
-        scaled = np.linalg.norm(a, axis=1, keepdims=True) * product(a, whitening)
-        data = data + product(scaled.T, scaled) / risk.n
+    sums, curvatures = row_sums(risk, spectrum), spectrum.values
+    # A row's a a' a a' is ‖a‖² a a'.
+    lengths = np.concatenate([sums.design.squared_lengths(rows) for rows in sums.design.blocks()])
+    squares = sums.outer_products(sums.features.weight * lengths / risk.n)
     # With D the penalty's Hessian, the rest of mean(H_i²) is H D + D H - D².
-    ridged = 2 * risk.l2 * Design(risk).penalised[:, None] * whitening
-    cross = product((basis * np.sqrt(curvatures)).T, ridged)
-    return float(on_matrices(np.linalg.eigvalsh, data + cross + cross.T - product(ridged.T, ridged))[-1])
+    squares += sums.penalty() * (curvatures + curvatures[:, None] - 2 * risk.l2)
+    roots = np.sqrt(curvatures)
+    return float(on_matrices(np.linalg.eigvalsh, squares / roots / roots[:, None])[-1])
 
 
 def _global_row_smoothness(constants: Constants) -> float:
@@ -127,27 +128,36 @@ def _guaranteed_flow(constants: Constants, excess: float, distance2: float, end:
     return Flow(np.append(0, times), np.append(excess, excesses))
 
 
+def _excesses(grid: Floats, remainders: Floats, curvatures: Floats, floor: Floats, feedback: Floats) -> Floats:
+    """The excess risk at each time of the grid, for each step. `remainders` are what the flow leaves at those times.
+
+    For each step and mode, the noise relaxes towards `floor + feedback * excess`.
+    """
+    rates = -np.expm1(-2 * np.diff(grid)[:, None] * curvatures)
+    built_up, excesses = np.zeros_like(floor), np.tile(remainders[:, None], len(floor))
+    for rate, before, after in zip(rates, excesses[:-1, :, None], excesses[1:], strict=True):
+        built_up += rate * (floor + feedback * before - built_up)
+        after += built_up.sum(1)
+    return excesses
+
+
 def _forecast(landscape: Landscape, flow: Flow, top_curvature: float, batch_size: int, aim: float) -> tuple[float, int]:
     """The safe step that gets below `aim` for good in the fewest steps, and their number."""
-    (curvatures, variances, row_smoothness), (times, remainders), share = landscape, flow, 1 / batch_size
+    (curvatures, variances, row_smoothness), share = landscape, 1 / batch_size
     # Twice this step would still be stable in the mean square.
     safe = 1 / ((1 - share) * top_curvature + share * row_smoothness)
     noise = share * variances.sum()
     steps = (min(safe, 4 * aim / noise) if noise else safe) * STEP_SHARES[:, None]
     gain = steps * share / (4 - 2 * steps * (1 - share) * curvatures)
     floor, feedback = gain * variances, gain * 2 * row_smoothness * curvatures / curvatures.sum()
-    limits = (max(remainders[-1], 0) + floor.sum(1)) / (1 - feedback.sum(1))
+    limits = (max(flow.excesses[-1], 0) + floor.sum(1)) / (1 - feedback.sum(1))
     # The feedback at most halves the rate of decay, so this grid outlasts the transient.
-    last = 8 * (times[-1] + safe) + DECAY_TIMES / curvatures[-1]
-    grid = np.geomspace(steps[-1, 0], last, int(TIMES_PER_E_FOLD * math.log(last / steps[-1, 0])))
-    curve = np.exp(np.interp(grid, times, np.log(np.maximum(remainders, 1e-9 * aim))))
-    built_up, excess = np.zeros_like(floor), np.full(len(steps), remainders[0])
-    arrival = np.zeros(len(steps))
-    for time, stride, remainder in zip(grid, np.diff(grid, prepend=0), curve, strict=True):
-        arrival[excess > aim] = time
-        built_up -= np.expm1(-2 * stride * curvatures) * (floor + feedback * excess[:, None] - built_up)
-        excess = remainder + built_up.sum(1)
-    counts = np.where((excess <= aim) & (limits <= aim), np.ceil(arrival / steps[:, 0]), np.inf)
+    first, last = steps[-1, 0], 8 * (flow.times[-1] + safe) + DECAY_TIMES / curvatures[-1]
+    grid = np.append(0, np.geomspace(first, last, int(TIMES_PER_E_FOLD * math.log(last / first))))
+    remainders = np.exp(np.interp(grid, flow.times, np.log(np.maximum(flow.excesses, VANISHED * aim))))
+    above = _excesses(grid, remainders, curvatures, floor, feedback) > aim
+    arrival = np.max(grid[1:, None] * above[:-1], axis=0)
+    counts = np.where(~above[-1] & (limits <= aim), np.ceil(arrival / steps[:, 0]), np.inf)
     chosen = np.argmin(counts)
     if not counts[chosen] * batch_size < 2**63:
         raise ValueError(f"excess_risk is out of reach at batch size {batch_size}: it needs over 2**63 gradients")
