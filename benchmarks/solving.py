@@ -95,6 +95,22 @@ for loss, layout, n, m, peers in [
     Minimize.enter(loss=loss, layout=layout, n=n, m=m, peers=peers)
 
 
+class SparseMinimiser(OnRisk):
+    title, target, tolerance = "`minimize` with `l1`, {loss}, {layout}, {n} x {m}", None, 1e-5
+
+    @contender
+    def fastnoise(self):
+        return lambda: fn.LinearRisk(self.X, self.y, self.loss, l1=self.l1, intercept=True).minimize()[:-1]
+
+    @contender
+    def sklearn(self):
+        return lambda: Lasso(self.l1 / 2, tol=1e-12, max_iter=10**5).fit(self.X, self.y).coef_
+
+
+SparseMinimiser.enter(loss="quadratic", layout="float64", n=170, m=2300, l1=0.15)
+SparseMinimiser.enter(loss="quadratic", layout="correlated", n=7001, m=90, l1=1e-3)
+
+
 def top_eigenvalue(times, size, tol):
     return eigsh(LinearOperator((size, size), times, dtype=float), 1, v0=np.ones(size), tol=tol)[0][0]
 
@@ -171,6 +187,32 @@ class SteadyState(OnRisk):
 
 for layout, n, m in [("float64", 61, 5), ("float64", 30_011, 23), ("float64", 1201, 170), ("skewed CSR", 3001, 330)]:
     SteadyState.enter(layout=layout, n=n, m=m)
+
+
+class Interpolation(Job):
+    title = "`interpolation_step`, {n} x {m}"
+
+    def prepare(self):
+        self.X, _, w = make_problem(self.n, self.m)
+        self.y = self.X @ w
+
+    @contender
+    def fastnoise(self):
+        risk = fn.LinearRisk(self.X, self.y, "quadratic")
+        return lambda: fn.interpolation_step(risk, fn.WithReplacement(self.n, 1)).step
+
+    @contender
+    def numpy(self):
+        def step():
+            w, _, rank, roots = np.linalg.lstsq(self.X, self.y, rcond=None)
+            assert np.allclose(self.X @ w, self.y)
+            return 2 * roots[rank - 1] ** 2 / self.n / (2 * np.einsum("ij,ij->i", self.X, self.X).max()) ** 2
+
+        return step
+
+
+Interpolation.enter(n=170, m=2300)
+Interpolation.enter(n=7001, m=90)
 
 
 class StreamLasso(Job):

@@ -10,7 +10,7 @@ from scipy import optimize, sparse
 from sklearn.svm import SVC
 
 import fastnoise as fn
-from fastnoise.risks import design, newton, newton_steps, separation, shortcuts
+from fastnoise.risks import design, minimization, newton, newton_steps, separation, shortcuts
 from fastnoise.risks.minimization import ConvergenceError
 from fastnoise.risks.objective import Objective
 
@@ -138,6 +138,16 @@ def test_empty_sparse_columns_are_left_out(loss, layout):
     w = fn.LinearRisk(LAYOUTS[layout](padded), y, loss, l2=0.01, l1=0.01, intercept=True).minimize()
     assert not np.delete(w, [*places, 5000], axis=-1).any()
     assert_optimal(X, y, w[..., [*places, 5000]], loss, l2=0.01, l1=0.01, intercept=True)
+
+
+@pytest.mark.parametrize("loss", SMOOTH)
+@pytest.mark.parametrize("layout", ["fortran32", "csr"])
+@pytest.mark.parametrize(("first", "l1"), [(64, 0.05), (2, 0.05), (2, 10.0), (64, 1e-3)])
+def test_the_lasso_works_on_a_growing_set_of_columns(loss, layout, first, l1, monkeypatch):
+    monkeypatch.setattr(minimization, "FIRST_COLUMNS", first)
+    X, y, _ = problem(loss, 70, 150)
+    options = {"l1": l1, "l2": 1e-3, "intercept": True, "sample_weight": 1 + np.arange(70) % 3}
+    assert_optimal(X, y, fn.LinearRisk(LAYOUTS[layout](X), y, loss, **options).minimize(), loss, **options)
 
 
 def test_only_the_intercept_is_left_of_a_sparse_matrix_without_entries():

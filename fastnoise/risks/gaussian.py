@@ -14,7 +14,7 @@ from .._core.arguments import as_floats, as_integer, as_key, as_real
 from .._core.gaussian import GaussianRows
 from .._core.model import Model
 from .._core.rows import DenseRows
-from .._core.small_sums import squared_norm
+from .._core.small_sums import is_finite, squared_norm
 from ..gradients.lazy import SLOPE
 from ..sampling.streaming import STREAM_ROWS
 from . import quadrature
@@ -179,6 +179,13 @@ class GaussianRegression(GaussianRisk):
 
     def _mean_loss(self, w: Floats) -> float:
         return squared_norm(self._features.whitened(w - self._w_true)) + self.noise_std * self.noise_std
+
+    @np.errstate(over="ignore", invalid="ignore")
+    def _exact_gradient(self, w: ArrayLike) -> Floats:
+        point = self._model.checked(w)
+        gradient = 2 * self._features.times(point - self._w_true) + self._model.penalty_gradient(point)
+        # The longer way explains an overflow.
+        return gradient if is_finite(gradient) else super()._exact_gradient(w)
 
     def _population(self, g: StreamGradients, covariance: bool) -> Population:
         features = self._features

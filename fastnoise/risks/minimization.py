@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from .._core.aliases import Floats
+from .._core.aliases import Floats, Indices
 from .._core.products import dot
 from . import newton_steps
 from .design import Design
-from .narrowing import Narrowed, RowSpace, UsedColumns, row_space_cost
+from .narrowing import Narrowed, RowSpace, copied_columns, row_space_cost, without_empty_columns
 from .newton import ConvergenceError, Newton
 from .objective import Objective
 from .separation import intercept_escapes
@@ -27,6 +27,8 @@ __all__ = ["ConvergenceError", "minimize"]
 DEAR_NARROWING = 25
 # The tolerance of the first round on kinks, and that of later ones over the last miss.
 FIRST_ROUND, ROUND_SHARE = 1e-3, 1e-4
+# Under l1, the first working set of columns, and the tolerance while it is still growing.
+FIRST_COLUMNS, SCOUTING = 64, 0.1
 # A result that is worse than w = 0 by more than this share is not due to rounding.
 LOST = 1e-6
 
@@ -43,6 +45,35 @@ def _in_rounds(newton: Newton) -> None:
             return
         tol = max(newton.tol, min(tol, miss * ROUND_SHARE))
         newton.renew_damping()
+
+
+def _strongest(pulls: Floats, count: int) -> Indices:
+    return np.argsort(-pulls, kind="stable")[:count]
+
+
+def _by_working_sets(newton: Newton) -> bool:
+    """Minimise on a growing set of columns, until l1 holds all others at 0. False if the set grew too large."""
+    objective, risk, width = newton.objective, newton.risk, newton.design.model.rows.width
+
+    def pulls(gradient: Floats) -> Floats:
+        strongest: Floats = np.abs(gradient).reshape(newton.design.classes, -1)[:, :width].max(axis=0)
+        return strongest
+
+    chosen, tol = np.zeros(width, bool), max(newton.tol, SCOUTING)
+    chosen[_strongest(pulls(objective.first_gradient), FIRST_COLUMNS)] = True
+    while narrowed := copied_columns(risk, chosen):
+        inner = Newton(Objective(Design(narrowed.risk)), tol, newton.max_iter)
+        _in_rounds(inner)
+        w = narrowed.widened(inner.w)
+        outside = np.where(chosen, 0, pulls(objective.loss.gradient(w)))
+        if wanting := int(np.sum(outside > risk.l1)):
+            chosen[_strongest(outside, min(wanting, int(chosen.sum())))] = True
+        elif tol > newton.tol:
+            tol = newton.tol
+        else:
+            newton.w = w
+            return True
+    return False
 
 
 def _take_minimiser(newton: Newton, narrowed: Narrowed) -> Newton:
@@ -67,10 +98,12 @@ def _through_row_space(newton: Newton, cost: float) -> None:
 
 def _descended(objective: Objective, tol: float, max_iter: int) -> Newton:
     newton, design = Newton(objective, tol, max_iter), objective.design
-    if used := UsedColumns.of(objective.risk, objective.columns):
+    if used := without_empty_columns(objective.risk, objective.columns):
         newton.is_proved = _take_minimiser(newton, used).is_proved
     elif objective.has_kinks:
-        _in_rounds(newton)
+        # The slopes of the hinge depend on its multipliers, which a narrower risk would keep to itself.
+        if objective.risk._spec.jump or not _by_working_sets(newton):
+            _in_rounds(newton)
     else:
         if newton.shortcuts.can_prove and (cost := row_space_cost(design)):
             _through_row_space(newton, cost)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from .._core import products
-from .._core.aliases import Floats
+from .._core.aliases import Array, Floats
 from .._core.model import Model
 from ..gradients.matrix import as_rows
 from .cholesky import Cholesky, cholesky
@@ -23,6 +23,7 @@ from .rounding import EPSILON, ROUNDINGS
 IDLE_WEIGHTS = 0.1
 # A smaller share of idle weights is not worth a second set-up.
 IDLE_SHARE = 0.25
+COPIED_NUMBERS = 1 << 24
 # The relative accuracy of a step that only mends rounding.
 REFINEMENT = 1e-3
 
@@ -50,32 +51,40 @@ def _keeping_intercepts(change: Callable[[Floats], Floats], risk: LinearRisk, w:
     return np.hstack([change(rows[:, :width]), rows[:, width:]]).ravel()
 
 
-class UsedColumns(Narrowed):
-    """A sparse X without the columns that store nothing. Its values are not copied."""
+class SomeColumns(Narrowed):
+    """The risk with the weights of all columns but the `chosen` held at 0. X has only those."""
 
-    def __init__(self, wide: LinearRisk) -> None:
-        X, self.used = wide.X, np.zeros(wide.X.shape[1], bool)
-        stored = slice(X.indptr[0], X.indptr[-1])
-        # A risk needs at least one column.
-        self.used[X.indices[stored]] = self.used[0] = True
-        numbers = np.cumsum(self.used, dtype=X.indices.dtype) - 1
-        arrays = X.data[stored], numbers[X.indices[stored]], X.indptr - stored.start
-        super().__init__(wide, type(X)(arrays, (wide.n, numbers[-1] + 1)))
-
-    @classmethod
-    def of(cls, risk: LinearRisk, columns: Floats) -> UsedColumns | None:
-        """None unless that drops enough of them. `columns` has their lengths, for each class."""
-        idle = len(columns) - np.count_nonzero(columns)
-        if not risk._model.rows.sparse or idle < max(IDLE_WEIGHTS * risk.X.nnz, IDLE_SHARE * len(columns)):
-            return None
-        narrowed = cls(risk)
-        # A column may store only zeros.
-        return None if narrowed.used.all() else narrowed
+    def __init__(self, wide: LinearRisk, X: Any, chosen: Array) -> None:
+        self.chosen = chosen
+        super().__init__(wide, X)
 
     def _lift(self, weights: Floats) -> Floats:
-        wide = np.zeros((len(weights), len(self.used)))
-        wide[:, self.used] = weights
+        wide = np.zeros((len(weights), len(self.chosen)))
+        wide[:, self.chosen] = weights
         return wide
+
+
+def without_empty_columns(risk: LinearRisk, lengths: Floats) -> SomeColumns | None:
+    """None unless X is sparse and has enough of them, by the columns' `lengths`. Its values are not copied."""
+    X, idle = risk.X, len(lengths) - np.count_nonzero(lengths)
+    if not risk._model.rows.sparse or idle < max(IDLE_WEIGHTS * X.nnz, IDLE_SHARE * len(lengths)):
+        return None
+    stored, used = slice(X.indptr[0], X.indptr[-1]), np.zeros(X.shape[1], bool)
+    # A risk needs at least one column.
+    used[X.indices[stored]] = used[0] = True
+    if used.all():
+        return None
+    numbers = np.cumsum(used, dtype=X.indices.dtype) - 1
+    arrays = X.data[stored], numbers[X.indices[stored]], X.indptr - stored.start
+    return SomeColumns(risk, type(X)(arrays, (risk.n, numbers[-1] + 1)), used)
+
+
+def copied_columns(risk: LinearRisk, chosen: Array) -> SomeColumns | None:
+    """None if they are most of X, or too many numbers to copy."""
+    rows, count = risk._model.rows, int(chosen.sum())
+    if risk.X is None or 2 * count > rows.width or risk.n * min(count, rows.entries_per_row) > COPIED_NUMBERS:
+        return None
+    return SomeColumns(risk, risk.X[:, chosen] if rows.sparse else np.compress(chosen, risk.X, axis=1), chosen)
 
 
 def row_space_cost(design: Design) -> float | None:
