@@ -190,7 +190,7 @@ for layout, n, m in [("float64", 61, 5), ("float64", 30_011, 23), ("float64", 12
 
 
 class Interpolation(Job):
-    title = "`interpolation_step`, {n} x {m}"
+    title, tolerance = "`interpolation_step`, {n} x {m}", 1e-7
 
     def prepare(self):
         self.X, _, w = make_problem(self.n, self.m)

@@ -60,6 +60,16 @@ def test_smooth_constants_are_those_of_the_steepest_hessians(loss, share, layout
     assert (c.nu, c.delta_risk) == pytest.approx((spectrum[0] if loss == "quadratic" else 0.6, spectrum[-1]))
 
 
+@pytest.mark.parametrize(("width", "l2"), [(65, 0), (250, 0), (250, 3.0)])
+def test_iterated_eigenvalues_are_close_and_on_the_safe_side(width, l2):
+    X, y, _ = problem("quadratic", 300, width)
+    spectrum = 2 * np.linalg.eigvalsh(X.T @ X / 300) + 2 * l2
+    stream = fn.GaussianRegression(np.ones(width), X.T @ X / 300, 1.0, l2=l2)
+    for c in (fn.LinearRisk(X, y, "quadratic", l2=l2).constants(), stream.constants()):
+        assert -1e-12 < 1 - c.nu / spectrum[0] < 2e-8
+        assert -1e-12 < c.delta_risk / spectrum[-1] - 1 < 2e-8
+
+
 def test_softmax_curvature_is_attained():
     risk = fn.LinearRisk([[2.0], [2.0]], [0, 1], "softmax")
     move = 1e-6 * np.array([[1.0], [-1.0]])

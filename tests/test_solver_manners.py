@@ -36,14 +36,14 @@ def stream(spread=0, m=ORDER, **options):
     return fn.GaussianRegression(np.sin(np.arange(m)), covariance, 1.0, **options)
 
 
-def interpolating(n):
-    X = problem("quadratic", n, 2 * ORDER)[0]
-    return fn.interpolation_step(fn.LinearRisk(X, X.sum(1), "quadratic"), fn.WithReplacement(n, 4))
+def interpolating():
+    X = problem("quadratic", ORDER, 2 * ORDER)[0]
+    X[0] = X[1]
+    return fn.interpolation_step(fn.LinearRisk(X, X.sum(1), "quadratic"), fn.WithReplacement(ORDER, 4))
 
 
 LONG_CALLS = {
     "minimize": lambda: linear("quadratic", True).minimize(),
-    "constants": lambda: linear("quadratic").constants(),
     "constants-dependent": lambda: linear("quadratic", True).constants(),
     "exact-steady-state": lambda: fn.steady_state(linear("quadratic", l2=0.1), SAMPLER, 1e-3),
     "sparse-steady-state": lambda: fn.steady_state(
@@ -51,8 +51,7 @@ LONG_CALLS = {
     ),
     "first-order-steady-state": lambda: fn.steady_state(linear("logistic", l2=0.1), SAMPLER, 1e-3),
     "recommend": lambda: fn.recommend(linear("quadratic", l2=0.1), excess_risk=0.01, batch_sizes=[4]),
-    "interpolation-tall": lambda: interpolating(400),
-    "interpolation-wide": lambda: interpolating(ORDER),
+    "interpolation": interpolating,
     "stream-constants": lambda: stream(5).constants(),
     "stream-steady-state": lambda: fn.steady_state(stream(), fn.Streaming(4), 1e-3),
     "stream-lasso": lambda: stream(l1=1e-6).minimize(),
@@ -145,6 +144,8 @@ REPRODUCIBLE = {
     "iterated": lambda: linear("logistic", **WIDE_SPARSE, l2=1e-3).minimize(),
     "lasso": lambda: linear("quadratic", l1=0.01).minimize(),
     "formed-constants": lambda: astuple(linear("logistic", m=400).constants()),
+    "quadratic-constants": lambda: astuple(linear("quadratic", n=900, m=400).constants()),
+    "stream-constants": lambda: astuple(stream(1, 300).constants()),
     "iterated-constants": lambda: astuple(linear("quadratic", **WIDE_SPARSE, intercept=True).constants()),
     "stream-lasso": lambda: stream(m=300, l1=0.01).minimize(),
     "stream-rows": lambda: stream(m=300).sample(3, rng=0).toarrays()[0],

@@ -16,19 +16,17 @@ from .._core.results import Result
 from .._core.small_sums import squared_norm
 from .curvature import Hessian
 from .design import Design, keeping_last
-from .krylov import Operator, largest_eigenvalue
+from .krylov import Operator
 from .newton_steps import gram_cost
-from .spectra import quadratic_eigenvalues
+from .spectra import DECOMPOSED_SIZE, iterated_norm, quadratic_extremes
 
 if TYPE_CHECKING:
     from .linear import LinearRisk
 
 # Up to this order, matrices are formed to find their eigenvalues.
 FORMED_SIZE = 1024
-# Up to this order LAPACK finds all eigenvalues sooner than iterating finds the largest, and does so on one thread.
-DECOMPOSED_SIZE = 128
-# Iterating stops at this relative residual, which takes up to about so many products.
-TOLERANCE, LANCZOS_STEPS = 1e-8, 50
+# About how many products iterating takes.
+LANCZOS_STEPS = 50
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -58,7 +56,7 @@ def _largest(gram: Hessian) -> float:
         return float(np.linalg.eigvalsh(gram.matrix())[-1])
     if design.size <= FORMED_SIZE and gram_cost(design) < LANCZOS_STEPS:
         times = partial(products.times, gram.matrix())
-    return largest_eigenvalue(times, np.random.default_rng(0).normal(size=design.size), TOLERANCE)
+    return iterated_norm(times, design.size)
 
 
 def _convexity_floor(design: Design, curvature: float, ridge: float) -> float:
@@ -80,8 +78,8 @@ def _risk_curvatures(design: Design, curvature: float, ridge: float) -> tuple[fl
     # With fewer rows than columns, some direction has only the penalty's curvature.
     if design.span > FORMED_SIZE or (design.n < design.span and design.penalised.all()):
         return floor, _largest(steepest)
-    values = quadratic_eigenvalues(design.risk, steepest.matrix())
-    return max(float(values[-1]), floor) if len(values) == design.span else floor, float(values.max(initial=0))
+    least, largest, rank = quadratic_extremes(design.risk, steepest.matrix())
+    return max(least, floor) if rank == design.span else floor, largest
 
 
 def _delta_ms(design: Design, squared_lengths: Callable[[range], Floats], curvature: float, ridge: float) -> float:
@@ -98,12 +96,11 @@ def _delta_ms(design: Design, squared_lengths: Callable[[range], Floats], curvat
 
 
 @np.errstate(over="ignore", invalid="ignore")
-def linear_constants(risk: LinearRisk) -> Constants:
-    """The constants of a linear risk, from a few passes over its rows."""
-    spec, design, ridge = risk._spec, Design(risk, one_class=True), 2 * risk.l2
+def row_constants(design: Design, squared_lengths: Callable[[range], Floats]) -> tuple[float, float, float]:
+    """delta, delta2 and delta2_ms, which need only the rows' lengths."""
+    risk, spec = design.risk, design.risk._spec
     if spec.curvature == math.inf:
         raise ValueError(f'the "{risk.loss}" loss has no Lipschitz constants: its curvature grows without limit')
-    squared_lengths = keeping_last(design.squared_lengths)
     heaviest = longest = mean_square = 0.0
     for rows in design.blocks():
         weights = design.weights(rows)
@@ -111,13 +108,19 @@ def linear_constants(risk: LinearRisk) -> Constants:
         heaviest = max(heaviest, float(squares.max()))
         squares *= weights
         longest, mean_square = max(longest, float(squares.max())), mean_square + float(squares.sum()) / risk.n
-    delta, signs = (
-        ridge + spec.curvature * heaviest,
-        2 * risk.l1 * math.sqrt(risk._model.classes * design.model.rows.width),
-    )
+    delta = 2 * risk.l2 + spec.curvature * heaviest
+    signs = 2 * risk.l1 * math.sqrt(risk._model.classes * design.model.rows.width)
     if not math.isfinite(delta * delta + mean_square + signs * signs):
         raise ValueError("the constants overflow float64; rescale X or the penalty")
-    delta2, delta2_ms = (spec.jump * math.sqrt(square) + signs for square in (longest, min(mean_square, longest)))
+    return delta, spec.jump * math.sqrt(longest) + signs, spec.jump * math.sqrt(min(mean_square, longest)) + signs
+
+
+@np.errstate(over="ignore", invalid="ignore")
+def linear_constants(risk: LinearRisk) -> Constants:
+    """The constants of a linear risk, from a few passes over its rows."""
+    spec, design, ridge = risk._spec, Design(risk, one_class=True), 2 * risk.l2
+    squared_lengths = keeping_last(design.squared_lengths)
+    delta, delta2, delta2_ms = row_constants(design, squared_lengths)
     nu, delta_risk = _risk_curvatures(design, spec.curvature, ridge)
     delta_ms = _delta_ms(design, squared_lengths, spec.curvature, ridge)
     # Rounding must not upset the order nu <= delta_risk <= delta_ms <= delta.

@@ -11,7 +11,7 @@ from .._core.small_sums import squared_norm
 from ..gradients.cloud import require_covariance
 from .background import on_matrices
 from .cholesky import PACKED_SIZE, cholesky
-from .spectra import Spectrum, plain_eigenvalues, plain_spectrum, spectrum_of_factor
+from .spectra import Extremes, Spectrum, plain_extremes, plain_spectrum, spectrum_of_factor
 
 # Rounding, even in float32, leaves a computed covariance more symmetric than this.
 ASYMMETRY = 1e-6
@@ -81,9 +81,11 @@ class Features:
         return plain_spectrum(self.covariance) or spectrum_of_factor(self.factor)
 
     @cached_property
-    def eigenvalues(self) -> Floats:
-        values = self.covariance if self.diagonal else plain_eigenvalues(self.covariance)
-        return self._spectrum.values if values is None else values
+    def extremes(self) -> Extremes:
+        """Of the covariance's eigenvalues."""
+        if self.diagonal:
+            return Extremes.of(self.covariance)
+        return plain_extremes(self.covariance) or Extremes.of(self._spectrum.values)
 
     def in_eigenbasis(self, vector: Floats) -> tuple[Floats, Floats]:
         """The eigenvalues, and the vector's part along each one's eigenvector."""

@@ -132,11 +132,11 @@ class GaussianRisk(StreamingRisk):
     def constants(self) -> Constants:
         features, curvature, jump = self._features, self._spec.curvature, self._spec.jump
         ridge, lasso = 2 * self.l2, 2 * self.l1 * math.sqrt(features.width)
-        top = float(features.eigenvalues.max())
+        top = features.extremes.largest
         # E ‖h‖² h h' = tr(R) R + 2 R² for a normal h.
         beyond_mean = curvature * math.sqrt(top) * math.sqrt(features.trace + top)
         return Constants(
-            nu=ridge + self._spec.affine * curvature * float(features.eigenvalues.min()),
+            nu=ridge + self._spec.affine * curvature * features.extremes.least,
             delta=math.inf if curvature else ridge,
             delta2=math.inf if jump else lasso,
             delta_ms=math.hypot(ridge + curvature * top, beyond_mean),
@@ -215,7 +215,7 @@ class GaussianRegression(GaussianRisk):
         return lasso_minimum(hessian, 2 * features.times(self._w_true), self.l1)
 
     def _exact_bound(self) -> tuple[float, float]:
-        top = float(self._features.eigenvalues.max())
+        top = self._features.extremes.largest
         beta2, floor = 4 * top * (self._features.trace + top), 4 * self.noise_std**2 * self._features.trace
         if not (self.l1 or self.l2):
             return beta2, floor

@@ -55,7 +55,9 @@ def largest_eigenvalue(times: Operator, start: Floats, tolerance: float) -> floa
     image = times(vector)
     # In this unit, squares stay within the range of float64.
     unit, diagonal, beside, next_look = float(np.abs(image).max()), [], [0.0], 1
-    while unit:
+    if not 0 < unit < math.inf:
+        return unit
+    while True:
         accumulate(image, 1 / unit, previous, -beside[-1])
         diagonal.append(dot(vector, image))
         accumulate(image, 1, vector, -diagonal[-1])
@@ -67,7 +69,6 @@ def largest_eigenvalue(times: Operator, start: Floats, tolerance: float) -> floa
             next_look = len(diagonal) + 1 + len(diagonal) // LOOKS
         vector, previous = image / beside[-1], vector
         image = times(vector)
-    return 0.0
 
 
 def _top_of_tridiagonal(diagonal: list[float], beside: list[float]) -> tuple[float, float]:

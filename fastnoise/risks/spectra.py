@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from .._core.aliases import Floats
 from .._core.config import threads
+from .._core.products import times
 from ..gradients.cloud import Cloud
 from .background import on_matrices, product
+from .cholesky import PACKED_SIZE, cholesky
 from .design import Design
+from .krylov import Operator, largest_eigenvalue
 from .rounding import EPSILON, ROUNDINGS
 
 if TYPE_CHECKING:
@@ -22,6 +26,10 @@ if TYPE_CHECKING:
 BLURRED, NULL = 1e-8, 1e-26
 # Above this ratio of the least to the largest eigenvalue, a matrix needs no scaling.
 WELL_CONDITIONED = 1e-6
+# Up to this order LAPACK finds all eigenvalues sooner than iterating finds one, and starts no threads.
+DECOMPOSED_SIZE = 64
+# The relative residual at which iterating stops.
+TOLERANCE = 1e-8
 # A block of rows that fits the cache.
 BLOCK_NUMBERS = 1 << 18
 
@@ -42,16 +50,39 @@ def is_well_conditioned(values: Floats) -> bool:
     return bool(values.min() > WELL_CONDITIONED * values.max())
 
 
-def plain_eigenvalues(matrix: Floats) -> Floats | None:
-    """All eigenvalues, largest first; None if the small ones would lose digits."""
+class Extremes(NamedTuple):
+    """Of the eigenvalues that are not zero: the least, the largest and their number."""
+
+    least: float
+    largest: float
+    rank: int
+
+    @classmethod
+    def of(cls, values: Floats) -> Extremes:
+        return cls(float(values.min()), float(values.max()), len(values)) if len(values) else cls(0.0, 0.0, 0)
+
+
+def iterated_norm(apply: Operator, size: int) -> float:
+    """The largest eigenvalue, rounded up."""
+    return largest_eigenvalue(apply, np.random.default_rng(0).normal(size=size), TOLERANCE)
+
+
+def plain_extremes(matrix: Floats) -> Extremes | None:
+    """None if the least eigenvalue would lose digits. Iterating rounds both outward."""
+    size = len(matrix)
     if not is_well_conditioned(matrix.diagonal()):
         return None
-    values: Floats = on_matrices(np.linalg.eigvalsh, matrix)
-    return values[::-1] if is_well_conditioned(values) else None
+    if not DECOMPOSED_SIZE < size <= PACKED_SIZE:
+        found = Extremes.of(on_matrices(np.linalg.eigvalsh, matrix))
+    elif factor := cholesky(matrix):
+        found = Extremes(1 / iterated_norm(factor.solve, size), iterated_norm(partial(times, matrix), size), size)
+    else:
+        return None
+    return found if found.least > WELL_CONDITIONED * found.largest else None
 
 
 def plain_spectrum(matrix: Floats) -> Spectrum | None:
-    """The same with the eigenvectors."""
+    """None if the small eigenvalues would lose digits."""
     if not is_well_conditioned(matrix.diagonal()):
         return None
     values, vectors = on_matrices(np.linalg.eigh, matrix)
@@ -80,9 +111,8 @@ def positive_spectrum(matrix: Floats, null: float = 0.0) -> Spectrum:
     return _unscaled(scales, values, vectors, max(null, (ROUNDINGS + len(values)) * EPSILON))
 
 
-def positive_eigenvalues(matrix: Floats) -> Floats:
-    values = plain_eigenvalues(matrix)
-    return positive_spectrum(matrix).values if values is None else values
+def positive_extremes(matrix: Floats) -> Extremes:
+    return plain_extremes(matrix) or Extremes.of(positive_spectrum(matrix).values)
 
 
 def hessian_rows(risk: LinearRisk) -> Cloud:
@@ -114,6 +144,5 @@ def quadratic_spectrum(risk: LinearRisk, hessian: Floats) -> Spectrum:
     return _unscaled(scales, roots**2 / risk.n, vectors.T, NULL)
 
 
-def quadratic_eigenvalues(risk: LinearRisk, hessian: Floats) -> Floats:
-    values = plain_eigenvalues(hessian)
-    return quadratic_spectrum(risk, hessian).values if values is None else values
+def quadratic_extremes(risk: LinearRisk, hessian: Floats) -> Extremes:
+    return plain_extremes(hessian) or Extremes.of(quadratic_spectrum(risk, hessian).values)

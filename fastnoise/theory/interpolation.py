@@ -8,9 +8,10 @@ import numpy as np
 from .._core.arguments import as_real
 from .._core.resources import TooLargeError
 from .._core.results import Result
+from ..risks.constants import row_constants
 from ..risks.design import Design
 from ..risks.linear import LinearRisk
-from ..risks.spectra import positive_eigenvalues, quadratic_eigenvalues
+from ..risks.spectra import positive_extremes, quadratic_extremes
 from ..sampling.sampler import Sampler
 from .bounds import ROUNDING
 from .formulas import best_interpolation_step
@@ -42,21 +43,21 @@ class Interpolation(Result):
         return max(math.ceil(needed / shrinkage), 1) if needed > 0 else 0
 
 
-def _least_curvature(risk: LinearRisk) -> float:
+def _least_curvature(design: Design) -> float:
     """The least eigenvalue of a quadratic risk's Hessian that is not zero, from the smaller Gram matrix."""
-    design = Design(risk)
+    risk = design.risk
     if not risk._spec.affine:
         raise ValueError(f'pl_constant is needed, since the "{risk.loss}" loss has none that is known')
     if min(risk.n, design.span) > MOST_WEIGHTS:
         raise TooLargeError(f"pl_constant is needed if X has more than {MOST_WEIGHTS} rows and as many columns")
     if risk.n >= design.span or risk.l2:
-        curvatures = quadratic_eigenvalues(risk, risk._hessian(np.zeros(risk.w_shape)))
+        found = quadratic_extremes(risk, risk._hessian(np.zeros(risk.w_shape)))
     else:
         roots = np.sqrt(risk._spec.curvature * design.weights(range(risk.n)) / risk.n)
-        curvatures = positive_eigenvalues((design.kernel() + risk.intercept) * roots * roots[:, None])
-    if not len(curvatures):
+        found = positive_extremes((design.kernel() + risk.intercept) * roots * roots[:, None])
+    if not found.rank:
         raise ValueError("X is all zero, so no step changes the risk")
-    return float(curvatures[-1])
+    return found.least
 
 
 def interpolation_step(risk: LinearRisk, sampler: Sampler, *, pl_constant: float | None = None) -> Interpolation:
@@ -71,11 +72,12 @@ def interpolation_step(risk: LinearRisk, sampler: Sampler, *, pl_constant: float
     analysed(risk, sampler)
     if not hasattr(sampler, "variance_factor"):
         raise ValueError(f"sampler must be WithReplacement or WithoutReplacement, not {type(sampler).__name__}")
-    constants, minimum = risk.constants(), risk.value(risk.minimize())
+    design = Design(risk)
+    smoothness, minimum = row_constants(design, design.squared_lengths)[0], risk.value(risk.minimize())
     if minimum > VANISHING * risk.value(np.zeros(risk.w_shape)):
         raise ValueError(f"the model does not interpolate: its least risk is {minimum:.6g}, not 0; use recommend")
-    least = _least_curvature(risk) if pl_constant is None else as_real(pl_constant, "pl_constant", True)
-    if pl_constant is not None and least > constants.delta_risk * (1 + ROUNDING):
-        raise ValueError(f"pl_constant is {least}, but cannot exceed the largest curvature, {constants.delta_risk}")
-    step = best_interpolation_step(constants.delta, least, sampler.variance_factor)
-    return Interpolation(step, max(1 - least * step, 0.0), constants.delta, least)
+    least = _least_curvature(design) if pl_constant is None else as_real(pl_constant, "pl_constant", True)
+    if pl_constant is not None and least > (most := risk.constants().delta_risk) * (1 + ROUNDING):
+        raise ValueError(f"pl_constant is {least}, but cannot exceed the largest curvature, {most}")
+    step = best_interpolation_step(smoothness, least, sampler.variance_factor)
+    return Interpolation(step, max(1 - least * step, 0.0), smoothness, least)
