@@ -23,6 +23,7 @@ from .rounding import EPSILON, ROUNDINGS
 IDLE_WEIGHTS = 0.1
 # A smaller share of idle weights is not worth a second set-up.
 IDLE_SHARE = 0.25
+# The most entries of X that are copied for a working set.
 COPIED_NUMBERS = 1 << 24
 # The relative accuracy of a step that only mends rounding.
 REFINEMENT = 1e-3
@@ -84,7 +85,7 @@ def copied_columns(risk: LinearRisk, chosen: Array) -> SomeColumns | None:
     rows, count = risk._model.rows, int(chosen.sum())
     if risk.X is None or 2 * count > rows.width or risk.n * min(count, rows.entries_per_row) > COPIED_NUMBERS:
         return None
-    return SomeColumns(risk, risk.X[:, chosen] if rows.sparse else np.compress(chosen, risk.X, axis=1), chosen)
+    return SomeColumns(risk, risk.X[:, chosen], chosen)
 
 
 def row_space_cost(design: Design) -> float | None:
