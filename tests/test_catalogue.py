@@ -112,7 +112,7 @@ FAULTS = [
     ("polyak-equivalence", formulas, "polyak_constant", times(0.99)),
     ("polyak-equivalence", formulas, "bound_from_polyak", times(0.99, 0)),
     ("unbounded-gradient", formulas, "least_gradient_norm", times(1 / SLIGHTLY)),
-    ("regression-noise", fn.GaussianRegression, "_population", times(SLIGHTLY, "mean")),
+    ("regression-noise", fn.GaussianRegression, "_mean_term", times(0.995)),
     ("regression-second-moment", stream_bounds, "regression_second_moment", times(SLIGHTLY)),
     *[
         ("regression-bound", stream_bounds, "regression_bound", times(SLIGHTLY, name))

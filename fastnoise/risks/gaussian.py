@@ -180,10 +180,14 @@ class GaussianRegression(GaussianRisk):
     def _mean_loss(self, w: Floats) -> float:
         return squared_norm(self._features.whitened(w - self._w_true)) + self.noise_std * self.noise_std
 
+    def _mean_term(self, error: Floats) -> Floats:
+        """The mean of the rows' data terms at w_true + error."""
+        return 2 * self._features.times(error)
+
     @np.errstate(over="ignore", invalid="ignore")
     def _exact_gradient(self, w: ArrayLike) -> Floats:
         point = self._model.checked(w)
-        gradient = 2 * self._features.times(point - self._w_true) + self._model.penalty_gradient(point)
+        gradient = self._mean_term(point - self._w_true) + self._model.penalty_gradient(point)
         # The longer way explains an overflow.
         return gradient if is_finite(gradient) else super()._exact_gradient(w)
 
@@ -192,7 +196,7 @@ class GaussianRegression(GaussianRisk):
         origin, noise_std = (self._w_true, self.noise_std) if g._anchor is None else (g._anchor, 0.0)
         error = np.asarray(g._point) - origin
         # A data term is r h, with r and h jointly normal, so Isserlis' theorem gives every moment.
-        mean, slope = 2 * features.times(error), 4 * (squared_norm(features.whitened(error)) + noise_std * noise_std)
+        mean, slope = self._mean_term(error), 4 * (squared_norm(features.whitened(error)) + noise_std * noise_std)
         signal, spread = squared_norm(mean), slope * features.trace
         cross, squares = slope * squared_norm(features.whitened(mean)), slope * slope * features.frobenius
         fourth = signal * (9 * signal + 14 * spread) + 3 * spread * spread + 28 * cross + 6 * squares
