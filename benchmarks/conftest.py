@@ -34,12 +34,25 @@ def comparisons(job, times):
         yield name, seconds, job.target if group is None else job.apart[group]
 
 
+def write_grid(write, ratios):
+    rows, columns = (list(dict.fromkeys(cell[side] for cell in ratios)) for side in (0, 1))
+    write(f"\n| Call | {' | '.join(columns)} |\n|---|{'---|' * len(columns)}")
+    for row in rows:
+        cells = [ratios.get((row, column)) for column in columns]
+        texts = ["" if ratio is None else f"{ratio:.1f}" if ratio >= 1 else f"**{ratio:.2f}**" for ratio in cells]
+        write(f"| {row} | {' | '.join(texts)} |")
+
+
 def pytest_terminal_summary(terminalreporter):
-    write, means = terminalreporter.write_line, defaultdict(list)
+    write, means, grid = terminalreporter.write_line, defaultdict(list), {}
     terminalreporter.section("ratios of median times: the peer's over fastnoise's")
     write("| Job | fastnoise | Against the fastest peer (its time): ratio, target |\n|---|---|---|")
     for job, times in RESULTS.items():
         if OURS not in times:
+            continue
+        if job.cell:
+            for _, seconds, _ in comparisons(job, times):
+                grid[job.cell] = seconds / times[OURS]
             continue
         cells = []
         for peer, seconds, target in comparisons(job, times):
@@ -49,6 +62,8 @@ def pytest_terminal_summary(terminalreporter):
             if getattr(job, "series", None) and peer not in (job.apart or {}):
                 means[job.series].append(ratio)
         write(f"| {job.name} | {duration(times[OURS])} | {'; '.join(cells)} |")
+    if grid:
+        write_grid(write, grid)
     for series, ratios in means.items():
         write(f"\n{series}: geometric mean {math.prod(ratios) ** (1 / len(ratios)):.3g}, least {min(ratios):.3g}")
     for note in NOTES:

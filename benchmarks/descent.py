@@ -100,6 +100,8 @@ class Batched(Descent):
 
 for n, m in [(10**6, 20), (10**6, 100), (10**4, 20)]:
     Batched.enter(n=n, m=m, size=64, steps=20_000)
+Batched.enter(n=700_001, m=83, size=500, steps=2000, target=None)
+Batched.enter(n=700_001, m=83, size=5000, steps=400, target=None)
 
 
 class ManyRuns(Descent):
@@ -127,3 +129,36 @@ class ManyRuns(Descent):
 
 for n, m in [(10**6, 20), (10**6, 100), (10**4, 20)]:
     ManyRuns.enter(n=n, m=m, runs=200, steps=10_000)
+
+
+class Additive(Job):
+    title, target = "{runs} SGD runs, {steps} steps, a quadratic risk of {m} weights with additive noise", None
+
+    def prepare(self):
+        self.covariance, self.truth = np.eye(self.m) + 0.5 / self.m, np.ones(self.m)
+        self.risk = fn.AdditiveNoise(fn.GaussianRegression(self.truth, self.covariance, 0.0), 1.0)
+
+    def check(self, name, answer):
+        msd = fn.steady_state(self.risk, fn.Streaming(1), STEP).msd
+        assert msd / 3 < np.mean(np.sum((answer - self.truth) ** 2, axis=1)) < 3 * msd
+
+    @contender
+    def fastnoise(self):
+        sampler = fn.Streaming(1, rng=0)
+        return lambda: fn.sgd(self.risk, 0 * self.truth, sampler, STEP, steps=self.steps, runs=self.runs).w
+
+    @contender
+    def numpy(self):
+        rng, hessian = np.random.Generator(np.random.SFC64(0)), 2 * self.covariance
+
+        def loop():
+            w = np.zeros((self.runs, self.m))
+            for _ in range(self.steps):
+                w -= STEP * ((w - self.truth) @ hessian + rng.standard_normal(w.shape))
+            return w
+
+        return loop
+
+
+for runs, steps, m in [(1, 20_000, 30), (200, 1000, 5), (50, 1000, 90)]:
+    Additive.enter(runs=runs, steps=steps, m=m)

@@ -1,159 +1,271 @@
-"""Other interfaces and calls, and the inputs on which fastnoise does worst. None has a target but the import."""
+"""Every call on gradients, on tiny, narrow, tall, wide and sparse data, against NumPy's closed form for it.
 
-import subprocess
-import sys
-import tempfile
-from pathlib import Path
+None of these shapes was tuned to. The ratios print as a grid.
+"""
 
-import numba
 import numpy as np
+from scipy import sparse
 
 import fastnoise as fn
-from fastnoise.integrations.numba import SamplerHandle, fill_batch
 
 from .gradients import OnData
-from .race import NOTES, Job, contender
+from .problems import RESIDUALS
+from .race import contender
+
+L2, STRATA = 0.1, 5
+SHAPES = [
+    (20, 3, "float64"),
+    (3001, 1, "float64"),
+    (5003, 37, "Fortran"),
+    (300_007, 21, "float64"),
+    (97, 100_003, "float64"),
+    (97, 100_003, "Fortran"),
+    (50_021, 30_011, "skewed CSR"),
+]
 
 
-@numba.njit
-def our_batches(handle, size, count):
-    rows, corrections, total = np.empty(size, np.int64), np.empty(size), 0
-    for t in range(count):
-        fill_batch(handle, t, rows, corrections)
-        total += rows.sum()
-    return total / (size * count)
+class Everyday(OnData):
+    """A subclass has `ours`, `theirs` and the name of its `call`. Every subclass is run on every shape that suits it."""
 
+    target, needs_dense, widest = 1, False, None
 
-@numba.njit
-def numba_batches(n, size, count):
-    rows, total = np.empty(size, np.int64), 0
-    for _ in range(count):
-        for i in range(size):
-            rows[i] = np.random.randint(n)  # noqa: NPY002
-        total += rows.sum()
-    return total / (size * count)
-
-
-class Compiled(Job):
-    title, target, tolerance = "1e5 batches of {size} from compiled code, against Numba's `randint`", None, 0.02
-
-    @contender
-    def fastnoise(self):
-        handle = SamplerHandle(fn.WithReplacement(10**6, self.size, rng=0))
-        return lambda: our_batches(handle, self.size, 10**5)
-
-    @contender
-    def numba(self):
-        return lambda: numba_batches(10**6, self.size, 10**5)
-
-
-Compiled.enter(size=1)
-Compiled.enter(size=32)
-
-
-def python(*arguments):
-    return subprocess.run([sys.executable, *arguments], check=True, capture_output=True, text=True)
-
-
-class Import(Job):
-    title, target = "starting Python and importing fastnoise, against NumPy alone", None
-
-    def check(self, name, answer):
-        if name == "fastnoise":
-            program = "import numpy, time; t = time.perf_counter(); import fastnoise; print(time.perf_counter() - t)"
-            added = np.median([float(python("-c", program).stdout) for _ in range(9)])
-            NOTES.append(f"`import fastnoise` adds {1000 * added:.0f} ms to NumPy (target 30)")
-
-    @contender
-    def fastnoise(self):
-        return lambda: python("-c", "import fastnoise")
-
-    @contender
-    def numpy(self):
-        return lambda: python("-c", "import numpy")
-
-
-Import.enter()
-
-
-class CommandLine(OnData):
-    title, target = "`fastnoise sweep` on a {n} x {m} `.npy` file, against a NumPy script", None
-    SCRIPT = (
-        "import sys, numpy as np; data = np.load(sys.argv[1], mmap_mode='r'); X, r = data[:, :-1], -data[:, -1] / 2;"
-        "mean = r @ X / len(X); print('%.6g' % ((r * r) @ np.einsum('ij,ij->i', X, X) / len(X) - mean @ mean))"
-    )
-
-    def saved(self):
-        path = Path(self.cleanup.enter_context(tempfile.TemporaryDirectory()), "data.npy")
-        np.save(path, np.column_stack([self.X, self.y]))
-        return path
-
-    def check(self, name, answer):
-        assert f"{fn.moments(self.risk.gradients(0 * self.w)).variance:.6g}" in answer.stdout
-
-    @contender
-    def fastnoise(self):
-        path = self.saved()
-        return lambda: python("-m", "fastnoise", "sweep", path, "--batch-sizes", "1", "--schemes", "with-replacement")
-
-    @contender
-    def numpy(self):
-        path = self.saved()
-        return lambda: python("-c", self.SCRIPT, path)
-
-
-CommandLine.enter(n=2 * 10**6, m=30)
-
-
-class StratifiedNoise(OnData):
-    title, target = "stratified `noise`, {layout}, {n} x {m}", None
-
-    def labels(self):
-        return np.arange(self.n) % 5
-
-    @contender
-    def fastnoise(self):
-        sampler = fn.Stratified(self.labels(), 5)
-        return lambda: fn.noise(self.risk.gradients(self.w), sampler).second_moment
-
-    @contender
-    def numpy(self):
-        members = self.labels() == np.arange(5)[:, None]
-        sizes = members.sum(1)
-
-        def closed_form():
-            r = self.residuals()
-            sums, squares = (members * r) @ self.X, members @ (r * r * np.einsum("ij,ij->i", self.X, self.X))
-            return (sizes @ squares - np.vdot(sums, sums)) / self.n**2
-
-        return closed_form
-
-
-for n, m, layout in [(20, 3, "float64"), (300_007, 21, "float64"), (97, 100_003, "Fortran")]:
-    StratifiedNoise.enter(n=n, m=m, layout=layout)
-
-
-class Minimize(OnData):
-    title, target, tolerance = "`minimize`, logistic, {layout}, {n} x {m}", None, 1e-6
+    def __init_subclass__(cls):
+        cls.title = f"{cls.call}, {{layout}}, {{n}} x {{m}}"
+        for n, m, layout in SHAPES:
+            if not (cls.needs_dense and "CSR" in layout) and m <= (cls.widest or m):
+                cls.enter(n=n, m=m, layout=layout, cell=(cls.call, f"{n} x {m}, {layout}"))
 
     def prepare(self):
         super().prepare()
-        self.risk = fn.LinearRisk(self.X, self.y, "logistic", l2=1e-3)
+        self.risk, self.ridge = fn.LinearRisk(self.X, self.y, self.loss, l2=L2), 2 * L2 * self.w
+        self.rng, self.size = np.random.Generator(np.random.SFC64(0)), min(16, self.n // 2)
+        self.sampler = self.make_sampler()
 
-    def check(self, name, answer):
-        assert np.abs(self.risk.gradient(answer)).max() < 1e-8
+    def make_sampler(self):
+        return fn.WithReplacement(self.n, self.size, rng=0)
+
+    def slopes(self):
+        return RESIDUALS[self.loss](self.X @ self.w, self.y)
+
+    def gradients(self):
+        return self.risk.gradients(self.w)
+
+    def squared_norms(self):
+        margins = self.X @ self.w
+        r = RESIDUALS[self.loss](margins, self.y)
+        return r, r * r * self.row_squares() + 4 * L2 * r * margins + self.ridge @ self.ridge
 
     @contender
     def fastnoise(self):
-        return self.risk.minimize
+        return self.ours
 
     @contender
-    def sklearn(self):
-        from sklearn.linear_model import LogisticRegression
-
-        model = LogisticRegression(C=1 / (2e-3 * self.n), fit_intercept=False, tol=1e-10, solver="newton-cg")
-        return lambda: model.fit(self.X, self.y).coef_[0]
+    def numpy(self):
+        return self.theirs
 
 
-for n, m, layout in [(200_000, 30, "float64"), (200, 1000, "float64"), (50_000, 5000, "CSR")]:
-    Minimize.enter(n=n, m=m, layout=layout)
+class Value(Everyday):
+    call = "`value`"
+
+    def ours(self):
+        return self.risk.value(self.w)
+
+    def theirs(self):
+        return np.logaddexp(0, -self.y * (self.X @ self.w)).mean() + L2 * (self.w @ self.w)
+
+
+class Gradient(Everyday):
+    call = "`gradient`"
+
+    def ours(self):
+        return self.risk.gradient(self.w)
+
+    def theirs(self):
+        return self.slopes() @ self.X / self.n + 2 * L2 * self.w
+
+
+class SomeRows(Everyday):
+    call = "`gradient` of some rows"
+
+    def prepare(self):
+        super().prepare()
+        self.rows = self.rng.integers(self.n, size=min(self.n // 4, 500))
+
+    def ours(self):
+        return self.risk.gradient(self.w, self.rows)
+
+    def theirs(self):
+        X = self.X[self.rows]
+        return RESIDUALS[self.loss](X @ self.w, self.y[self.rows]) @ X / len(self.rows) + 2 * L2 * self.w
+
+
+class Derivatives(Everyday):
+    call = "`derivatives`"
+
+    def ours(self):
+        return self.risk.derivatives(self.w)
+
+    def theirs(self):
+        return self.slopes()
+
+
+class Norms(Everyday):
+    call = "`norms`"
+
+    def ours(self):
+        return self.gradients().norms()
+
+    def theirs(self):
+        return np.sqrt(self.squared_norms()[1])
+
+
+class ToArray(Everyday):
+    call, needs_dense = "`toarray`", True
+
+    def ours(self):
+        return self.gradients().toarray()
+
+    def theirs(self):
+        q = self.slopes()[:, None] * self.X
+        q += self.ridge
+        return q
+
+
+class Covariance(Everyday):
+    call, widest = "covariance", 1000
+
+    def ours(self):
+        return fn.moments(self.gradients(), covariance=True).covariance
+
+    def theirs(self):
+        z = self.slopes()[:, None] * self.X
+        z -= z.mean(0)
+        return z.T @ z / self.n
+
+
+class FourthMoment(Everyday):
+    call, widest = "fourth moment of the `noise`", 1000
+
+    def ours(self):
+        return fn.noise(self.gradients(), self.sampler, fourth=True).fourth_moment
+
+    def theirs(self):
+        z = self.slopes()[:, None] * self.X
+        z -= z.mean(0)
+        squares, covariance = np.einsum("ij,ij->i", z, z), z.T @ z / self.n
+        pairs = covariance.trace() ** 2 + 2 * np.vdot(covariance, covariance)
+        return (squares @ squares / self.n + (self.size - 1) * pairs) / self.size**3
+
+
+class UniformNoise(Everyday):
+    call = "`noise`, uniform"
+
+    def ours(self):
+        return fn.noise(self.gradients(), self.sampler).second_moment
+
+    def theirs(self):
+        r = self.slopes()
+        mean = r @ self.X / self.n
+        return ((r * r) @ self.row_squares() / self.n - mean @ mean) / self.size
+
+
+class ImportanceNoise(UniformNoise):
+    call = "`noise`, importance"
+
+    def make_sampler(self):
+        self.p = self.rng.lognormal(size=self.n)
+        self.p /= self.p.sum()
+        return fn.Importance(self.p, self.size)
+
+    def theirs(self):
+        r, squares = self.squared_norms()
+        mean = r @ self.X / self.n + self.ridge
+        return ((squares / self.p).sum() / self.n**2 - mean @ mean) / self.size
+
+
+class PoissonNoise(UniformNoise):
+    call = "`noise`, Poisson"
+
+    def make_sampler(self):
+        return fn.Poisson(self.n, self.size)
+
+    def theirs(self):
+        return self.squared_norms()[1].mean() * (1 / self.size - 1 / self.n)
+
+
+class StratifiedNoise(UniformNoise):
+    call = "`noise`, stratified"
+
+    def make_sampler(self):
+        labels = np.arange(self.n) % STRATA
+        self.members = labels == np.arange(STRATA)[:, None]
+        self.sizes = self.members.sum(1)
+        return fn.Stratified(labels, STRATA)
+
+    def theirs(self):
+        r = self.slopes()
+        sums, squares = (self.members * r) @ self.X, self.members @ (r * r * self.row_squares())
+        return (self.sizes @ squares - np.vdot(sums, sums)) / self.n**2
+
+
+class MidEpochNoise(UniformNoise):
+    call = "`noise`, mid-epoch"
+
+    def make_sampler(self):
+        sampler = fn.Reshuffling(self.n, self.size, rng=0)
+        sampler.seek(sampler.batches_per_epoch // 2)
+        self.unused = fn.LazyPermutation(self.n, rng=0)[sampler.position * self.size :]
+        return sampler
+
+    def theirs(self):
+        r, kept, left = self.slopes(), np.zeros(self.n), len(self.unused)
+        kept[self.unused] = r[self.unused]
+        mean = kept @ self.X / left
+        bias, variance = mean - r @ self.X / self.n, (kept * kept) @ self.row_squares() / left - mean @ mean
+        return bias @ bias + variance * (left - self.size) / (self.size * (left - 1))
+
+
+class Simulate(Everyday):
+    call = "`simulate`, a few batches"
+
+    def prepare(self):
+        super().prepare()
+        self.batches = 100 if self.m < 1000 else 5
+
+    def check(self, name, answer):
+        exact = fn.noise(self.gradients(), self.sampler).second_moment
+        assert exact / 3 < answer[0] < 3 * exact and 0 < answer[1] < exact
+
+    def ours(self):
+        found = fn.simulate(self.gradients(), self.sampler, batches=self.batches)
+        return found.second_moment, found.second_moment_error
+
+    def theirs(self):
+        r, rows = self.slopes(), self.rng.integers(self.n, size=(self.batches, self.size))
+        if sparse.issparse(self.X):
+            sums = np.array([r[batch] @ self.X[batch] for batch in rows])
+        else:
+            sums = (r[rows][:, None] @ self.X[rows])[:, 0]
+        noises = sums / self.size - r @ self.X / self.n
+        squares = np.einsum("ij,ij->i", noises, noises)
+        return squares.mean(), squares.std(ddof=1) / self.batches**0.5
+
+
+class ShortDescent(Everyday):
+    call, steps = "`sgd`, 20 steps", 20
+
+    def ours(self):
+        return fn.sgd(self.risk, self.w, self.sampler, 1e-3, steps=self.steps).w[0]
+
+    @contender
+    def numpy(self):
+        batches = self.make_sampler().draw(self.steps)
+
+        def loop():
+            w = self.w.copy()
+            for rows in batches:
+                X = self.X[rows]
+                w -= 1e-3 * (RESIDUALS[self.loss](X @ w, self.y[rows]) @ X / self.size + 2 * L2 * w)
+            return w
+
+        return loop

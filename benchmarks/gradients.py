@@ -67,6 +67,13 @@ class OnData(Job):
     def residuals(self, rows=slice(None)):
         return RESIDUALS[self.loss](self.X[rows] @ self.w, self.y[rows])
 
+    def row_squares(self):
+        if sparse.issparse(self.X):
+            from sklearn.utils.extmath import row_norms
+
+            return row_norms(self.X, squared=True)
+        return np.einsum("ij,ij->i", self.X, self.X)
+
 
 class Variance(OnData):
     title, target = "`moments`, {loss}, {layout}, {n} x {m}", 3
@@ -74,13 +81,6 @@ class Variance(OnData):
     @contender
     def fastnoise(self):
         return lambda: fn.moments(self.risk.gradients(self.w)).variance
-
-    def row_squares(self):
-        if sparse.issparse(self.X):
-            from sklearn.utils.extmath import row_norms
-
-            return row_norms(self.X, squared=True)
-        return np.einsum("ij,ij->i", self.X, self.X)
 
     @contender
     def numpy(self):

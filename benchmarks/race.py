@@ -22,6 +22,7 @@ class Job:
     target = 1.0
     apart = None
     tolerance = 1e-8
+    cell = None  # its row and column, for jobs that print as a grid
     once = False  # for jobs that take many seconds
 
     def __init__(self, **settings):

@@ -179,6 +179,7 @@ class Epoch(Job):
 
 
 Epoch.enter(n=10**8, size=1024)
+Epoch.enter(n=123_457, size=37, target=None)
 
 
 class Weighted(Draws):
@@ -304,6 +305,7 @@ class DrawAndUpdate(Weighted):
 
 
 DrawAndUpdate.enter(n=10**6, size=256)
+DrawAndUpdate.enter(n=5003, size=17, target=None)
 
 
 class PoissonBatch(Job):
@@ -328,6 +330,7 @@ class PoissonBatch(Job):
 
 
 PoissonBatch.enter(n=10**6, size=256)
+PoissonBatch.enter(n=70_001, size=9000, target=None)
 
 
 class OneOff(Draws):

@@ -88,7 +88,7 @@ cdef class Pass:
 
     cdef void walk_ranges(self, int64_t ranges) noexcept nogil:
         """About so many ranges, a wave of them at a time, so that their totals take bounded memory."""
-        self.range_rows = ceil_div(self.count, ranges)
+        self.range_rows = ceil_div(self.count, min(ranges, round_up(ceil_div(self.count, self.tile_rows), 2)))
         self.range_rows = round_up(self.range_rows, self.tile_rows if self.range_rows > self.tile_rows else MAX_LANES)
         ranges = ceil_div(self.count, self.range_rows)
         cdef int64_t wave = min(ranges, self.team.threads * min(max(WAVE_NUMBERS // self.slot_size, 1), RANGES))

@@ -133,7 +133,7 @@ def from_spread(g: Gradients, rows: Selection, n: int, shift: Floats, drift: Flo
 
 def _mean_and_variance(g: Gradients, rows: Selection) -> Moments:
     stored = g._model.rows
-    if stored.by_column and isinstance(rows, np.ndarray) and MASKED_SHARE * stored.n < len(rows):
+    if stored.by_column and stored.width > 1 and isinstance(rows, np.ndarray) and MASKED_SHARE * stored.n < len(rows):
         counts = np.bincount(rows, minlength=stored.n).astype(np.float64)
         return from_spread(g, None, len(rows), *g._deviations(None, weight=counts).spreads()[0])
     walk = Deviations(g._model, g._point, g._anchor, rows)
