@@ -97,5 +97,8 @@ def run_process() -> NoReturn:
     # good part of a short command's time.
     gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
     status = main(sys.argv[1:])
+    if status == INTERRUPTED:
+        # An orderly exit would wait for an abandoned call into LAPACK. Every file has been closed by now.
+        os._exit(status)
     gc.freeze()
     sys.exit(status)
