@@ -102,6 +102,16 @@ def test_sgd_can_start_at_the_minimiser_and_notices_that_it_is_still_climbing(re
     assert "not settled" in found["notes"][0]
 
 
+def test_sgd_finds_the_excess_risk_of_large_data_at_fewer_records(regression, monkeypatch):
+    arguments = ("sgd", regression[0], "--batch-sizes", 4, "--steps", 100, "--runs", 2)
+    (full,) = result(*arguments)["results"]
+    monkeypatch.setattr("fastnoise.cli.sgd.VALUE_WORK", 200 * 4 * 2 * 11)
+    (thinned,) = result(*arguments)["results"]
+    risks = full["curve"]["excess_risk"]
+    assert thinned["curve"] == full["curve"] | {"excess_risk": [None if k % 10 else r for k, r in enumerate(risks)]}
+    assert thinned["excess_risk"] == pytest.approx(np.mean(risks[80::10]))
+
+
 def test_sgd_asks_for_a_step_where_none_is_safe():
     assert "pass --step" in complaint("sgd", "--loss", "poisson")
 

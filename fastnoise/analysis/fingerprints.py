@@ -7,12 +7,12 @@ import dataclasses
 import dis
 import enum
 import functools
-import hashlib
 import inspect
+import itertools
 import numbers
 import os
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -33,17 +33,25 @@ MODIFYING_METHODS = {"append", "clear", "extend", "insert", "pop", "remove", "se
 Parents = tuple[int, ...]
 
 
+def _hashed(pieces: Iterable[bytes]) -> str:
+    # It loads OpenSSL, which a sweep without a seed or a file does not need.
+    import hashlib
+
+    summary = hashlib.sha256()
+    for piece in pieces:
+        summary.update(piece)
+    return summary.hexdigest()[:32]
+
+
 def digest(description: Any) -> str:
-    return hashlib.sha256(sorted_json(description).encode()).hexdigest()[:32]
+    return _hashed([sorted_json(description).encode()])
 
 
 def _array_digest(array: Array) -> str:
     """Of the entries in C order, whatever the layout, and in flat memory."""
-    summary = hashlib.sha256(f"{array.dtype.str}{array.shape}".encode())
     flags: Any = ["external_loop", "buffered", "zerosize_ok"]
-    for block in np.nditer(array, flags, order="C", buffersize=BLOCK_NUMBERS):
-        summary.update(np.asarray(block).tobytes())
-    return summary.hexdigest()[:32]
+    blocks = (np.asarray(block).tobytes() for block in np.nditer(array, flags, order="C", buffersize=BLOCK_NUMBERS))
+    return _hashed(itertools.chain([f"{array.dtype.str}{array.shape}".encode()], blocks))
 
 
 def _contents(value: Any, parents: Parents) -> Any:

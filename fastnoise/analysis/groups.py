@@ -1,10 +1,12 @@
 """The moments of random groups of rows, for a jackknife. They do not depend on how the rows are cut into chunks."""
 
+import itertools
 from typing import NamedTuple
 
 import numpy as np
 
 from .._core.aliases import ArrayLike, Floats, Indices
+from .._core.grouping import group_rows
 from .._core.resources import require_memory
 from .._core.small_sums import is_finite, squared_norm
 from ..gradients.cloud import Cloud
@@ -63,11 +65,12 @@ class _Sums:
             # Random groups, since the rows may be sorted; but first one row for each.
             homes, first = (self.rng.random(len(rows)) * GROUPS).astype(np.int8), range(self.seen, GROUPS)[: len(rows)]
             homes[: len(first)] = first
-            members, counts = place.start + np.argsort(homes, kind="stable"), np.bincount(homes, minlength=GROUPS)
-            bounds = [0, *np.cumsum(counts).tolist()]
-            for home in np.flatnonzero(counts).tolist():
-                self._count(g, members[bounds[home] : bounds[home + 1]], home)
-            self.counts += counts
+            members, bounds = group_rows(homes, GROUPS)
+            members += place.start
+            for home, (start, stop) in enumerate(itertools.pairwise(bounds.tolist())):
+                if stop > start:
+                    self._count(g, members[start:stop], home)
+            self.counts += np.diff(bounds)
             self.seen += len(rows)
 
     def _count(self, g: Gradients, rows: Indices, home: int) -> None:

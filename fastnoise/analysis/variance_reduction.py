@@ -1,11 +1,13 @@
 """The sampling parameters that give the least noise at one point."""
 
+import itertools
 import math
 
 import numpy as np
 
 from .._core.aliases import ArrayLike, Floats, Indices
 from .._core.arguments import as_integer, as_real
+from .._core.grouping import group_rows
 from ..gradients.labels import encode_labels
 from ..gradients.lazy import Gradients, as_gradients
 from ..gradients.statistics import measure
@@ -72,14 +74,15 @@ def neyman_allocation(g: Gradients | ArrayLike, labels: ArrayLike, batch_size: i
     The counts follow each stratum's size times the root of its variance. Among whole numbers from 1 to the
     stratum's size, they are the exact optimum.
     """
-    g, codes = as_gradients(g), encode_labels(labels, "labels")[1]
+    g, (strata, codes) = as_gradients(g), encode_labels(labels, "labels")
     if len(codes) != g.shape[0]:
         raise ValueError(f"labels has {len(codes)} entries, but there are {g.shape[0]} rows")
-    sizes = np.bincount(codes)
+    members, bounds = group_rows(codes, len(strata))
+    sizes = np.diff(bounds)
     spare = as_integer(batch_size, "batch_size", len(sizes), len(codes)) - len(sizes)
-    members = np.split(np.argsort(codes, kind="stable"), np.cumsum(sizes)[:-1])
     # A stratum adds cost / count, less a constant, to the variance; so each further row gains less than the last.
-    costs = [measure(g, rows).variance * (len(rows) / len(codes)) ** 2 * len(rows) for rows in members]
+    variances = [measure(g, members[start:stop]).variance for start, stop in itertools.pairwise(bounds.tolist())]
+    costs = variances * (sizes / len(codes)) ** 2 * sizes
     room = np.minimum(sizes - 1, spare)
     owners = np.repeat(np.arange(len(sizes)), room)
     held = 1.0 + np.arange(len(owners)) - (np.cumsum(room) - room)[owners]

@@ -12,8 +12,8 @@ import numpy as np
 
 from .._core.aliases import Array, ArrayLike
 from .._core.arguments import as_floats, as_numbers
-from ..analysis.descent import Runs
 from ..analysis.exact import noise
+from ..analysis.runs import Runs
 from ..analysis.table import Table
 from ..sampling.sampler import Sampler
 

@@ -55,7 +55,7 @@ def _suited_loss(y: Array) -> tuple[str, str]:
     """The loss that a target suggests, and why."""
     is_text = y.dtype.kind not in "biuf"
     # Sorting a long column of measurements would be slow, and its start already shows what it is.
-    if is_text or len(np.unique(y[: 100 * MOST_CLASSES])) <= MOST_CLASSES:
+    if is_text or len(distinct_labels(y[: 100 * MOST_CLASSES])) <= MOST_CLASSES:
         labels = distinct_labels(y)
         if len(labels) == 1:
             raise ValueError(f"the target is {labels[0].item()!r} in every row; choose another --target, or a --loss")

@@ -2,11 +2,15 @@
 
 import argparse
 import math
+from collections.abc import Collection
 
-from ..analysis.descent import Runs, sgd
+import numpy as np
+
+from ..analysis.descent import sgd
+from ..analysis.runs import Runs
 from ..analysis.swept_schemes import SCHEMES
 from ..risks.linear import LinearRisk
-from ..theory.steady import steady_state
+from ..theory.steady import SteadyState, steady_state
 from .arguments import add_plot, add_point, add_problem, add_schemes, amount, count, counts, several
 from .output import Output, Row
 from .plots import plot_sgd, save, scheme_label
@@ -15,6 +19,8 @@ from .remembering import RememberingRisk
 from .schemes import Samplers
 
 RECORDS = 100
+# Entries of X that one curve of the excess risk may read, though its last record is always found.
+VALUE_WORK = 1e9
 # The default step, over the inverse of a batch's expected smoothness. First-order predictions need a small one.
 STEP_SHARE = 0.25
 
@@ -40,15 +46,19 @@ def _small_step(risk: LinearRisk, batch_size: int) -> float:
     return STEP_SHARE / smoothness
 
 
-def _summary(runs: Runs) -> Row:
-    late = runs.steps >= 0.75 * runs.steps[-1]
-    return {
-        "msd": float(runs.msd[late].mean()),
-        # However the records are correlated, the error of their mean is no larger.
-        "msd_error": float(runs.msd_error[late].mean()),
-        "excess_risk": float(runs.excess_risk[late].mean()),
-        "diverged": int(runs.diverged.sum()),
-    }
+def _curve(runs: Runs, risk: LinearRisk) -> Row:
+    """The records. The excess risk is NaN at those that would make it cost far more than the steps."""
+    affordable = VALUE_WORK / (len(runs.w) * risk.n * (risk._model.rows.entries_per_row + 1) * risk._model.classes)
+    chosen = np.arange(len(runs.steps))[:: -math.ceil(len(runs.steps) / max(affordable, 1))]
+    excess_risk = np.full(len(runs.steps), np.nan)
+    excess_risk[chosen] = runs._excess_risk_at(chosen)
+    return {"steps": runs.steps, "msd": runs.msd, "msd_error": runs.msd_error, "excess_risk": excess_risk}
+
+
+def _summary(curve: Row) -> Row:
+    late = curve["steps"] >= 0.75 * curve["steps"][-1]
+    # However the records are correlated, the error of their mean is no larger than the mean of their errors.
+    return {name: float(np.nanmean(curve[name][late])) for name in ("msd", "msd_error", "excess_risk")}
 
 
 def _is_drifting(runs: Runs) -> bool:
@@ -58,6 +68,18 @@ def _is_drifting(runs: Runs) -> bool:
     return bool(before.any() and abs(runs.msd[before].mean() - runs.msd[late].mean()) > 2 * runs.msd_error[late].mean())
 
 
+def _predicted(steady: SteadyState | None) -> Row:
+    fields = {"predicted_msd": "msd", "predicted_excess_risk": "excess_risk", "method": "method"}
+    return {column: getattr(steady, name, None) for column, name in fields.items()}
+
+
+def _add_warnings(output: Output, all_runs: Collection[Runs]) -> None:
+    if any(_is_drifting(runs) for runs in all_runs if not runs.diverged.any()):
+        output.note("some runs have not settled; raise --steps or --l2, rescale the features, or start at --minimize")
+    if any(runs.diverged.any() for runs in all_runs):
+        output.note("some runs diverged; lower --step")
+
+
 def run(options: argparse.Namespace) -> int:
     output = Output()
     risk = load_risk(options, output, RememberingRisk)
@@ -65,28 +87,24 @@ def run(options: argparse.Namespace) -> int:
     step = _small_step(risk, options.batch_sizes[0]) if options.step is None else options.step
     output.line("runs", f"{options.runs:,} of {options.steps:,} steps of size {step:.6g}", runs=options.runs, step=step)
     samplers, every = Samplers(risk, risk.minimize(), options.seed), math.ceil(options.steps / RECORDS)
-    rows, curves, predictions = [], {}, {}
+    rows, curves, all_runs, predictions = [], [], {}, {}
     for scheme, sampler in samplers.each(options.schemes, options.batch_sizes, output):
         label = f"{scheme_label(scheme)}, $B$ = {sampler.batch_size:g}"
-        curves[label] = sgd(risk, start, sampler, step, steps=options.steps, runs=options.runs, record_every=every)
-        predicted: Row = dict.fromkeys(("predicted_msd", "predicted_excess_risk", "method"))
+        all_runs[label] = runs = sgd(
+            risk, start, sampler, step, steps=options.steps, runs=options.runs, record_every=every
+        )
         try:
-            predictions[label] = steady = steady_state(risk, sampler, step)
-            predicted = dict(zip(predicted, (steady.msd, steady.excess_risk, steady.method), strict=True))
+            predictions[label] = steady_state(risk, sampler, step)
         except ValueError as error:
             output.note(f"no prediction for {scheme}: {error}")
-        rows.append({"scheme": scheme, "batch_size": int(sampler.batch_size)} | _summary(curves[label]) | predicted)
-    if any(_is_drifting(runs) for runs in curves.values() if not runs.diverged.any()):
-        output.note("some runs have not settled; raise --steps or --l2, rescale the features, or start at --minimize")
-    if any(row["diverged"] for row in rows):
-        output.note("some runs diverged; lower --step")
+        curves.append(_curve(runs, risk))
+        case: Row = {"scheme": scheme, "batch_size": int(sampler.batch_size)} | _summary(curves[-1])
+        rows.append(case | {"diverged": int(runs.diverged.sum())} | _predicted(predictions.get(label)))
+    _add_warnings(output, all_runs.values())
     output.table("Means over the last quarter of the steps, and the steady state; msd is |w - w*|^2", rows)
-    records = (
-        {name: getattr(runs, name) for name in ("steps", "msd", "msd_error", "excess_risk")} for runs in curves.values()
-    )
     output.fields |= {"seed": options.seed, "steps": options.steps}
-    output.fields["results"] = [row | {"curve": record} for row, record in zip(rows, records, strict=True)]
+    output.fields["results"] = [row | {"curve": curve} for row, curve in zip(rows, curves, strict=True)]
     output.show(options.json)
     if options.plot:
-        save(options.plot, plot_sgd, curves, predictions)
+        save(options.plot, plot_sgd, all_runs, predictions)
     return int(any(row["diverged"] for row in rows))

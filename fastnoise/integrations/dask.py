@@ -8,13 +8,13 @@ from functools import partial
 
 from .._core.arguments import as_integer
 from .._core.resources import require_memory
-from ..gradients.chunked import ChunkedGradients, gradients_of_array
+from ..gradients.chunked import ChunkedGradients
 from ..gradients.dask_blocks import Part
 from ..risks.chunked import ChunkedRisk
 from ..risks.generated import GeneratedRisk
 from ..risks.linear import LinearRisk
 
-__all__ = ["ChunkedGradients", "ChunkedRisk", "distribute", "gradients_of_array"]
+__all__ = ["ChunkedGradients", "ChunkedRisk", "distribute"]
 
 # A chunk of generated rows has about this many entries, unless that makes too many chunks.
 CHUNK_NUMBERS = 1 << 27
