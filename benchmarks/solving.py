@@ -80,7 +80,7 @@ class Minimize(OnRisk):
 
 for loss, layout, n, m, peers in [
     ("logistic", "float64", 61, 5, "newton_cholesky lbfgs"),
-    ("logistic", "float64", 150_001, 23, "newton_cholesky lbfgs"),
+    ("logistic", "float64", 70_001, 23, "newton_cholesky lbfgs"),
     ("logistic", "correlated", 7001, 190, "newton_cholesky"),
     ("logistic", "float64", 170, 2300, "newton_cg lbfgs"),
     ("logistic", "CSR", 30_011, 7000, "newton_cg lbfgs"),
@@ -88,7 +88,7 @@ for loss, layout, n, m, peers in [
     ("softmax", "float64", 211, 6, "newton_cg newton_cholesky"),
     ("softmax", "Fortran", 9001, 47, "newton_cg lbfgs"),
     ("softmax", "CSR", 4001, 2000, "newton_cg"),
-    ("quadratic", "float64", 150_001, 23, "cholesky"),
+    ("quadratic", "float64", 70_001, 23, "cholesky"),
     ("quadratic", "float64", 170, 2300, "cholesky sparse_cg"),
     ("quadratic", "CSR", 30_011, 7000, "sparse_cg"),
 ]:
@@ -108,7 +108,7 @@ class SparseMinimiser(OnRisk):
 
 
 SparseMinimiser.enter(loss="quadratic", layout="float64", n=170, m=2300, l1=0.15)
-SparseMinimiser.enter(loss="quadratic", layout="correlated", n=7001, m=90, l1=1e-3)
+SparseMinimiser.enter(loss="quadratic", layout="correlated", n=2001, m=50, l1=1e-3)
 
 
 def top_eigenvalue(times, size, tol):
@@ -144,7 +144,7 @@ class Constants(OnRisk):
         return constants
 
 
-for layout, n, m in [("float64", 61, 5), ("float64", 150_001, 23), ("float64", 3001, 530), ("CSR", 30_011, 7000)]:
+for layout, n, m in [("float64", 61, 5), ("float64", 70_001, 23), ("float64", 3001, 530), ("CSR", 30_011, 7000)]:
     Constants.enter(layout=layout, n=n, m=m)
 
 
@@ -185,7 +185,7 @@ class SteadyState(OnRisk):
         return state
 
 
-for layout, n, m in [("float64", 61, 5), ("float64", 30_011, 23), ("float64", 1201, 170), ("skewed CSR", 3001, 330)]:
+for layout, n, m in [("float64", 61, 5), ("float64", 30_011, 23), ("float64", 701, 130), ("skewed CSR", 901, 310)]:
     SteadyState.enter(layout=layout, n=n, m=m)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import fastnoise as fn
-from fastnoise.analysis import estimators, variance_reduction
+from fastnoise.analysis import control_variates, estimators, variance_reduction
 from fastnoise.sampling import poisson, reshuffling, with_replacement, without_replacement
 from fastnoise.theory import formulas, identities, interpolation, steady, stream_bounds
 from fastnoise.theory.catalogue import CHECK_NAMES
@@ -78,8 +78,8 @@ FAULTS = [
     ("neyman-allocation", variance_reduction, "neyman_allocation", np.sort),
     ("control-variate-variance", formulas, "control_variate_bound", times(0.95)),
     ("control-variate-variance", fn.LinearRisk, "_difference", lambda d: (d[0], SLIGHTLY * d[1], d[2])),
-    ("control-variate-coefficient", variance_reduction, "control_variate", times(SLIGHTLY, "coefficient")),
-    ("control-variate-coefficient", variance_reduction, "control_variate", times(SLIGHTLY, "variance")),
+    ("control-variate-coefficient", control_variates, "control_variate", times(SLIGHTLY, "coefficient")),
+    ("control-variate-coefficient", control_variates, "control_variate", times(SLIGHTLY, "variance")),
     ("noise-scale", fn.Moments, "noise_scale", times(SLIGHTLY)),
     ("gradient-diversity", fn.Moments, "diversity", times(SLIGHTLY)),
     ("two-batch-estimator", fn.NoiseScaleEstimator, "estimate", times(SLIGHTLY, "variance")),
@@ -112,7 +112,7 @@ FAULTS = [
     ("polyak-equivalence", formulas, "polyak_constant", times(0.99)),
     ("polyak-equivalence", formulas, "bound_from_polyak", times(0.99, 0)),
     ("unbounded-gradient", formulas, "least_gradient_norm", times(1 / SLIGHTLY)),
-    ("regression-noise", fn.GaussianRegression, "_mean_term", times(0.995)),
+    ("regression-noise", fn.GaussianRegression, "_mean_term", times(SLIGHTLY)),
     ("regression-second-moment", stream_bounds, "regression_second_moment", times(SLIGHTLY)),
     *[
         ("regression-bound", stream_bounds, "regression_bound", times(SLIGHTLY, name))

@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 
-from ...analysis import estimators, variance_reduction
+from ...analysis import control_variates, estimators, variance_reduction
 from ...analysis.exact import noise
 from ...gradients.statistics import moments
 from .. import formulas, identities
@@ -83,7 +83,7 @@ def _control_variate_variance() -> Cases:
 @checks.named("control-variate-coefficient")
 def _control_variate_coefficient() -> Cases:
     for risk in (ordinary("quadratic"), ordinary("logistic")):
-        best = variance_reduction.control_variate(risk.gradients(POINT), risk.gradients(ANCHOR))
+        best = control_variates.control_variate(risk.gradients(POINT), risk.gradients(ANCHOR))
         q, anchored = rows_at(risk, POINT), rows_at(risk, ANCHOR)
         # The variance is a parabola in the coefficient, so three values locate its vertex.
         left, middle, right = (subsets(N, 1).moment(q - c * anchored) for c in (-1, 0, 1))
