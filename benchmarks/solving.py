@@ -39,7 +39,7 @@ class OnRisk(Job):
 
 
 class Minimize(OnRisk):
-    """`peers` are the solvers that come near the best time. Their answers may be far less accurate than ours."""
+    """`peers` are scikit-learn's fastest solvers on the problem. Their answers may be far less accurate than ours."""
 
     title = "`minimize`, {loss}, {layout}, {n} x {m}"
 
@@ -79,14 +79,13 @@ class Minimize(OnRisk):
 
 
 for loss, layout, n, m, peers in [
-    ("logistic", "float64", 61, 5, "newton_cholesky lbfgs"),
-    ("logistic", "float64", 70_001, 23, "newton_cholesky lbfgs"),
+    ("logistic", "float64", 61, 5, "newton_cholesky"),
+    ("logistic", "float64", 70_001, 23, "newton_cholesky"),
     ("logistic", "correlated", 7001, 190, "newton_cholesky"),
-    ("logistic", "float64", 170, 2300, "newton_cg lbfgs"),
-    ("logistic", "CSR", 30_011, 7000, "newton_cg lbfgs"),
+    ("logistic", "float64", 170, 2300, "lbfgs"),
     ("logistic", "skewed CSR", 9001, 40_000, "newton_cg"),
-    ("softmax", "float64", 211, 6, "newton_cg newton_cholesky"),
-    ("softmax", "Fortran", 9001, 47, "newton_cg lbfgs"),
+    ("softmax", "float64", 211, 6, "newton_cg"),
+    ("softmax", "Fortran", 9001, 47, "newton_cg"),
     ("softmax", "CSR", 4001, 2000, "newton_cg"),
     ("quadratic", "float64", 70_001, 23, "cholesky"),
     ("quadratic", "float64", 170, 2300, "cholesky sparse_cg"),
@@ -108,7 +107,6 @@ class SparseMinimiser(OnRisk):
 
 
 SparseMinimiser.enter(loss="quadratic", layout="float64", n=170, m=2300, l1=0.15)
-SparseMinimiser.enter(loss="quadratic", layout="correlated", n=2001, m=50, l1=1e-3)
 
 
 def top_eigenvalue(times, size, tol):
@@ -144,7 +142,7 @@ class Constants(OnRisk):
         return constants
 
 
-for layout, n, m in [("float64", 61, 5), ("float64", 70_001, 23), ("float64", 3001, 530), ("CSR", 30_011, 7000)]:
+for layout, n, m in [("float64", 61, 5), ("float64", 3001, 530), ("CSR", 30_011, 7000)]:
     Constants.enter(layout=layout, n=n, m=m)
 
 
@@ -185,7 +183,7 @@ class SteadyState(OnRisk):
         return state
 
 
-for layout, n, m in [("float64", 61, 5), ("float64", 30_011, 23), ("float64", 701, 130), ("skewed CSR", 901, 310)]:
+for layout, n, m in [("float64", 61, 5), ("float64", 30_011, 23), ("skewed CSR", 501, 160)]:
     SteadyState.enter(layout=layout, n=n, m=m)
 
 
@@ -212,7 +210,6 @@ class Interpolation(Job):
 
 
 Interpolation.enter(n=170, m=2300)
-Interpolation.enter(n=7001, m=90)
 
 
 class StreamLasso(Job):
@@ -238,5 +235,4 @@ class StreamLasso(Job):
         return weights
 
 
-StreamLasso.enter(m=7)
 StreamLasso.enter(m=450)
