@@ -11,7 +11,6 @@ from .._core.grouping import group_rows
 from ..gradients.labels import encode_labels
 from ..gradients.lazy import Gradients, as_gradients
 from ..gradients.statistics import measure
-from .control_variates import control_variate as control_variate
 
 
 def as_mix(mix: float) -> float:
