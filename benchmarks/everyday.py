@@ -25,7 +25,7 @@ SHAPES = [
 
 
 class Everyday(OnData):
-    """A subclass has `ours`, `theirs` and the name of its `call`. Every subclass is run on every shape that suits it."""
+    """A subclass has `ours`, `theirs` and the name of its `call`. It is run on every shape that suits it."""
 
     target, needs_dense, widest = 1, False, None
 

@@ -4,6 +4,7 @@ import dataclasses
 import importlib
 import inspect
 import re
+from functools import cached_property
 from pathlib import Path
 
 import fastnoise
@@ -45,7 +46,7 @@ def members(kind, described):
         if name[0] == "_" or not owner.__module__.startswith("fastnoise") or owner in described:
             continue
         member = getattr(kind, name)
-        is_property = isinstance(member, property)
+        is_property = isinstance(member, (property, cached_property))
         if (is_property or callable(member)) and (text := member.__doc__):
             yield f"- `.{name if is_property else call_form(name, member)}`: " + re.sub(r"\s+", " ", text)
 

@@ -145,6 +145,38 @@ def test_every_sampler_fills_its_own_batches(name):
             np.testing.assert_array_equal(corrections, sampler.correction(rows))
 
 
+TINY = {
+    **SMALL,
+    "one row": lambda rng: fn.WithReplacement(50, 1, rng=rng),
+    "one row an epoch": lambda rng: fn.Reshuffling(1000, 1, rng=rng),
+    "often empty": lambda rng: fn.Poisson(9, 0.5, rng=rng),
+    "thinned": lambda rng: fn.Poisson.from_probabilities([0.1, 0, 0.9, 0.3], rng=rng),
+    "sparse subsets": lambda rng: fn.WithoutReplacement(10**9, 16, rng=rng),
+}
+
+
+@pytest.mark.parametrize("name", TINY)
+def test_tiny_batches_are_the_same_in_any_order_of_calls(name):
+    samplers = TINY[name](0), TINY[name](1)
+    handles, last = [api.SamplerHandle(sampler) for sampler in samplers], samplers[0]._scheme.limit
+    calls = [(0, t) for t in (*range(700), *range(690, 680, -1), 9, 2, *range(last - 20, last))]
+    calls += [(t // 5 % 2, t) for t in range(40)] + [(which, t) for t in range(9) for which in (0, 1)]
+    for which, t in calls:
+        rows, corrections = filled(handles[which], t)
+        assert np.array_equal(rows, samplers[which].batch(t))
+        assert np.array_equal(corrections, samplers[which].correction(rows))
+
+
+def test_a_new_handle_gets_none_of_an_old_ones_batches():
+    for seed in range(20):
+        sampler = fn.WithReplacement(2**40, 1, rng=seed)
+        handle = api.SamplerHandle(sampler)
+        assert [filled(handle, t)[0][0] for t in (5, 6, 7, 8, 4, 5, 6)] == sampler.draw(9)[
+            [5, 6, 7, 8, 4, 5, 6], 0
+        ].tolist()
+        del handle
+
+
 def test_a_handle_serves_a_parallel_loop():
     @njit(parallel=True)
     def draw(handle, rows, corrections):

@@ -19,6 +19,7 @@ import fastnoise as fn
 from fastnoise._core import resources
 from fastnoise._core.cpu import instruction_sets
 from fastnoise._core.parallel import OPENMP, thread_count
+from fastnoise.sampling.sampler import digest
 
 from .processes import IN_CHILD, measures_memory, on_linux, run_python
 from .reference import LAYOUTS, LOSSES, assert_close, problem
@@ -132,6 +133,15 @@ def test_ctrl_c_stops_a_kernel(name, threads):
 def test_ctrl_c_stops_a_covariance_after_its_first_pass():
     with fn.threads(2):
         assert_stopped_in_a_kernel(lambda: fn.moments(windows(10**6, 320), covariance=True), "scatter")
+
+
+@pytest.mark.parametrize("inside", ["distinct_labels", "digest"])
+def test_ctrl_c_stops_the_building_of_a_sampler(inside):
+    calls = {
+        "distinct_labels": lambda: fn.Stratified(np.broadcast_to(np.int8(1), ENDLESS), 1),
+        "digest": lambda: digest(*[np.zeros(2**24)] * 10**6),
+    }
+    assert inside in [frame.name for frame in interrupted(calls[inside], inside)]
 
 
 def test_ctrl_c_stops_a_single_step_of_sgd():
@@ -483,11 +493,15 @@ def floating_results():
         own[layout] += [known.fourth, fn.noise(g, sampler, fourth=True).fourth_moment, measured.second_moment]
         own[layout] += [fn.moments_along(risk, [w, -w, 2 * w])[1].variance]
         own[layout] += [fn.sgd(risk, w, fn.WithReplacement(len(X), 1, rng=0), 0.001, steps=500, runs=17).w]
-    own["generated"] = [fn.moments(generated(10**5).gradients(W)).variance]
     X, y, w = problem("logistic", 600, 330)
+    known = fn.moments(fn.LinearRisk(X, y, "logistic").gradients(w), covariance=True, fourth=True)
+    own["wide"] = [known.covariance, known.fourth]
+    own["large batches"] = [fn.sgd(fn.LinearRisk(X, y, "logistic"), w, fn.Poisson(600, 500, rng=0), 0.1, steps=3).w]
+    own["generated"] = [fn.moments(generated(10**5).gradients(W)).variance]
     risk = fn.LinearRisk(X, y, "logistic", l2=0.01)
-    known = fn.moments(risk.gradients(w), covariance=True, fourth=True)
-    borrowed["wide"] = [known.covariance, known.fourth, risk.minimize(), risk.constants().delta_ms]
+    own["solvers"] = [risk.minimize(), risk.constants().delta_ms]
+    known = fn.moments(problem("logistic", 60, 1600)[0], covariance=True, fourth=True)
+    borrowed["wider"] = [known.covariance, known.fourth]
     return own, borrowed
 
 

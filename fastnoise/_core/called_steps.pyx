@@ -1,10 +1,13 @@
-"""The loop of SGD for steps that ask a function for their gradient."""
+"""The loop of SGD for steps that ask a function for their gradient. A few runs advance in step."""
 
 cimport numpy as cnp
+from libc.math cimport INFINITY
 from libc.stdint cimport int64_t
 
 from .arguments cimport doubles
-from .tile_math cimport weighted_sum
+from .row_major cimport point_at
+from .simd cimport MAX_LANES
+from .tile cimport Tile, Vectors
 
 import numpy as np
 
@@ -12,26 +15,42 @@ cnp.import_array()
 
 
 def descend(gradient, cnp.ndarray hessian, cnp.ndarray w not None, cnp.ndarray noises, cnp.ndarray sizes not None):
-    """The iterates after steps along `gradient(w) + noises[t]`. They are infinite once a gradient overflows.
+    """The iterates after steps along `gradient(w[run]) + noises[t, run]`, with the shape (steps, runs, M).
 
-    A constant `hessian` gives all gradients but the first.
+    A constant `hessian` gives all gradients but the first. Once a gradient overflows, its run is not finite.
     """
-    cdef int64_t size = len(w), t, j
-    cdef cnp.ndarray path = np.full((len(sizes), size), np.inf), point = w.copy(), moved = np.zeros(size), slope
-    cdef double* v = doubles(point)
-    cdef double* moves = doubles(moved)
-    cdef double move
+    cdef int64_t runs = w.shape[0], size = w.shape[1], numbers = runs * size, t, j
+    cdef cnp.ndarray path = np.empty((len(sizes), runs, size)), slopes = np.empty((runs, size))
+    cdef cnp.ndarray space = np.zeros((3, numbers + MAX_LANES))
+    cdef double* moved = doubles(space)
+    cdef double* change = moved + numbers + MAX_LANES  # of the gradients, since the first
+    cdef double* after = doubles(path)
+    cdef const double* before = doubles(w)
+    cdef const double* start = before
+    cdef const double* slope = doubles(slopes)
+    cdef const double* noise = doubles(noises)
+    cdef double step
+    cdef Tile curvatures
+    if hessian is not None:
+        curvatures.width = size
+        point_at(&curvatures, doubles(hessian), size, <const char**>(change + numbers + MAX_LANES))
     for t in range(len(sizes)):
-        if t == 0 or hessian is None:
-            try:
-                slope = gradient(point)
-            except ValueError:
-                break
-        for j in range(size):
-            move = doubles(slope)[j] + (0 if noises is None else doubles(noises)[t * size + j])
-            if hessian is not None:
-                move += weighted_sum(doubles(hessian) + j * size, moves, size)
-            v[j] = doubles(path)[t * size + j] = v[j] - doubles(sizes)[t] * move
-        for j in range(0 if hessian is None else size):
-            moves[j] = v[j] - doubles(w)[j]
+        if t and hessian is not None:
+            curvatures.kernels.margins(&curvatures, 0, size, Vectors(moved, size, runs), Vectors(change, size, runs))
+        else:
+            ask(gradient, path[t - 1] if t else w, slopes)
+        step = doubles(sizes)[t]
+        for j in range(numbers):
+            after[j] = before[j] - step * (slope[j] + change[j] + (noise[t * numbers + j] if noise else 0))
+            moved[j] = after[j] - start[j]
+        before, after = after, after + numbers
     return path
+
+
+cdef int ask(gradient, cnp.ndarray points, cnp.ndarray slopes) except -1:
+    for run in range(len(points)):
+        try:
+            slopes[run] = gradient(points[run])
+        except ValueError:
+            slopes[run] = INFINITY
+    return 0

@@ -1,6 +1,7 @@
 """Kernels for columns that are contiguous. Vectors run down the rows, and a tile has whole vectors of them."""
 
 from libc.stdint cimport int64_t
+from libc.string cimport memset
 
 from .simd cimport (
     LANES,
@@ -10,31 +11,47 @@ from .simd cimport (
     load_doubles,
     prefetch,
     real,
+    round_up,
     splat,
     store,
     sum_each,
     sum_lanes,
     vec,
 )
-from .tile cimport Kernels, Terms, Tile
+from .tile cimport Kernels, Terms, Tile, Vectors
 
 
 cdef enum:
     GROUP = 4 + 4 * (LANES // 8)  # columns at a time, as registers allow
+    COLUMN_LEAD = 16
+    SLAB_NUMBERS = 1 << 15  # many vectors of weights meet so much of a tile at a time, while it is in cache
+
+# How many bytes past each vector to prefetch, and whether for every column or only for every other one.
+cdef struct Ahead:
+    int64_t offset
+    bint every
 
 
 cdef inline const real* column(const real* first, Tile* tile, int64_t j) noexcept nogil:
     return <const real*>(<const char*>first + j * tile.column_step)
 
 
-cdef inline void look_ahead(const real** columns, int count, int half, int64_t row) noexcept nogil:
-    """Prefetch a later row of every other column; the tile's second reading takes the other half.
+cdef inline Ahead plan_ahead(Tile* tile, int item_size) noexcept nogil:
+    """The next tile, half in each of two readings; or, if a tile does not stay in cache, its own next columns.
 
     A vector may straddle two cache lines. The first came with the vector before it, so its end is what is missing.
     """
+    cdef int64_t end = (LANES - 1) * item_size
+    if tile.uncached:
+        return Ahead(COLUMN_LEAD * tile.column_step + end, True)
+    return Ahead((tile.count * item_size if tile.ahead_step else 0) + end, tile.ahead_step > 1)
+
+
+cdef inline void look_ahead(Ahead ahead, const real** columns, int count, int half, int64_t row) noexcept nogil:
     cdef int c
-    for c in range(half if count > 1 else 0, count, 2):
-        prefetch(columns[c] + row + LANES - 1)
+    for c in range(count):
+        if c % 2 == half or ahead.every:
+            prefetch(<const char*>(columns[c] + row) + ahead.offset)
 
 
 cdef inline void dot_columns(const real* first, Tile* tile, int64_t j, int count, const double* w,
@@ -42,7 +59,8 @@ cdef inline void dot_columns(const real* first, Tile* tile, int64_t j, int count
     cdef const real* columns[MAX_LANES]
     cdef vec[MAX_LANES] weights
     cdef vec total, values
-    cdef int64_t rows = tile.count, ahead = tile.ahead_step * rows, i
+    cdef Ahead ahead = plan_ahead(tile, sizeof(real))
+    cdef int64_t rows = tile.count, i
     cdef int c
     for c in range(count):
         columns[c] = column(first, tile, j + c)
@@ -56,20 +74,20 @@ cdef inline void dot_columns(const real* first, Tile* tile, int64_t j, int count
             else:
                 total += values * values
         store(out + i, total)
-        look_ahead(columns, count, 0, i + ahead)
+        look_ahead(ahead, columns, count, 0, i)
 
 
-cdef inline void margins(const real* first, Tile* tile, const double* w, double* out) noexcept nogil:
-    """Without `w`, each row times itself."""
-    cdef int64_t whole = tile.width & -GROUP, j
-    for j in range(tile.count):
-        out[j] = 0
-    for j from 0 <= j < whole by GROUP:
-        dot_columns(first, tile, j, GROUP, w, out)
-    for j from whole <= j < (tile.width & -2) by 2:
-        dot_columns(first, tile, j, 2, w, out)
-    if tile.width & 1:
-        dot_columns(first, tile, tile.width - 1, 1, w, out)
+cdef inline void add_products(const real* first, Tile* tile, int64_t start, int64_t stop, const double* w,
+                              double* out) noexcept nogil:
+    """Add each row's columns `start` to `stop`, times those of `w`; without `w`, times themselves."""
+    while start + GROUP <= stop:
+        dot_columns(first, tile, start, GROUP, w, out)
+        start += GROUP
+    while start + 2 <= stop:
+        dot_columns(first, tile, start, 2, w, out)
+        start += 2
+    if start < stop:
+        dot_columns(first, tile, start, 1, w, out)
 
 
 cdef enum Mode:
@@ -80,9 +98,10 @@ cdef inline void sum_columns(const real* first, Tile* tile, int64_t j, int count
                              double* total, double* squares) noexcept nogil:
     cdef const real* columns[MAX_LANES]
     cdef vec[MAX_LANES] shifts, sums, column_squares
-    cdef vec scale, deviation
-    cdef bint only_reading = tile.ahead_step > 1
-    cdef int64_t rows = tile.count, ahead = rows if tile.ahead_step else 0, i
+    cdef vec scale, share, weight, deviation, row_squares
+    cdef Ahead ahead = plan_ahead(tile, sizeof(real))
+    cdef const double* offsets = terms.centre.offset + j if mode == GENERAL else NULL
+    cdef int64_t rows = tile.count, i
     cdef int c
     for c in range(count):
         columns[c] = column(first, tile, j + c)
@@ -90,18 +109,20 @@ cdef inline void sum_columns(const real* first, Tile* tile, int64_t j, int count
         sums[c] = column_squares[c] = splat(0)
     for i from 0 <= i < rows by LANES:
         scale = load_doubles(terms.scale + i)
+        if mode == GENERAL:
+            share, weight, row_squares = load_doubles(terms.share + i), load_doubles(terms.weight + i), splat(-0.0)
         for c in range(count):
             deviation = scale * load(columns[c] + i) - shifts[c]
             if mode == GENERAL:
-                deviation += load_doubles(terms.share + i) * terms.centre.offset[j + c]
-                sums[c] += load_doubles(terms.weight + i) * deviation
-                add_to(squares + i, deviation * deviation)
+                deviation += share * offsets[c]
+                sums[c] += weight * deviation
+                row_squares += deviation * deviation
             else:
                 sums[c] += deviation
                 column_squares[c] += deviation * deviation
-        look_ahead(columns, count, 1, i + ahead)
-        if only_reading:
-            look_ahead(columns, count, 0, i + ahead)
+        if mode == GENERAL:
+            add_to(squares + i, row_squares)
+        look_ahead(ahead, columns, count, 1, i)
     if count >= LANES:
         for c from 0 <= c < count by LANES:
             add_to(total + j + c, sum_each(sums + c))
@@ -114,52 +135,79 @@ cdef inline void sum_columns(const real* first, Tile* tile, int64_t j, int count
         squares[0] += sum_lanes(column_squares[0])
 
 
-cdef inline void sum_all(const real* first, Tile* tile, Terms terms, Mode mode, double* total,
-                         double* squares) noexcept nogil:
-    cdef int64_t whole = tile.width & -GROUP, j
-    for j from 0 <= j < whole by GROUP:
-        sum_columns(first, tile, j, GROUP, &terms, mode, total, squares)
-    for j from whole <= j < (tile.width & -2) by 2:
-        sum_columns(first, tile, j, 2, &terms, mode, total, squares)
-    if tile.width & 1:
-        sum_columns(first, tile, tile.width - 1, 1, &terms, mode, total, squares)
+cdef inline void sum_all(const real* first, Tile* tile, int64_t start, int64_t stop, Terms terms, Mode mode,
+                         double* total, double* squares) noexcept nogil:
+    while start + GROUP <= stop:
+        sum_columns(first, tile, start, GROUP, &terms, mode, total, squares)
+        start += GROUP
+    while start + 2 <= stop:
+        sum_columns(first, tile, start, 2, &terms, mode, total, squares)
+        start += 2
+    if start < stop:
+        sum_columns(first, tile, start, 1, &terms, mode, total, squares)
 
 
-cdef inline void reduce(Tile* tile, Terms terms, Mode mode, double* total, double* squares) noexcept nogil:
+cdef inline void reduce(Tile* tile, int64_t start, int64_t stop, Terms terms, Mode mode, double* total,
+                        double* squares) noexcept nogil:
     if tile.single:
-        sum_all(<const float*>tile.first_column, tile, terms, mode, total, squares)
+        sum_all(<const float*>tile.first_column, tile, start, stop, terms, mode, total, squares)
     else:
-        sum_all(<const double*>tile.first_column, tile, terms, mode, total, squares)
+        sum_all(<const double*>tile.first_column, tile, start, stop, terms, mode, total, squares)
+
+
+cdef inline void multiply(Tile* tile, int64_t start, int64_t stop, const double* w, double* out) noexcept nogil:
+    if start == 0:
+        memset(out, 0, tile.count * sizeof(double))
+    if tile.single:
+        add_products(<const float*>tile.first_column, tile, start, stop, w, out)
+    else:
+        add_products(<const double*>tile.first_column, tile, start, stop, w, out)
+
+
+cdef inline int64_t slab_width(Tile* tile) noexcept nogil:
+    return round_up(SLAB_NUMBERS // tile.count + 1, MAX_LANES) if tile.uncached else tile.width
 
 
 cdef inline void expand(const real* first, Tile* tile, double* out, int64_t step) noexcept nogil:
-    cdef int64_t rows, i, j
-    for rows from 0 <= rows < tile.count by MAX_LANES:
-        for j in range(tile.width):
-            for i in range(rows, rows + MAX_LANES):
-                out[i * step + j] = column(first, tile, j)[i]
+    """A few columns at a time: their cache lines serve all the rows, and each row gets a whole line."""
+    cdef int64_t whole = tile.width & -MAX_LANES, start, i, j
+    for start from 0 <= start < whole by MAX_LANES:
+        for i in range(tile.count):
+            for j in range(MAX_LANES):
+                out[i * step + start + j] = column(first, tile, start + j)[i]
+            if tile.uncached:
+                prefetch(column(first, tile, start + COLUMN_LEAD + i % MAX_LANES) + i)
+    for j in range(whole, tile.width):
+        for i in range(tile.count):
+            out[i * step + j] = column(first, tile, j)[i]
 
 
-cdef void any_margins(Tile* tile, int64_t _begin, int64_t _end, const double* w, double* out) noexcept nogil:
-    if tile.single:
-        margins(<const float*>tile.first_column, tile, w, out)
-    else:
-        margins(<const double*>tile.first_column, tile, w, out)
+cdef void any_margins(Tile* tile, int64_t _begin, int64_t _end, Vectors w, Vectors out) noexcept nogil:
+    cdef int64_t slab = slab_width(tile), start, k
+    for start from 0 <= start < tile.width by slab:
+        for k in range(w.count):
+            multiply(tile, start, min(start + slab, tile.width), w.first + k * w.step, out.first + k * out.step)
 
 
 cdef void any_lengths(Tile* tile, double* out) noexcept nogil:
-    any_margins(tile, 0, tile.count, NULL, out)
+    multiply(tile, 0, tile.width, NULL, out)
 
 
-cdef void any_add_rows(Tile* tile, int64_t _begin, int64_t _end, const double* scale, double* total) noexcept nogil:
-    reduce(tile, Terms(scale, NULL, NULL, NULL), SUM_ONLY, total, NULL)
+cdef void any_add_rows(Tile* tile, int64_t _begin, int64_t _end, Vectors scales, Vectors totals) noexcept nogil:
+    cdef int64_t slab = slab_width(tile), start, k
+    for start from 0 <= start < tile.width by slab:
+        for k in range(totals.count):
+            reduce(
+                tile, start, min(start + slab, tile.width), Terms(scales.first + k * scales.step, NULL, NULL, NULL),
+                SUM_ONLY, totals.first + k * totals.step, NULL,
+            )
 
 
 cdef void any_deviate(Tile* tile, const Terms* terms, double* total, double* squares) noexcept nogil:
     if terms.share:
-        reduce(tile, terms[0], GENERAL, total, squares)
+        reduce(tile, 0, tile.width, terms[0], GENERAL, total, squares)
     else:
-        reduce(tile, terms[0], PLAIN, total, squares)
+        reduce(tile, 0, tile.width, terms[0], PLAIN, total, squares)
 
 
 cdef void any_expand(Tile* tile, double* out, int64_t step) noexcept nogil:

@@ -16,7 +16,9 @@ cnp.import_array()
 
 cdef enum:
     WRITTEN_TILE_NUMBERS = 2048
+    COLUMN_STRETCH = 64  # rows: memory delivers shorter pieces of a column slowly
     SCATTER_TILE_ROWS = 48
+    ALIASED_STEP = 128  # rows this far apart would compete for a few sets of the cache
 
 
 @cython.final
@@ -31,14 +33,19 @@ cdef class DenseDeviations(Deviations):
         cdef Terms terms = self.prepare(worker, position, 0)
         cdef const double* weights = terms.weight
         cdef double* roots = worker.extra
+        cdef double root = sqrt(weights[0])
         cdef double* rows = <double*>round_up(<int64_t>(worker.extra + 4 * self.stride), CACHE_LINE)
         if self.out:
             rows = self.out + position * self.step
         worker.tile.kernels.expand(&worker.tile, rows, self.step)
         for i in range(count if self.model.intercept else 0):
             rows[i * self.step + span - 1] = 1
-        for i in range(count):
-            roots[i] = sqrt(weights[i]) if weights[i] != 1 else 1
+        if self.arrays[2]:
+            for i in range(count):
+                roots[i] = sqrt(weights[i])
+        elif roots[0] != root:
+            for i in range(worker.tile_rows):
+                roots[i] = root
         # The first class overwrites the rows of X, so it comes last.
         for k in range(self.model.classes - 1, -1, -1):
             if not scale_and_centre(
@@ -65,16 +72,22 @@ cdef class DenseDeviations(Deviations):
         else:
             matrix = checked_out(out, cnp.NPY_DOUBLE, (self.count, size))
         self.out = doubles(matrix)
-        self.write(min(self.tile_rows, round_up(WRITTEN_TILE_NUMBERS // size + 1, MAX_LANES)), size, 0)
+        cdef int64_t tile_rows = round_up(WRITTEN_TILE_NUMBERS // size + 1, MAX_LANES)
+        if self.model.rows.by_column:
+            tile_rows = max(tile_rows, COLUMN_STRETCH)
+        self.write(min(self.tile_rows, tile_rows), size, 0)
         return matrix
 
     def scatter(self):
-        """The weighted sum of the deviations' outer products, for narrow models."""
-        cdef int64_t size = self.model.size, step = round_up(size, MAX_LANES), i, j
+        """The weighted sum of the deviations' outer products."""
+        cdef int64_t size = self.model.size, step = round_up(size, MAX_LANES), top, i, j
         self.out = NULL
-        cdef cnp.ndarray upper = self.write(SCATTER_TILE_ROWS, step, step * step)
+        if step % ALIASED_STEP == 0:
+            step += MAX_LANES
+        cdef cnp.ndarray upper = self.write(SCATTER_TILE_ROWS * (4 if step == MAX_LANES else 1), step, step * step)
         cdef cnp.ndarray matrix = new_array(cnp.NPY_DOUBLE, size, size)
-        for i in range(size):
-            for j in range(size):
-                doubles(matrix)[i * size + j] = doubles(upper)[min(i, j) * step + max(i, j)]
+        for top from 0 <= top < size by MAX_LANES:
+            for j in range(top, size):
+                for i in range(top, min(top + MAX_LANES, j + 1)):
+                    doubles(matrix)[i * size + j] = doubles(matrix)[j * size + i] = doubles(upper)[i * step + j]
         return matrix

@@ -3,7 +3,7 @@ from libc.stdint cimport int64_t
 
 from .model cimport Worker
 from .passes cimport Pass
-from .tile cimport Centre, Terms
+from .tile cimport Centre, Terms, Vectors
 
 
 # One for each point, after the sums of all points' deviations.
@@ -31,8 +31,10 @@ cdef class Deviations(Pass):
     cdef Terms prepare(self, Worker* worker, int64_t position, int64_t point) noexcept nogil
     cdef Tally* tally(self, double* total, int64_t point) noexcept nogil
     cdef void consume_unshifted(self, Worker* worker, int64_t position, double* total) noexcept nogil
+    cdef void add_unshifted(self, Worker* worker, Vectors residuals, double* total) noexcept nogil
     cdef cnp.ndarray add_up(self)
     cdef cnp.ndarray drifts(self)
     cdef void move_shifts(self, cnp.ndarray totals) noexcept
     cdef bint is_accurate(self, cnp.ndarray totals) noexcept
     cdef cnp.ndarray accurate_drifts(self)
+    cdef list spreads_in(self, cnp.ndarray totals)

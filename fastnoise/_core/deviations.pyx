@@ -41,25 +41,40 @@ def heavy_columns(Model model not None, double entries, shift, offset):
     A column loses digits only if most rows store it, and there are at most twice a row's `entries` of those.
     """
     cdef int64_t width = model.rows.width, count = int(2 * entries) + 2
-    chosen = []
+    heavy = np.zeros(width, bool)
     for centre in (shift, offset):
         sizes = np.abs(centre.reshape(model.classes, -1)[:, :width]).max(axis=0)
-        largest = np.argpartition(sizes, width - count)[width - count:] if count < width else np.arange(width)
-        chosen.append(largest[sizes[largest] > 0])
-    return np.union1d(*chosen).astype(np.int64)
+        if sizes.any():
+            largest = np.argpartition(sizes, width - count)[width - count:] if count < width else np.arange(width)
+            heavy[largest[sizes[largest] > 0]] = True
+    return np.flatnonzero(heavy)
+
+
+cdef void add_products(const double* offset, const double* shift, const int32_t* slots, int64_t count,
+                       double* sums) noexcept:
+    """Add offset^2, offset * shift and shift^2 to the three `sums`, for the columns without a slot."""
+    cdef double offsets = 0, mixed = 0, shifts = 0
+    cdef int64_t j
+    for j in range(count):
+        if not slots or slots[j] < 0:
+            offsets += offset[j] * offset[j]
+            mixed += offset[j] * shift[j]
+            shifts += shift[j] * shift[j]
+    sums[0], sums[1], sums[2] = sums[0] + offsets, sums[1] + mixed, sums[2] + shifts
 
 
 cdef class Deviations(Pass):
     """The deviations of `rows` of a model, at each of `points`, less the gradients at `anchor`.
 
-    `scale`, `share` and `weight` have an entry for each chosen row, or are one number for all.
+    `scale`, `share` and `weight` have an entry for each chosen row, or are one number for all. `groups` is for
+    `GroupedDeviations`.
     """
 
     def __init__(self, Model model not None, cnp.ndarray points, cnp.ndarray anchor=None, rows=None,
-                 scale=1.0, share=0.0, weight=1.0, cnp.ndarray offset=None):
+                 scale=1.0, share=0.0, weight=1.0, cnp.ndarray offset=None, int64_t groups=1):
         self.select(model, rows)
         self.points, self.anchor, self.w, self.v = points, anchor, doubles(points), doubles(anchor)
-        self.point_count = 1 if points is None else cnp.PyArray_SIZE(points) // model.size
+        self.point_count = groups * (1 if points is None else cnp.PyArray_SIZE(points) // model.size)
         self.tally_at = round_up(self.point_count * model.size, MAX_LANES) + 2 * MAX_LANES
         self.kept = []
         self.take_factors(0, scale)
@@ -112,22 +127,22 @@ cdef class Deviations(Pass):
         """Prepare a sparse model's centres, once the point's shift is set."""
         cdef Model model = self.model
         cdef Centre* centre
-        cdef int64_t k
-        cdef int i
+        cdef int64_t k, i
         shift = self.shifts[point]
         offset = self.shifts[self.point_count] if self.offset is None else self.offset
         heavy = heavy_columns(model, self.typical_entries(), shift, offset)
         slots = np.full(model.rows.width, -1, np.int32)
         slots[heavy] = np.arange(len(heavy))
         self.kept += [heavy, slots]
-        shift, offset = [a.reshape(model.classes, -1)[:, :len(slots)] * (slots < 0) for a in (shift, offset)]
-        light = [np.einsum("kj,kj->k", a, b) for a, b in ((offset, offset), (offset, shift), (shift, shift))]
         for k in range(model.classes):
             centre = self.centre + point * model.classes + k
             centre.heavy_count, centre.heavy = len(heavy), integers(heavy)
             centre.slots = <const int32_t*>cnp.PyArray_DATA(slots)
-            for i in range(3):
-                centre.light[i] = light[i][k]
+            memset(centre.light, 0, sizeof(centre.light))
+            add_products(centre.offset, centre.shift, centre.slots, model.rows.width, centre.light)
+            memcpy(centre.whole, centre.light, sizeof(centre.light))
+            for i in range(centre.heavy_count):
+                add_products(centre.offset + centre.heavy[i], centre.shift + centre.heavy[i], NULL, 1, centre.whole)
         return 0
 
     def about(self, cnp.ndarray shift):
@@ -184,28 +199,33 @@ cdef class Deviations(Pass):
 
     cdef void consume_unshifted(self, Worker* worker, int64_t position, double* total) noexcept nogil:
         """About zero, a square is residual^2 * |row|^2, so many classes or points share one reading of a row."""
-        cdef int64_t count = worker.tile.count, classes = self.model.classes, stride = worker.stride, point, k, i
-        cdef double* norms = worker.extra
+        cdef int64_t count = worker.tile.count, classes = self.model.classes, point
         cdef double* residuals = worker.extra + 4 * self.stride
-        cdef Vectors vectors = Vectors(residuals, stride, self.point_count * classes)
+        cdef Vectors vectors = Vectors(residuals, worker.stride, self.point_count * classes)
         if self.interleaved:
             interleaved_margins(&worker.tile, self.interleaved, self.model.intercept, vectors)
         else:
             self.model.margins(worker, self.point_count, self.w, residuals)
         for point in range(self.point_count):
-            self.model.apply_loss(worker, SLOPE, 0, count, residuals + point * classes * stride)
+            self.model.apply_loss(worker, SLOPE, 0, count, residuals + point * classes * worker.stride)
+            self.tally(total, point).weight += count
+        self.add_unshifted(worker, vectors, total)
+
+    cdef void add_unshifted(self, Worker* worker, Vectors residuals, double* total) noexcept nogil:
+        cdef int64_t count = worker.tile.count, k, i
+        cdef double* norms = worker.extra
         if self.interleaved:
-            add_interleaved(&worker.tile, vectors, self.model.intercept, total)
+            add_interleaved(&worker.tile, residuals, self.model.intercept, total)
         else:
-            self.model.add_gradients(worker, 0, count, self.point_count, residuals, total)
+            self.model.add_gradients(worker, 0, count, self.point_count, residuals.first, total)
         worker.tile.ahead_step = 0
         worker.tile.kernels.lengths(&worker.tile, norms)
         for i in range(count if self.model.intercept else 0):
             norms[i] += 1
-        for point in range(self.point_count):
-            self.tally(total, point).weight += count
-            for k in range(point * classes, (point + 1) * classes):
-                self.tally(total, point).squares += weighted_squares(residuals + k * stride, norms, count)
+        for k in range(residuals.count):
+            self.tally(total, k // self.model.classes).squares += weighted_squares(
+                residuals.first + k * residuals.step, norms, count
+            )
 
     cdef cnp.ndarray add_up(self):
         cdef int64_t span = self.model.span, heavy_count = 0, point, k, j
@@ -244,6 +264,8 @@ cdef class Deviations(Pass):
         """Each deviation's squared norm, without its weight."""
         cdef cnp.ndarray squares = new_array(cnp.NPY_DOUBLE, self.count)
         self.out, self.general = doubles(squares), True
+        # Without weights, sparse rows are spared their sums.
+        self.arrays[2], self.constants[2] = NULL, 0
         try:
             self.add_up()
         finally:
@@ -316,7 +338,9 @@ cdef class Deviations(Pass):
 
         The variance is NaN or infinite if the data is.
         """
-        cdef cnp.ndarray totals = self.accurate_drifts()
+        return self.spreads_in(self.accurate_drifts())
+
+    cdef list spreads_in(self, cnp.ndarray totals):
         cdef int64_t size = self.model.size, point
         return [
             (

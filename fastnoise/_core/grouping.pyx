@@ -17,7 +17,7 @@ cdef enum:
 def group_rows(codes, int64_t groups):
     """`members` and `bounds`: the rows with the code g are `members[bounds[g]:bounds[g + 1]]`, in ascending order."""
     cdef cnp.ndarray members = new_array(cnp.NPY_INT64, len(codes)), bounds = np.zeros(groups + 1, np.int64)
-    for first, block in blocks(codes, groups):
+    for _, block in blocks(codes, groups):
         count(block, integers(bounds) + 1)
     np.cumsum(bounds, out=bounds)
     cdef cnp.ndarray cursors = bounds.copy()

@@ -12,7 +12,6 @@ from libc.string cimport memset
 from .arguments cimport as_floats, doubles, new_array
 from .losses cimport SLOPE, Loss, Order
 from .parallel cimport BROKEN_MATRIX, Team, allocate
-from .row_major cimport ROW_MAJOR, add_to_many, many_margins
 from .rows cimport Request, Rows
 from .simd cimport CACHE_LINE, MAX_LANES, prefetch, round_up
 from .tile cimport Terms, Tile, Vectors
@@ -98,19 +97,14 @@ cdef class Model:
     cdef void margins(self, Worker* worker, int64_t points, const double* w, double* out) noexcept nogil:
         """The tile's margins for each class of each of `points` consecutive w."""
         cdef int64_t vectors = points * self.classes, count = worker.tile.count, k, i
-        cdef bint together = vectors > 1 and worker.tile.kernels == &ROW_MAJOR
         cdef double bias
-        if together:
-            many_margins(
-                &worker.tile, 0, count, Vectors(<double*>w, self.span, vectors), Vectors(out, worker.stride, vectors)
-            )
-        for k in range(vectors):
-            if not together:
-                worker.tile.kernels.margins(&worker.tile, 0, count, w + k * self.span, out + k * worker.stride)
-            if self.intercept:
-                bias = w[(k + 1) * self.span - 1]
-                for i in range(count):
-                    out[k * worker.stride + i] += bias
+        worker.tile.kernels.margins(
+            &worker.tile, 0, count, Vectors(<double*>w, self.span, vectors), Vectors(out, worker.stride, vectors)
+        )
+        for k in range(vectors if self.intercept else 0):
+            bias = w[(k + 1) * self.span - 1]
+            for i in range(count):
+                out[k * worker.stride + i] += bias
 
     cdef void apply_loss(self, Worker* worker, Order order, int64_t begin, int64_t end, double* margins) noexcept nogil:
         """Replace the margins of rows `begin` to `end`, and spoil those of the next few rows."""
@@ -147,21 +141,15 @@ cdef class Model:
     cdef void add_gradients(self, Worker* worker, int64_t begin, int64_t end, int64_t points, double* residuals,
                             double* total) noexcept nogil:
         """Add the data terms of rows `begin` to `end`, for `points` consecutive residuals and totals."""
-        cdef int64_t vectors = points * self.classes, _
-        cdef bint together = vectors > 1 and worker.tile.kernels == &ROW_MAJOR
-        if together:
-            add_to_many(
+        cdef int64_t vectors = points * self.classes, k
+        if end - begin == vectors == 1:
+            worker.tile.kernels.add_row(&worker.tile, begin, residuals[begin], total)
+        else:
+            worker.tile.kernels.add_rows(
                 &worker.tile, begin, end, Vectors(residuals, worker.stride, vectors), Vectors(total, self.span, vectors)
             )
-        for _ in range(vectors):
-            if end - begin == 1 and not together:
-                worker.tile.kernels.add_row(&worker.tile, begin, residuals[begin], total)
-            elif not together:
-                worker.tile.kernels.add_rows(&worker.tile, begin, end, residuals, total)
-            if self.intercept:
-                total[self.span - 1] += weighted_sum(residuals + begin, NULL, end - begin)
-            total += self.span
-            residuals += worker.stride
+        for k in range(vectors if self.intercept else 0):
+            total[(k + 1) * self.span - 1] += weighted_sum(residuals + k * worker.stride + begin, NULL, end - begin)
 
     cdef void deviate(self, Worker* worker, Terms terms, double* total, double* squares) noexcept nogil:
         """The `deviate` kernel for whole gradients. `terms.centre` has an entry for each class."""

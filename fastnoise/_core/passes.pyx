@@ -21,9 +21,11 @@ cnp.import_array()
 # Work is counted in entries of X, which take about a quarter of a nanosecond each.
 cdef enum:
     RANGES = 64
+    FEW_RANGES = 16
     LEAST_RANGE_WORK = 1 << 16
     MOST_RANGE_WORK = 1 << 23
-    WORK_PER_MERGED_NUMBER = 32
+    LEAST_WORK_PER_MERGED_NUMBER = 32
+    AMPLE_WORK_PER_MERGED_NUMBER = 512
     WAVE_NUMBERS = 1 << 19
     POLL_WORK = 1 << 22
     MERGED_STRETCH = 1 << 14
@@ -111,7 +113,9 @@ cdef class Pass:
         )
         cdef double work = self.row_work * self.count
         cdef double range_work = min(max(work / RANGES, LEAST_RANGE_WORK), MOST_RANGE_WORK)
-        range_work = max(range_work, <double>WORK_PER_MERGED_NUMBER * total_size)
+        # Large totals are slow to merge, so they get fewer ranges.
+        range_work = max(range_work, min(work / FEW_RANGES, <double>AMPLE_WORK_PER_MERGED_NUMBER * total_size))
+        range_work = max(range_work, <double>LEAST_WORK_PER_MERGED_NUMBER * total_size)
         assemble(&self.team, work / 4)
         with nogil:
             if work > max(2 * LEAST_RANGE_WORK, 4 * total_size):

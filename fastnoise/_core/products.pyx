@@ -19,7 +19,7 @@ from .row_major cimport point_at
 from .rows cimport DenseRows
 from .simd cimport CACHE_LINE, LANES, MAX_LANES, less, load_doubles, maximum, round_up, splat, store, vec, where
 from .sparse cimport add_interleaved, interleaved_margins
-from .tile cimport Tile, Vectors
+from .tile cimport Tile, Vectors, one
 from .tile_math cimport add_outer_products, add_scaled, weighted_sum
 
 cnp.import_array()
@@ -249,7 +249,7 @@ cdef class Survey(Product):
         for i in range(0 if self.model.sample_weights else count):
             worker.sample_weights[i] = 1
         self.square_tile(worker)
-        worker.tile.kernels.add_rows(&worker.tile, 0, count, worker.sample_weights, squares)
+        worker.tile.kernels.add_rows(&worker.tile, 0, count, one(worker.sample_weights), one(squares))
         if self.model.intercept:
             squares[self.model.span - 1] += weighted_sum(worker.sample_weights, NULL, count)
 

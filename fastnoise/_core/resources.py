@@ -7,6 +7,7 @@ import resource
 from contextvars import ContextVar
 
 CGROUP_ROOT, OWN_CGROUPS = "/sys/fs/cgroup", "/proc/self/cgroup"
+ALWAYS_FITS = 1 << 16
 requested_threads: ContextVar[int | None] = ContextVar("fastnoise_threads", default=None)
 _threaded_process: int | None = None
 
@@ -84,6 +85,8 @@ def _installed_memory() -> int:
 
 def require_memory(numbers: float, what: str) -> None:
     """Refuse `what` if its 8-byte `numbers` exceed the machine's, the container's or the process's memory."""
+    if numbers < ALWAYS_FITS:
+        return
     limit = _installed_memory()
     address_space = resource.getrlimit(resource.RLIMIT_AS)[0]
     if address_space != resource.RLIM_INFINITY:

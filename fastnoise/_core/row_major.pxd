@@ -6,7 +6,5 @@ from .tile cimport Kernels, Tile, Vectors
 cdef Kernels ROW_MAJOR
 
 cdef void point_at(Tile* tile, const double* values, int64_t count, const char** rows) noexcept nogil
-cdef void many_margins(Tile* tile, int64_t begin, int64_t end, Vectors weights, Vectors out) noexcept nogil
-cdef void add_to_many(Tile* tile, int64_t begin, int64_t end, Vectors scales, Vectors totals) noexcept nogil
 cdef void paired_margins(Tile* tile, int64_t begin, Vectors weights, double* out) noexcept nogil
 cdef void add_paired(Tile* tile, int64_t begin, const double* scales, Vectors totals) noexcept nogil

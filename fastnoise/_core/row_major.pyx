@@ -23,7 +23,7 @@ from .simd cimport (
     vec,
 )
 from .ahead cimport Ahead, fetch_alternate, fetch_row, look_ahead, no_prefetching, paced
-from .tile cimport Kernels, Terms, Tile, Vectors
+from .tile cimport Kernels, Terms, Tile, Vectors, one
 
 
 cdef enum:
@@ -35,10 +35,6 @@ cdef enum:
 cdef inline int64_t readings(int64_t vectors) noexcept nogil:
     """How often a row is loaded to meet so many vectors of weights."""
     return vectors // TOGETHER + vectors % TOGETHER
-
-
-cdef inline Vectors one(const double* vector) noexcept nogil:
-    return Vectors(<double*>vector, 0, 1)
 
 
 cdef inline Vectors some(Vectors vectors, int64_t first, int64_t count) noexcept nogil:
@@ -329,15 +325,28 @@ cdef inline void expand(const real** table, Tile* tile, double* out, int64_t ste
         out += step
 
 
-cdef void any_margins(Tile* tile, int64_t begin, int64_t end, const double* w, double* out) noexcept nogil:
-    if tile.single and tile.gathered:
-        margins(<const float**>tile.rows, tile, True, begin, end, one(w), one(out))
-    elif tile.single:
-        margins(<const float**>tile.rows, tile, False, begin, end, one(w), one(out))
-    elif tile.gathered:
-        margins(<const double**>tile.rows, tile, True, begin, end, one(w), one(out))
+cdef void many_margins(Tile* tile, int64_t begin, int64_t end, Vectors weights, Vectors out) noexcept nogil:
+    """Several classes or points, which share the loads of X."""
+    cdef int64_t i
+    for i in range(begin, end):
+        fetch_row(tile, i)
+    if tile.single:
+        margins(<const float**>tile.rows, tile, False, begin, end, weights, out)
     else:
-        margins(<const double**>tile.rows, tile, False, begin, end, one(w), one(out))
+        margins(<const double**>tile.rows, tile, False, begin, end, weights, out)
+
+
+cdef void any_margins(Tile* tile, int64_t begin, int64_t end, Vectors w, Vectors out) noexcept nogil:
+    if w.count > 1:
+        many_margins(tile, begin, end, w, out)
+    elif tile.single and tile.gathered:
+        margins(<const float**>tile.rows, tile, True, begin, end, one(w.first), one(out.first))
+    elif tile.single:
+        margins(<const float**>tile.rows, tile, False, begin, end, one(w.first), one(out.first))
+    elif tile.gathered:
+        margins(<const double**>tile.rows, tile, True, begin, end, one(w.first), one(out.first))
+    else:
+        margins(<const double**>tile.rows, tile, False, begin, end, one(w.first), one(out.first))
 
 
 cdef double any_margin(Tile* tile, int64_t row, const double* w) noexcept nogil:
@@ -353,15 +362,24 @@ cdef void any_lengths(Tile* tile, double* out) noexcept nogil:
         lengths(<const double**>tile.rows, tile, out)
 
 
-cdef void any_add_rows(Tile* tile, int64_t begin, int64_t end, const double* scale, double* total) noexcept nogil:
-    if tile.single and tile.gathered:
-        add_rows(<const float**>tile.rows, tile, True, begin, end, one(scale), one(total))
-    elif tile.single:
-        add_rows(<const float**>tile.rows, tile, False, begin, end, one(scale), one(total))
-    elif tile.gathered:
-        add_rows(<const double**>tile.rows, tile, True, begin, end, one(scale), one(total))
+cdef void add_to_many(Tile* tile, int64_t begin, int64_t end, Vectors scales, Vectors totals) noexcept nogil:
+    if tile.single:
+        add_rows(<const float**>tile.rows, tile, False, begin, end, scales, totals)
     else:
-        add_rows(<const double**>tile.rows, tile, False, begin, end, one(scale), one(total))
+        add_rows(<const double**>tile.rows, tile, False, begin, end, scales, totals)
+
+
+cdef void any_add_rows(Tile* tile, int64_t begin, int64_t end, Vectors scales, Vectors totals) noexcept nogil:
+    if totals.count > 1:
+        add_to_many(tile, begin, end, scales, totals)
+    elif tile.single and tile.gathered:
+        add_rows(<const float**>tile.rows, tile, True, begin, end, one(scales.first), one(totals.first))
+    elif tile.single:
+        add_rows(<const float**>tile.rows, tile, False, begin, end, one(scales.first), one(totals.first))
+    elif tile.gathered:
+        add_rows(<const double**>tile.rows, tile, True, begin, end, one(scales.first), one(totals.first))
+    else:
+        add_rows(<const double**>tile.rows, tile, False, begin, end, one(scales.first), one(totals.first))
 
 
 cdef inline void add_one_row(Tile* tile, int64_t row, double scale, double* total, const char* later) noexcept nogil:
@@ -403,25 +421,6 @@ cdef void point_at(Tile* tile, const double* values, int64_t count, const char**
     tile.gathered, tile.ahead_step, tile.ahead, tile.later_rows = False, 0, <const char*>values, rows
     for i in range(count):
         rows[i] = <const char*>(values + i * tile.width)
-
-
-cdef void many_margins(Tile* tile, int64_t begin, int64_t end, Vectors weights, Vectors out) noexcept nogil:
-    """`margins` for several classes or points, which share the loads of X."""
-    cdef int64_t i
-    for i in range(begin, end):
-        fetch_row(tile, i)
-    if tile.single:
-        margins(<const float**>tile.rows, tile, False, begin, end, weights, out)
-    else:
-        margins(<const double**>tile.rows, tile, False, begin, end, weights, out)
-
-
-cdef void add_to_many(Tile* tile, int64_t begin, int64_t end, Vectors scales, Vectors totals) noexcept nogil:
-    """`add_rows` likewise."""
-    if tile.single:
-        add_rows(<const float**>tile.rows, tile, False, begin, end, scales, totals)
-    else:
-        add_rows(<const double**>tile.rows, tile, False, begin, end, scales, totals)
 
 
 cdef void paired_margins(Tile* tile, int64_t begin, Vectors weights, double* out) noexcept nogil:

@@ -121,7 +121,7 @@ cdef class DenseRows(Rows):
         cdef const int64_t* indices = request.indices
         cdef const char* data = self.data
         cdef const char** rows = tile.rows
-        cdef bint follows = tile.later_rows and tile.later_rows != rows and tile.later_rows[0] == data + indices[0] * step
+        cdef bint follows = tile.count and tile.later_rows != rows and rows[tile.count] == data + indices[0] * step
         for i in range(known):
             rows[i] = data + indices[i] * step
         for i in range(known, count + lead):
@@ -135,7 +135,7 @@ cdef class DenseRows(Rows):
         if self.by_column and not request.indices and request.count >= MAX_LANES:
             tile.kernels, tile.count = &COLUMN_MAJOR, request.count & -MAX_LANES
             tile.first_column, tile.column_step = self.data + request.first * self.row_step, self.column_step
-            tile.ahead_step = tile.count * self.width * self.item_size <= 4 * PREFETCHED_BYTES
+            tile.ahead_step, tile.uncached = 1, tile.count * self.width * self.item_size > 4 * PREFETCHED_BYTES
         elif self.by_row:
             self.list_rows(tile, request, <const char**>scratch)
         else:

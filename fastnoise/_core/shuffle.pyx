@@ -155,7 +155,8 @@ cdef void scatter_shuffle(uint64_t key, int64_t n, int64_t count, int64_t* out, 
     cdef Scatter job = Scatter(key, n, count, 0, 0, 0, NULL, NULL, out, NULL)
     cdef int64_t stripes, stripe, bucket, size
     cdef int64_t* target
-    job.buckets = <int64_t>1 << min(bit_length(n) // 2 - 3, 14)
+    # Buckets of 2048 rows are shuffled in L1, but scattering slows down beyond 512 of them.
+    job.buckets = <int64_t>1 << min(max(min(bit_length(n) - 11, 9), bit_length(n) // 2 - 3), 14)
     job.stripe_rows = round_up(min(ceil_div(n, 4 * team.threads), <int64_t>STRIPE_ROWS), LABEL_TILE)
     stripes = ceil_div(n, job.stripe_rows)
     size = ((stripes + 1) * job.buckets + 1) * sizeof(int64_t)

@@ -23,6 +23,7 @@ cdef enum:
     CHAINS = 4
     STREAM_AHEAD = 1400  # entries
     CACHED_COLUMNS = 1 << 17
+    MOST_CANCELLED = 16
     GATHERED_LEAD = 48  # the columns of the next tile are not known, so a long lead would miss much of each
 
 
@@ -63,10 +64,11 @@ cdef inline double margin(Tile* tile, int64_t row, const double* w) noexcept nog
     return dot(tile, row, w, later) if later else dot(tile, row, w, NULL)
 
 
-cdef void margins(Tile* tile, int64_t begin, int64_t end, const double* w, double* out) noexcept nogil:
-    cdef int64_t row
-    for row in range(begin, end):
-        out[row] = margin(tile, row, w)
+cdef void margins(Tile* tile, int64_t begin, int64_t end, Vectors w, Vectors out) noexcept nogil:
+    cdef int64_t row, k
+    for k in range(w.count):
+        for row in range(begin, end):
+            out.first[k * out.step + row] = margin(tile, row, w.first + k * w.step)
 
 
 cdef inline void add_row(Tile* tile, int64_t row, double scale, double* total) noexcept nogil:
@@ -80,10 +82,11 @@ cdef inline void add_row(Tile* tile, int64_t row, double scale, double* total) n
             prefetch(total + later[at])
 
 
-cdef void add_rows(Tile* tile, int64_t begin, int64_t end, const double* scale, double* total) noexcept nogil:
-    cdef int64_t row
-    for row in range(begin, end):
-        add_row(tile, row, scale[row], total)
+cdef void add_rows(Tile* tile, int64_t begin, int64_t end, Vectors scales, Vectors totals) noexcept nogil:
+    cdef int64_t row, k
+    for k in range(totals.count):
+        for row in range(begin, end):
+            add_row(tile, row, scales.first[k * scales.step + row], totals.first + k * totals.step)
 
 
 cdef inline double scaled_square(const double* values, int64_t count, double scale) noexcept nogil:
@@ -104,8 +107,8 @@ cdef void lengths(Tile* tile, double* out) noexcept nogil:
         out[row] = scaled_square(tile.values + tile.starts[row], tile.starts[row + 1] - tile.starts[row], 1)
 
 
-cdef double deviate_centred(Tile* tile, int64_t row, double scale, double share, double weight,
-                            const Centre* centre, double* total) noexcept nogil:
+cdef double deviate_carefully(Tile* tile, int64_t row, double scale, double share, double weight,
+                              const Centre* centre, double* total) noexcept nogil:
     """One row about a centre. The light columns' part of the centre is left out of `total`."""
     cdef double light = share * (share * centre.light[0] - 2 * centre.light[1]) + centre.light[2]
     cdef double heavy = 0, value
@@ -127,19 +130,39 @@ cdef double deviate_centred(Tile* tile, int64_t row, double scale, double share,
     return heavy + (0 if light < 0 else light)
 
 
+cdef inline double expanded_square(Tile* tile, int64_t row, double scale, double share,
+                                   const Centre* centre) noexcept nogil:
+    """A row's squared deviation, from its products with the centre; -1 if those would cancel."""
+    cdef int64_t start = tile.starts[row]
+    cdef double square = scaled_square(tile.values + start, tile.starts[row + 1] - start, scale), cross = 0
+    if not centre.slots:
+        return square
+    square += share * share * centre.whole[0] + centre.whole[2]
+    if share and centre.whole[0]:
+        cross += share * (scale * margin(tile, row, centre.offset) - centre.whole[1])
+    if centre.whole[2]:
+        cross -= scale * margin(tile, row, centre.shift)
+    return square + 2 * cross if square + 2 * cross >= square / MOST_CANCELLED else -1
+
+
 cdef void deviate(Tile* tile, const Terms* terms, double* total, double* squares) noexcept nogil:
-    cdef double share = 0, weight = 1, square
-    cdef int64_t row, start
+    cdef const Centre* centre = terms.centre
+    cdef double share = 0, weight = 1, weights = 0, shares = 0, square
+    cdef int64_t row, at, j
     for row in range(tile.count):
         if terms.share:
             share, weight = terms.share[row], terms.weight[row]
-        if terms.centre.slots:
-            square = deviate_centred(tile, row, terms.scale[row], share, weight, terms.centre, total)
-        else:
-            start = tile.starts[row]
+        square = expanded_square(tile, row, terms.scale[row], share, centre)
+        if square < 0:
+            square = deviate_carefully(tile, row, terms.scale[row], share, weight, centre, total)
+        elif weight:
             add_row(tile, row, weight * terms.scale[row], total)
-            square = scaled_square(tile.values + start, tile.starts[row + 1] - start, terms.scale[row])
+            weights += weight
+            shares += weight * share
         squares[row if terms.share else 0] += square
+    for at in range(centre.heavy_count if centre.slots else 0):
+        j = centre.heavy[at]
+        total[j] += shares * centre.offset[j] - weights * centre.shift[j]
 
 
 cdef void expand(Tile* tile, double* out, int64_t step) noexcept nogil:

@@ -9,7 +9,7 @@ cimport cython
 cimport numpy as cnp
 from libc.math cimport fabs
 from libc.stdint cimport int64_t, uint64_t
-from libc.string cimport memcpy
+from libc.string cimport memcpy, memset
 
 from .arguments cimport doubles, new_array
 from .losses cimport SLOPE
@@ -18,7 +18,7 @@ from .parallel cimport Team, allocate, assemble, for_each, raise_failure, releas
 from .row_major cimport add_paired, paired_margins
 from .schemes cimport Scheme, Sequence
 from .simd cimport MAX_LANES, ceil_div, round_up
-from .tile cimport Tile, Vectors
+from .tile cimport Tile, Vectors, one
 from .tile_math cimport add_scaled, weighted_sum
 
 import numpy as np
@@ -30,7 +30,7 @@ cnp.import_array()
 cdef enum:
     MOST_GROUPED = 16
     CHUNK_ROWS = 4096
-    WHOLE_BATCH_ROWS = 128  # larger batches are read twice, a tile at a time
+    WHOLE_BATCH_ROWS = 128  # larger batches are read a tile at a time
 
 # The sum of the iterates so far is `scale_sum * v + rest`, which cancels more as the scale shrinks.
 cdef double LEAST_SCALE = 1e-50, LEAST_AVERAGED_SCALE = 1e-3
@@ -46,7 +46,7 @@ cdef struct Chunk:
     int64_t* starts
     double* factors
     int64_t* drawn
-    double* held  # residuals of a batch that spans tiles
+    double* held  # residuals of a sparse batch that spans tiles
 
 
 @cython.final
@@ -116,7 +116,7 @@ cdef class Descent:
         cdef Worker worker
         cdef Chunk chunk
         cdef int64_t batches = self.chunk_steps * count, rows = batches * self.scheme.capacity, done, r
-        cdef int64_t held = self.model.classes * count * self.scheme.capacity
+        cdef int64_t held = self.model.classes * count * self.scheme.capacity if self.model.rows.sparse else 0
         for r in range(count):
             runs[r] = Run(<double*>cnp.PyArray_DATA(self.weights) + (first_run + r) * self.padded, NULL, 1, 1, 0)
             if self.sums is not None:
@@ -125,7 +125,8 @@ cdef class Descent:
         cdef int64_t step_rows = count * max(self.scheme.capacity, 1), tile_rows = self.model.rows.gather_rows
         if step_rows <= WHOLE_BATCH_ROWS:
             tile_rows = round_up(tile_rows, step_rows)
-        if chunk.rows and self.model.open(&worker, &self.team, tile_rows, True, 0):
+        cdef int64_t summed = 0 if self.model.rows.sparse or step_rows <= tile_rows else self.padded
+        if chunk.rows and self.model.open(&worker, &self.team, tile_rows, True, summed):
             chunk.drawn = chunk.rows + rows
             chunk.starts = chunk.drawn + rows
             chunk.factors = <double*>(chunk.starts + batches + 1)
@@ -186,7 +187,10 @@ cdef class Descent:
                 loaded = base + worker.tile.count
             if starts[count] > loaded:
                 for r in range(count):
-                    self.step_across_tiles(worker, chunk, &runs[r], starts[r], starts[r + 1], total, size)
+                    if self.model.rows.sparse:
+                        self.step_in_two_readings(worker, chunk, &runs[r], starts[r], starts[r + 1], total, size)
+                    else:
+                        self.step_by_sum(worker, chunk, &runs[r], starts[r], starts[r + 1], total, size)
                 base = loaded = starts[count]
             elif starts[count] == starts[0]:
                 for r in range(count):
@@ -289,9 +293,30 @@ cdef class Descent:
             if self.model.intercept:
                 runs[r].v[self.model.span - 1] = biases[r]
 
-    cdef void step_across_tiles(self, Worker* worker, Chunk* chunk, Run* run, int64_t start, int64_t stop,
-                                int64_t total, double size) noexcept nogil:
-        """All residuals are taken before w moves, and the rows are then loaded again to be added."""
+    cdef void step_by_sum(self, Worker* worker, Chunk* chunk, Run* run, int64_t start, int64_t stop, int64_t total,
+                          double size) noexcept nogil:
+        """A dense batch that spans tiles: its gradient is summed apart, and then moves w."""
+        cdef int64_t width = self.model.rows.width, position = start, count, at
+        cdef double* gradient = <double*>memset(worker.extra, 0, self.model.size * sizeof(double))
+        while position < stop:
+            self.model.load(worker, 0, chunk.rows + position, total - position)
+            count = worker.tile.count = min(worker.tile.count, stop - position)
+            self.margins(worker, run, 0, count)
+            self.model.apply_loss(worker, SLOPE, 0, count, worker.residuals)
+            self.model.scale_residuals(worker, chunk.factors + position)
+            self.model.add_gradients(worker, 0, count, 1, worker.residuals, gradient)
+            position += count
+        self.shrink(run, size * sum_of(chunk.factors, start, stop))
+        for at from 0 <= at < self.model.size by self.model.span:
+            add_scaled(run.v + at, 1, gradient + at, -size * run.inverse, width)
+            if run.scale_sum:
+                add_scaled(run.rest + at, 1, gradient + at, size * run.inverse * run.scale_sum, width)
+            if self.model.intercept:
+                run.v[at + width] -= size * gradient[at + width]
+
+    cdef void step_in_two_readings(self, Worker* worker, Chunk* chunk, Run* run, int64_t start, int64_t stop,
+                                   int64_t total, double size) noexcept nogil:
+        """A sparse batch that spans tiles: all residuals are taken before w moves, and the rows are then added."""
         cdef int64_t position, count, k
         cdef double* held
         cdef double* residuals
@@ -327,7 +352,7 @@ cdef class Descent:
             if end - begin == 1:
                 out[begin] = scale * worker.tile.kernels.margin(&worker.tile, begin, v) + bias
             else:
-                worker.tile.kernels.margins(&worker.tile, begin, end, v, out)
+                worker.tile.kernels.margins(&worker.tile, begin, end, one(v), one(out))
                 for i in range(begin, end):
                     out[i] = scale * out[i] + bias
             v += self.model.span
@@ -373,13 +398,13 @@ cdef class Descent:
         if end - begin == 1:
             tile.kernels.add_row(tile, begin, moves[begin], run.v + offset)
         else:
-            tile.kernels.add_rows(tile, begin, end, moves, run.v + offset)
+            tile.kernels.add_rows(tile, begin, end, one(moves), one(run.v + offset))
         if self.model.intercept:
             run.v[offset + self.model.span - 1] += bias_move
         if run.scale_sum:
             for i in range(begin, end):
                 moves[i] *= -run.scale_sum
-            tile.kernels.add_rows(tile, begin, end, moves, run.rest + offset)
+            tile.kernels.add_rows(tile, begin, end, one(moves), one(run.rest + offset))
 
     cdef void unscale(self, Run* run) noexcept nogil:
         """Make v the weights themselves, and `rest` the whole sum."""

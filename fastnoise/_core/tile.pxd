@@ -14,12 +14,13 @@ cdef struct Vectors:
 cdef struct Centre:
     const double* shift
     const double* offset
-    # Sparse rows treat the heavy columns as dense. The others enter through their stored entries and the sums
-    # of offset^2, offset * shift and shift^2. `slots` gives each column's place among the heavy ones, or -1.
+    # A sparse row enters through its stored entries and the `whole` sums of offset^2, offset * shift and shift^2.
+    # If that would cancel, it treats the heavy columns as dense, and takes the sums over the `light` ones.
+    # `slots` gives each column's place among the heavy ones, or -1.
     int64_t heavy_count
     const int64_t* heavy
     const int32_t* slots
-    double[3] light
+    double[3] whole, light
 
 cdef struct Terms:
     const double* scale
@@ -38,6 +39,7 @@ cdef struct Tile:
     const int32_t* columns
     const double* values
     double* heavy_values       # sparse: zeros, one for each heavy column
+    bint uncached              # column-major: it outgrows the cache, so each reading comes from memory
     bint gathered              # the rows are not consecutive
     # Kernels prefetch the next tile as they go, so that memory is busy during the arithmetic too.
     int64_t ahead_step         # halves of it for each reading of this one; 0 to idle
@@ -46,14 +48,14 @@ cdef struct Tile:
     int64_t known_entries      # sparse: `columns` may be read so far, although only this tile's are checked
 
 cdef struct Kernels:
-    # out[i] = x[i] . w, for rows `begin` to `end`. Column-major tiles take only the whole tile.
-    void (*margins)(Tile* tile, int64_t begin, int64_t end, const double* w, double* out) noexcept nogil
+    # out[k][i] = x[i] . w[k], for rows `begin` to `end`. Column-major tiles take only the whole tile.
+    void (*margins)(Tile* tile, int64_t begin, int64_t end, Vectors w, Vectors out) noexcept nogil
     # One margin, in a register, which a step of SGD is waiting for. Column-major tiles lack it.
     double (*margin)(Tile* tile, int64_t row, const double* w) noexcept nogil
     # out[i] = |x[i]|^2.
     void (*lengths)(Tile* tile, double* out) noexcept nogil
-    # total += the sum of scale[i] * x[i], for rows `begin` to `end` likewise.
-    void (*add_rows)(Tile* tile, int64_t begin, int64_t end, const double* scale, double* total) noexcept nogil
+    # totals[k] += the sum of scales[k][i] * x[i], for rows `begin` to `end` likewise.
+    void (*add_rows)(Tile* tile, int64_t begin, int64_t end, Vectors scales, Vectors totals) noexcept nogil
     # The same for one row and a scale in a register. Column-major tiles lack it.
     void (*add_row)(Tile* tile, int64_t row, double scale, double* total) noexcept nogil
     # total += the sum of weight[i] * deviation[i], and squares[i] += |deviation[i]|^2.
@@ -61,6 +63,10 @@ cdef struct Kernels:
     void (*deviate)(Tile* tile, const Terms* terms, double* total, double* squares) noexcept nogil
     # Row i, dense and in float64, at out + i * step.
     void (*expand)(Tile* tile, double* out, int64_t step) noexcept nogil
+
+
+cdef inline Vectors one(const double* vector) noexcept nogil:
+    return Vectors(<double*>vector, 0, 1)
 
 
 cdef inline void prefetch_span(const char* start, int64_t size) noexcept nogil:

@@ -1,4 +1,4 @@
-from libc.stdint cimport int64_t
+from libc.stdint cimport int8_t, int64_t
 
 from .tile cimport Terms, Vectors
 
@@ -12,3 +12,6 @@ cdef void divide(double* values, double divisor, int64_t count) noexcept nogil
 cdef bint all_finite(const double* values, int64_t count) noexcept nogil
 cdef bint all_below(const int64_t* values, int64_t count, int64_t n) noexcept nogil
 cdef double add_with_squares(const double* values, int64_t count, double* sums, double* squares) noexcept nogil
+cdef int64_t select_group(
+    const double* values, const int8_t* codes, int64_t group, int64_t count, double* out
+) noexcept nogil

@@ -1,8 +1,8 @@
 """Vector loops on short float64 arrays, for the passes to compose."""
 
-from libc.stdint cimport int64_t, uint64_t
+from libc.stdint cimport int8_t, int64_t, uint64_t
 
-from .simd cimport LANES, MAX_LANES, add_to, load_doubles, load_some, splat, store, sum_lanes, vec
+from .simd cimport LANES, MAX_LANES, add_to, load_doubles, load_some, prefetch, splat, store, sum_lanes, vec
 from .tile cimport Terms, Vectors
 
 
@@ -41,6 +41,19 @@ cdef double add_with_squares(const double* values, int64_t count, double* sums, 
         add_to(squares + at, some * some)
         total += some * some
     return sum_lanes(total)
+
+
+cdef int64_t select_group(
+    const double* values, const int8_t* codes, int64_t group, int64_t count, double* out
+) noexcept nogil:
+    """Copy the values whose code is `group`, with zeros for the others, and count them."""
+    cdef int64_t members = 0, i
+    cdef double value
+    for i in range(count):
+        value = values[i]
+        out[i] = value if codes[i] == group else 0
+        members += codes[i] == group
+    return members
 
 
 cdef bint all_finite(const double* values, int64_t count) noexcept nogil:
@@ -97,16 +110,20 @@ cdef bint scale_and_centre(Vectors rows, int64_t width, Terms terms, double* out
 
 cdef inline void add_block(const double* rows, int64_t count, int64_t step, int64_t i, int64_t j, int vectors,
                            double* total) noexcept nogil:
-    cdef vec[MAX_LANES][2] sums
+    cdef vec[MAX_LANES][3] sums
+    cdef vec[3] values
     cdef int64_t row
     cdef int a, b
     for a in range(LANES):
         for b in range(vectors):
             sums[a][b] = splat(0)
+            prefetch(total + (i + a) * step + j + b * LANES)
     for row in range(count):
+        for b in range(vectors):
+            values[b] = load_doubles(rows + row * step + j + b * LANES)
         for a in range(LANES):
             for b in range(vectors):
-                sums[a][b] += rows[row * step + i + a] * load_doubles(rows + row * step + j + b * LANES)
+                sums[a][b] += rows[row * step + i + a] * values[b]
     for a in range(LANES):
         for b in range(vectors):
             add_to(total + (i + a) * step + j + b * LANES, sums[a][b])
@@ -115,13 +132,15 @@ cdef inline void add_block(const double* rows, int64_t count, int64_t step, int6
 cdef void add_outer_products(const double* rows, int64_t count, int64_t step, double* total) noexcept nogil:
     """Add rows' @ rows to the upper triangle of `total`. Both have `step` columns, a multiple of MAX_LANES.
 
-    BLAS serves wide matrices. For narrow ones it spends its time packing, and cannot join our threads' tiles.
+    Up to a thousand columns or so this beats BLAS, which packs its input again and cannot join our threads' tiles.
     """
     cdef int64_t i, j
     for i from 0 <= i < step by LANES:
         j = i
-        while j + 2 * LANES <= step:
+        while j + 3 * LANES <= step:
+            add_block(rows, count, step, i, j, 3, total)
+            j += 3 * LANES
+        if j + 2 * LANES <= step:
             add_block(rows, count, step, i, j, 2, total)
-            j += 2 * LANES
-        if j < step:
+        elif j < step:
             add_block(rows, count, step, i, j, 1, total)

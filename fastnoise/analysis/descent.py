@@ -31,14 +31,16 @@ BLOCK_NANOSECONDS = 2e8
 SHARED_BATCH_ENTRIES, SHARED_ENTRIES_PER_WEIGHT = 1 << 17, 32
 # Up to this size, a product with a quadratic risk's Hessian is quicker than its gradient.
 HESSIAN_SIZE = 256
+GROUP_NUMBERS = 512
 
 
 class _CalledDescent:
-    """`Descent` for steps that each ask the risk for a gradient. The runs take turns."""
+    """`Descent` for steps that each ask the risk for a gradient. Groups of runs take turns."""
 
-    def __init__(self, risk: Any, sampler: Sampler, keys: list[int], w0: Floats) -> None:
-        self.risk, self.sampler, self.keys, self.w = risk, sampler.__copy__(), keys, np.tile(w0.ravel(), (len(keys), 1))
-        self.iterate_sums, self.step_nanoseconds = np.zeros_like(self.w), 500.0 * w0.size
+    def __init__(self, risk: Any, keys: list[int], w0: Floats, grouped: int) -> None:
+        self.risk, self.keys, self.grouped, self.w = risk, keys, grouped, np.tile(w0.ravel(), (len(keys), 1))
+        # A block's path is held whole, so this estimate also bounds the memory.
+        self.iterate_sums, self.step_nanoseconds = np.zeros_like(self.w), 500.0 * w0.size * min(grouped, len(keys))
 
     def path(self, key: int, w: Floats, first: int, sizes: Floats) -> Floats:
         raise NotImplementedError
@@ -46,16 +48,21 @@ class _CalledDescent:
     @np.errstate(over="ignore", invalid="ignore")
     def advance(self, first: int, sizes: Floats, record_every: int) -> Floats:
         records = []
-        for key, w, total in zip(self.keys, self.w, self.iterate_sums, strict=True):
-            path = self.path(key, w, first, sizes)
-            total += w + np.einsum("ij->j", path[:-1])
+        for run in range(0, len(self.keys), self.grouped):
+            w = self.w[run : run + self.grouped]
+            path = self.path(self.keys[run], w, first, sizes)
+            self.iterate_sums[run : run + self.grouped] += w + np.einsum("trm->rm", path[:-1])
             w[:] = path[-1]
-            records.append(path[record_every - 1 :: record_every].copy())
-        return np.array(records)
+            records.append(path[record_every - 1 :: record_every].swapaxes(0, 1).copy())
+        return np.concatenate(records)
 
 
 class _LargeBatchDescent(_CalledDescent):
-    """All threads work on each batch, which is read once."""
+    """All threads work on each batch."""
+
+    def __init__(self, risk: Any, sampler: Sampler, keys: list[int], w0: Floats) -> None:
+        super().__init__(risk, keys, w0, 1)
+        self.sampler = sampler.__copy__()
 
     def path(self, key: int, w: Floats, first: int, sizes: Floats) -> Floats:
         sampler = self.sampler._copy(key, first)
@@ -68,18 +75,18 @@ class _LargeBatchDescent(_CalledDescent):
 
 
 class _AdditiveDescent(_CalledDescent):
-    """For a risk whose draws are its full gradient plus normal noise."""
+    """For a risk whose draws are its full gradient plus normal noise. One generated row serves a group's step."""
 
     def __init__(self, risk: Any, sampler: Sampler, keys: list[int], w0: Floats) -> None:
-        super().__init__(risk.risk, sampler, keys, w0)
+        super().__init__(risk.risk, keys, w0, max(GROUP_NUMBERS // w0.size, 1))
         is_small_quadratic = risk._is_quadratic and w0.size <= HESSIAN_SIZE
         self.hessian = np.ascontiguousarray(risk._hessian(w0)) if is_small_quadratic else None
         # A batch's mean noise is normal too, so a step takes one draw whatever the batch size.
-        self.spread = np.full(w0.size, risk.noise_std / math.sqrt(sampler.batch_size))
+        self.spread = risk.noise_std / math.sqrt(sampler.batch_size)
 
     def path(self, key: int, w: Floats, first: int, sizes: Floats) -> Floats:
-        noises = Model(GaussianRows(key, first, STREAM_ROWS - first, self.spread, 0 * self.spread, 0.0))
-        return descend(self.risk.gradient, self.hessian, w, copy_of_rows(noises, range(len(sizes)))[0], sizes)
+        rows = GaussianRows(key, first, STREAM_ROWS - first, np.full(w.size, self.spread), np.zeros(w.size), 0.0)
+        return descend(self.risk.gradient, self.hessian, w, copy_of_rows(Model(rows), range(len(sizes)))[0], sizes)
 
 
 def _has_large_batches(model: Model, sampler: Sampler) -> bool:
@@ -116,7 +123,8 @@ class _Journey:
             sizes = step_sizes(self.step, self.done, self.done + count)
             block = descent.advance(self.first + self.done, sizes, every - into)
             self.done += count
-            self.travel += float(sizes.sum())
+            with np.errstate(over="ignore"):
+                self.travel += float(sizes.sum())
             if self.epochs and self.done == epoch_end:
                 self.averages.append(descent.iterate_sums / (self.epochs.first_epoch << len(self.averages)))
                 descent.iterate_sums[:] = 0

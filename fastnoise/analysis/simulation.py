@@ -91,7 +91,8 @@ def run_batches(
     if fourth:
         fields["fourth_moment"], fields["fourth_moment_error"] = _rescaled(fourths.result(batches), unit * unit)
     value, error = _rescaled(second.result(batches), unit)
-    return Simulation(batches, mean, mean_error, value, error, **fields)
+    fields |= {"second_moment": value, "second_moment_error": error}
+    return Simulation._built(batches=batches, mean=mean, mean_error=mean_error, **fields)
 
 
 def simulate(

@@ -19,7 +19,9 @@ from .lazy import BLOCK_NUMBERS, Gradients, Selection, blocks
 # One number for all chosen rows, or one for each.
 PerRow: TypeAlias = float | Floats
 # Up to this width the core's own kernel forms outer products; BLAS does above.
-NARROW = 320
+NARROW = 1536
+# A matrix of this order is quick to form by any route.
+SMALL_MATRIX = 320
 
 
 def part(values: PerRow, place: slice) -> PerRow:
@@ -141,7 +143,9 @@ def require_covariance(size: int) -> None:
 def squared_frobenius(clouds: list[Cloud]) -> float:
     """‖sum of the clouds' scatters‖², without forming that matrix if it is large."""
     g = clouds[0].g
-    if g.shape[1] <= NARROW:
+    # The products of rows with each other have the same norm, and are fewer if the rows are.
+    most = SMALL_MATRIX if clouds[0].is_mostly_zero() else max(SMALL_MATRIX, sum(cloud.height for cloud in clouds))
+    if g.shape[1] <= min(most, NARROW):
         return g._finite(squared_norm(reduce(add, (cloud.scatter() for cloud in clouds))), None)
     from .outer_products import wide_frobenius
 

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from .._core.aliases import ArrayLike, Floats
+from .._core.aliases import Array, ArrayLike, Floats
 from .._core.deviations import Deviations
+from .._core.grouped_deviations import spreads_of_groups
 from .._core.resources import require_memory
 from .._core.results import Result, describe
 from .._core.small_sums import squared_norm
@@ -20,8 +21,10 @@ from .matrix import is_sparse
 
 # Chunks can be merged to a fourth moment only through their covariance, which is formed unasked up to here.
 MERGED_FOURTH_WIDTH = 2048
-# Above this share of a Fortran-ordered X, reading all rows with weights beats gathering the chosen ones.
-MASKED_SHARE = 0.12
+# Up to so many groups times classes, one walk through all rows beats gathering each group's; more for Fortran order.
+FEW_GROUPS, FEW_COLUMN_GROUPS = 6, 32
+# Contiguous rows that are longer than this are gathered as quickly as they are walked.
+SHORT_ROW = 64
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -115,7 +118,7 @@ def centred_cloud(g: Gradients, rows: Selection, known: Moments) -> Cloud:
     """The rows less the mean that `measure` found for them, equally weighted."""
     shift, drift, _ = known._split_mean()
     rounded = shift + drift
-    return Cloud(g, rows, 1 / known.n, share=1.0, offset=(rounded - shift) - drift, shift=rounded)
+    return Cloud(g, rows, 1 / known.n, 1.0, 1.0, (rounded - shift) - drift, rounded)
 
 
 def from_spread(g: Gradients, rows: Selection, n: int, shift: Floats, drift: Floats, variance: float) -> Moments:
@@ -124,27 +127,24 @@ def from_spread(g: Gradients, rows: Selection, n: int, shift: Floats, drift: Flo
     mean = shift + drift
     if g._penalty is not None:
         mean += g._penalty
-    # The constructor would take as long as a small problem's whole pass.
-    mean.setflags(False)
-    result = object.__new__(Moments)
-    vars(result).update(n=n, mean=mean, variance=variance, _parts=(shift, drift, g._penalty))
-    return result
+    return Moments._built(n=n, mean=mean, variance=variance, _parts=(shift, drift, g._penalty))
 
 
-def _mean_and_variance(g: Gradients, rows: Selection) -> Moments:
-    stored = g._model.rows
-    if stored.by_column and stored.width > 1 and isinstance(rows, np.ndarray) and MASKED_SHARE * stored.n < len(rows):
-        counts = np.bincount(rows, minlength=stored.n).astype(np.float64)
-        return from_spread(g, None, len(rows), *g._deviations(None, weight=counts).spreads()[0])
-    walk = Deviations(g._model, g._point, g._anchor, rows)
-    return from_spread(g, rows, walk.count, *walk.spreads()[0])
+def spreads_by_group(g: Gradients, codes: Array, groups: int) -> list[tuple[Floats, Floats, float]] | None:
+    """The shift, drift and variance of the rows with each code, unless measuring each group is quicker or safer."""
+    model = g._model
+    most = FEW_COLUMN_GROUPS if model.rows.by_column else FEW_GROUPS if model.span <= SHORT_ROW else 0
+    if model.rows.sparse or groups * model.classes > most:
+        return None
+    return spreads_of_groups(model, g._point, g._anchor, codes, groups)
 
 
 def measure(g: Gradients, rows: Selection = None, covariance: bool = False, fourth: bool = False) -> Moments:
     """The moments of some of the rows."""
     if covariance:
         require_covariance(g.shape[1])
-    result = _mean_and_variance(g, rows)
+    walk = Deviations(g._model, g._point, g._anchor, rows)
+    result = from_spread(g, rows, walk.count, *walk.spreads()[0])
     if not (covariance or fourth):
         return result
     cloud = centred_cloud(g, rows, result)
@@ -159,7 +159,7 @@ def measure(g: Gradients, rows: Selection = None, covariance: bool = False, four
         for _, piece in cloud.pieces(BLOCK_NUMBERS):
             sums = piece._replace(weight=piece.squares() * piece.weight).sums()
             third, fourth_moment = third + sums[0], fourth_moment + sums[1]
-    return Moments(result.n, result.mean, result.variance, matrix, fourth_moment, result._parts, frobenius, third)
+    return Moments._built(**vars(result), covariance=matrix, fourth=fourth_moment, _frobenius=frobenius, _third=third)
 
 
 def _is_chunked(g: Any) -> bool:

@@ -13,7 +13,7 @@ from ..gradients.cloud import Cloud, PerRow
 from ..gradients.statistics import Moments
 
 
-@dataclass(frozen=True, eq=False, repr=False, init=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Noise(Result):
     """Moments of the noise, which is a batch's gradient estimate less the full gradient.
 
@@ -26,15 +26,10 @@ class Noise(Result):
     covariance: Floats | None = None
     fourth_moment: float | None = None
 
-    # The generated constructor would take as long as a small problem's whole pass.
-    def __init__(
-        self, mean: Floats, second_moment: float, covariance: Floats | None = None, fourth_moment: float | None = None
-    ) -> None:
-        if not math.isfinite(second_moment + (fourth_moment or 0)):
+    def __post_init__(self) -> None:
+        if not math.isfinite(self.second_moment + (self.fourth_moment or 0)):
             raise ValueError("the noise overflows float64; rescale the gradients")
-        self.__setstate__(
-            {"mean": mean, "second_moment": second_moment, "covariance": covariance, "fourth_moment": fourth_moment}
-        )
+        Result.__post_init__(self)
 
 
 def require_fields(known: Moments, covariance: bool, fourth: bool) -> None:
@@ -58,7 +53,8 @@ def batch_mean_noise(
     if fourth and known.fourth is not None and known._frobenius is not None:
         a, b = fourth_factors
         fourth_moment = max(a * known.fourth + b * gaussian_fourth(known.variance, known._frobenius), 0.0)
-    return Noise(np.zeros(known.mean.size), factor * known.variance, matrix, fourth_moment)
+    second_moment, bias = factor * known.variance, np.zeros(known.mean.size)
+    return Noise._built(mean=bias, second_moment=second_moment, covariance=matrix, fourth_moment=fourth_moment)
 
 
 def with_bias(centred: Noise, bias: Floats, deviations: Callable[[], tuple[Cloud, PerRow]]) -> Noise:

@@ -2,6 +2,8 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
+from functools import reduce
+from operator import add
 from typing import Any, Self, cast, overload
 
 import numpy as np
@@ -13,7 +15,7 @@ from .._core.resources import require_memory
 from .._core.schemes import Epochs, Unused
 from ..gradients.cloud import Cloud
 from ..gradients.lazy import Gradients
-from ..gradients.statistics import Moments, centred_cloud, measure, moments
+from ..gradients.statistics import Moments, centred_cloud, from_spread, measure, moments, spreads_by_group
 from .bound_law import CENTRED_FOURTH, Premises, Row, Weighting
 from .noise_law import Noise, with_bias
 from .sampler import RESAMPLE_STREAM, STATE_FORMAT, Sampler, as_batches
@@ -29,6 +31,26 @@ def _longest_and_total(cloud: Cloud) -> tuple[float, float]:
         squares = piece.squares()
         longest, total = max(longest, float(squares.max())), total + float(squares.sum())
     return longest, total
+
+
+def _stretch(g: Gradients, key: int, epoch: int, positions: range, covariance: bool) -> Moments:
+    """The moments of the rows at these positions of an epoch's order."""
+    blocks = (positions[start : start + BLOCK_ROWS] for start in range(0, len(positions), BLOCK_ROWS))
+    return reduce(add, (measure(g, epoch_order(key, epoch, g.shape[0], b.start, len(b)), covariance) for b in blocks))
+
+
+def _parts_in_one_walk(g: Gradients, key: int, epoch: int, used: int) -> tuple[Moments, Moments] | None:
+    """The moments of the used and of the unused rows, where a mark for each row is affordable and that way serves."""
+    n = g.shape[0]
+    if n > BLOCK_ROWS:
+        return None
+    # Only the smaller part is listed, and gets the mark 1.
+    marks, early = np.zeros(n, np.int8), 2 * used < n
+    marks[epoch_order(key, epoch, n, 0, used) if early else epoch_order(key, epoch, n, used, n - used)] = 1
+    spreads = spreads_by_group(g, marks, 2)
+    if spreads is None:
+        return None
+    return from_spread(g, None, used, *spreads[early]), from_spread(g, None, n - used, *spreads[not early])
 
 
 class Reshuffling(Sampler):
@@ -88,20 +110,19 @@ class Reshuffling(Sampler):
         key, (epoch, used, size), n = self._key, self._progress(), self.n
         if not used:
             return subset_noise(moments(g, covariance=covariance, fourth=fourth), size, covariance, fourth)
-
-        def measured(start: int, stop: int, covariance: bool = False) -> Moments:
-            total = None
-            for first in range(start, stop, BLOCK_ROWS):
-                found = measure(g, epoch_order(key, epoch, n, first, min(BLOCK_ROWS, stop - first)), covariance)
-                total = found if total is None else total + found
-            return cast(Moments, total)
-
-        # Fourth moments do not merge without a covariance, so they take the unused rows in one block.
         left = n - used
+        # Fourth moments do not merge without a covariance, so they take the unused rows in one block.
         rows = epoch_order(key, epoch, n, used, left) if fourth else None
-        unused = measure(g, rows, covariance, True) if fourth else measured(used, n, covariance)
+        parts = None if covariance or fourth else _parts_in_one_walk(g, key, epoch, used)
+        if parts:
+            spent, unused = parts
+        else:
+            spent = _stretch(g, key, epoch, range(used), False)
+            unused = (
+                measure(g, rows, covariance, True) if fourth else _stretch(g, key, epoch, range(used, n), covariance)
+            )
         # Comparing the two parts, and not one with the whole, is accurate at both ends of the epoch.
-        bias = measured(0, used)._gap_to(unused) * (used / n)
+        bias = spent._gap_to(unused) * (used / n)
 
         def deviations() -> tuple[Cloud, float]:
             cloud = centred_cloud(g, rows, unused)._replace(weight=subset_factor(left, size) / left)

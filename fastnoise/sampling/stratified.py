@@ -14,7 +14,7 @@ from .._core.small_sums import squared_norm
 from ..gradients.cloud import squared_frobenius
 from ..gradients.labels import encode_labels
 from ..gradients.lazy import Gradients
-from ..gradients.statistics import centred_cloud, measure
+from ..gradients.statistics import centred_cloud, measure, spreads_by_group
 from .bound_law import Premises, Row, Weighting, tight_row
 from .noise_law import Noise, gaussian_fourth
 from .sampler import Sampler, digest, read_only
@@ -105,10 +105,15 @@ class Stratified(Sampler):
         stretches = itertools.pairwise(self._bounds.tolist())
         return zip((self._members[start:stop] for start, stop in stretches), self._counts.tolist(), strict=True)
 
+    def _second_moment(self, g: Gradients) -> float:
+        spreads = spreads_by_group(g, self._codes, len(self._strata))
+        if spreads is None:
+            return g._deviations(self._members).pooled_variance(self._bounds, self._gains)
+        return sum(gain * variance for gain, (_, _, variance) in zip(self._gains.tolist(), spreads, strict=True))
+
     def _noise(self, g: Gradients, covariance: bool, fourth: bool) -> Noise:
         if not (covariance or fourth):
-            second = g._deviations(self._members).pooled_variance(self._bounds, self._gains)
-            return Noise(np.zeros(g.shape[1]), g._finite(second, None))
+            return Noise(np.zeros(g.shape[1]), g._finite(self._second_moment(g), None))
         second, excess, clouds = 0.0, 0.0, []
         matrix: Floats | None = None
         # The strata's noises are independent, so their covariances and fourth cumulants add.
