@@ -155,8 +155,8 @@ answer = np.mean(distances[-25:])"""
 
 
 for command in (Sweep, Report, Bound, Sgd):
-    command.enter(form=".npy", n=1000, m=30)
-    command.enter(form=".npy", n=2 * 10**6, m=30, once=command in (Bound, Sgd))
+    for n in (1000, 2 * 10**6):
+        command.enter(form=".npy", n=n, m=30, once=command is not Sweep)
 for form, n, m in (("CSV", 200_000, 30), ("Parquet", 200_000, 30), ("LIBSVM", 50_000, 5000)):
     Sweep.enter(form=form, n=1000, m=m, once=True)
     Sweep.enter(form=form, n=n, m=m, once=True)

@@ -188,6 +188,7 @@ REFUSED = {
     "flat npy": (npy(TABLE[0]), "shape (3,)"),
     "npy nan": (npy(np.where(TABLE == 40, np.nan, TABLE)), "NaN in row 2, column 1 (counting from 0)"),
     "npy nan target": (npy(np.where(TABLE == 7, np.nan, TABLE)), "y[1] is NaN"),
+    "npy nan target in long rows": (npy(np.where(np.eye(9)[::-1], np.nan, 1.0)), "y[0] is NaN"),
     "cut parquet": (b"PAR1 and no more", "cannot be read"),
     "parquet lists": (parquet({"a": [[1, 2], [3]], "b": [1, 2]}), "column 1 ('a')"),
 }

@@ -7,7 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from ..._core.aliases import Array
+from ..._core.passes import copy_of_rows
 from ..._core.resources import require_memory
+from ...gradients.lazy import as_gradients
 from ..output import plural
 from .dataset import Dataset, Header
 
@@ -35,7 +37,10 @@ def _columns(array: Array, columns: list[int], notes: list[str]) -> Array:
 def _target(array: Array, column: int) -> Array:
     """Labels are read several times, and in long rows each reading would cost much of one of the whole file."""
     y = array[:, column]
-    return y.copy() if y.strides[0] >= SPREAD_TO_COPY * y.itemsize else y
+    if y.strides[0] < SPREAD_TO_COPY * y.itemsize:
+        return y
+    # This first reading maps the file's pages, which the core does on all threads.
+    return copy_of_rows(as_gradients(y[:, None])._model, None)[0][:, 0] if y.dtype == np.float64 else y.copy()
 
 
 def read(path: Path, options: argparse.Namespace, y: Array | None = None) -> Dataset:
