@@ -131,7 +131,7 @@ class ToArray(Everyday):
         return q
 
 
-class Covariance(Everyday):
+class CovarianceMatrix(Everyday):
     call, widest = "covariance", 1000
 
     def ours(self):
@@ -225,7 +225,7 @@ class MidEpochNoise(UniformNoise):
         return bias @ bias + variance * (left - self.size) / (self.size * (left - 1))
 
 
-class Simulate(Everyday):
+class FewBatches(Everyday):
     call = "`simulate`, a few batches"
 
     def prepare(self):

@@ -20,6 +20,15 @@ def copy_of_tree(WeightTree tree):
     return WeightTree(tree.weights)
 
 
+cdef bint rises_to(cnp.ndarray offsets, int64_t total) noexcept:
+    cdef const int64_t* values = integers(offsets)
+    cdef int64_t count = cnp.PyArray_SIZE(offsets), i
+    cdef bint rises = offsets.ndim == 1 and count > 0 and values[0] == 0 and values[count - 1] == total
+    for i in range(1, count):
+        rises &= values[i - 1] <= values[i]
+    return rises
+
+
 cdef class Cursor:
     cdef Scheme scheme(self):
         if self._scheme is None:
@@ -85,9 +94,7 @@ cdef class Cursor:
         if type(indices) is Batches:
             rows = as_indices(indices.indices, scheme.n)
             offsets = as_indices(indices.offsets, cnp.PyArray_SIZE(rows) + 1, "offsets")
-            if offsets.ndim != 1 or not offsets.size or offsets[0] or offsets.max() != rows.size or (
-                np.diff(offsets) < 0
-            ).any():
+            if not rises_to(offsets, cnp.PyArray_SIZE(rows)):
                 raise ValueError("the offsets of Batches must rise from 0 to the number of indices")
         else:
             rows = as_indices(indices, scheme.n)

@@ -148,7 +148,9 @@ cdef class Deviations(Pass):
     def about(self, cnp.ndarray shift):
         """Set the one point's shift; None stands for zero. Returns self."""
         if shift is not None:
-            self.shifts[0], self.centred = shift, True
+            shift = cnp.PyArray_FROM_OTF(shift, cnp.NPY_DOUBLE, cnp.NPY_ARRAY_CARRAY_RO)
+            memcpy(self.shift_of(0), doubles(shift), min(cnp.PyArray_SIZE(shift), self.model.size) * sizeof(double))
+            self.centred = True
         return self
 
     cdef Terms prepare(self, Worker* worker, int64_t position, int64_t point) noexcept nogil:

@@ -6,6 +6,8 @@ from typing import Any, Self
 
 import numpy as np
 
+from .small_sums import freeze_arrays
+
 
 def describe(value: object) -> str:
     """A short text for a number or an array."""
@@ -39,9 +41,7 @@ class Result:
     """The base of frozen dataclasses whose arrays are read-only. Private and missing fields do not print."""
 
     def __post_init__(self) -> None:
-        for value in self.__dict__.values():
-            if type(value) is np.ndarray:
-                value.setflags(write=False)
+        freeze_arrays(self.__dict__)
 
     @classmethod
     def _built(cls, **fields: Any) -> Self:

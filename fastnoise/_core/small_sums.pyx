@@ -1,10 +1,10 @@
-"""Reductions of float64 arrays that NumPy would do with temporaries, with BLAS's threads, or slowly when small."""
+"""Loops on float64 arrays that NumPy would do with temporaries, with BLAS's threads, or slowly when small."""
 
 cimport numpy as cnp
-from libc.math cimport isfinite
+from libc.math cimport INFINITY, isfinite
 from libc.stdint cimport int64_t
 
-from .arguments cimport doubles
+from .arguments cimport doubles, new_array
 from .tile_math cimport all_finite, weighted_sum
 
 cnp.import_array()
@@ -50,3 +50,28 @@ def power_sums(values, double unit):
         second += value * value
         fourth += (value * value) * (value * value)
     return unit, first, second, fourth
+
+
+def inverse_where_positive(chances, double times):
+    """1 / (times * chances), and 0 for rows that are never drawn."""
+    cdef cnp.ndarray array = contiguous(chances), result = new_array(cnp.NPY_DOUBLE, cnp.PyArray_SIZE(array))
+    cdef const double* data = doubles(array)
+    cdef double* inverse = doubles(result)
+    cdef int64_t size = cnp.PyArray_SIZE(array), i
+    cdef double factor = 1 / times
+    with nogil:
+        for i in range(size):
+            inverse[i] = factor / data[i]
+    for i in range(0 if all_finite(inverse, size) else size):
+        if data[i] == 0:
+            inverse[i] = 0
+        elif inverse[i] == INFINITY:
+            raise ValueError(f"row {i} has the probability {data[i]}, whose inverse overflows float64")
+    return result
+
+
+def freeze_arrays(dict fields not None):
+    """Make the arrays among the values read-only."""
+    for value in fields.values():
+        if type(value) is cnp.ndarray:
+            cnp.PyArray_CLEARFLAGS(value, cnp.NPY_ARRAY_WRITEABLE)

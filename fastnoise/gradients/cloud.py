@@ -48,9 +48,8 @@ class Cloud(NamedTuple):
         return self.g.shape[0] if self.rows is None else len(self.rows)
 
     def _pass(self, kind: type[Deviations]) -> Any:
-        g = self.g
-        terms = (self.scale, self.share, self.weight, self.offset)
-        return kind(g._model, g._point, g._anchor, self.rows, *terms).about(self.shift)
+        g, rows, weight, scale, share, offset, shift = self
+        return kind(g._model, g._point, g._anchor, rows, scale, share, weight, offset).about(shift)
 
     def pieces(self, height: int) -> Iterator[tuple[slice, Cloud]]:
         if self.height <= height:
@@ -64,7 +63,7 @@ class Cloud(NamedTuple):
         """The cloud about its own weighted mean, and its variance. It must have no shift yet."""
         ((shift, drift, variance),) = self._pass(Deviations).spreads()
         self.g._finite(variance, self.rows)
-        return self._replace(shift=shift + drift), variance
+        return Cloud(*self[:-1], shift + drift), variance
 
     def sums(self) -> tuple[Floats, float]:
         """The weighted sums of u and of ‖u‖²."""

@@ -8,14 +8,14 @@ import numpy as np
 from .._core.aliases import ArrayLike, Floats, Seed
 from .._core.arguments import as_integer
 from .._core.schemes import Scheme, Weighted
-from .._core.small_sums import squared_norm
+from .._core.small_sums import inverse_where_positive, squared_norm
 from .._core.weight_tree import WeightTree
 from ..gradients.cloud import Cloud, left_out, squared_frobenius, weighted_total
 from ..gradients.lazy import Gradients
 from ..gradients.statistics import Moments
 from .bound_law import CENTRED_FOURTH, Premises, Row, Weighting, batch_fourth_factor, tight_row
 from .noise_law import Noise, with_bias
-from .sampler import Sampler, inverse_where_positive
+from .sampler import Sampler
 from .with_replacement import few_multisets, independent_noise, independent_outcomes
 
 
@@ -68,12 +68,13 @@ class Importance(Sampler):
         share = 0.0 if g._penalty is None else scale - 1
         cloud, variance = Cloud(g, None, p, scale, share, g._penalty).centred()
         matrix = cloud.scatter() if covariance else None
-        draw = Moments(self.n, np.zeros(g.shape[1]), variance, matrix)
+        higher = {}
         if fourth:
             frobenius = squared_frobenius([cloud]) if matrix is None else squared_norm(matrix)
-            draw = Moments(self.n, draw.mean, variance, matrix, cloud.fourth(), _frobenius=frobenius)
+            higher = {"fourth": cloud.fourth(), "_frobenius": frobenius}
+        draw = Moments._built(n=self.n, mean=np.zeros(g.shape[1]), variance=variance, covariance=matrix, **higher)
         centred = independent_noise(draw, size, covariance, fourth)
-        if p.all():
+        if np.count_nonzero(p) == self.n:
             return centred
         bias = left_out(g, np.flatnonzero(p == 0))
         return with_bias(centred, bias, lambda: (cloud._replace(weight=p / size), p / size**2))

@@ -67,4 +67,5 @@ def with_bias(centred: Noise, bias: Floats, deviations: Callable[[], tuple[Cloud
     if square and fourth is not None:
         cloud, third_weight = deviations()
         fourth += square * (square + 2 * centred.second_moment) + 4 * sum(cloud.along(bias, third_weight))
-    return Noise(bias, centred.second_moment + square, centred.covariance, fourth)
+    second_moment = centred.second_moment + square
+    return Noise._built(mean=bias, second_moment=second_moment, covariance=centred.covariance, fourth_moment=fourth)

@@ -14,13 +14,13 @@ from .._core.arguments import as_floats, as_integer, as_real
 from .._core.grouping import group_rows
 from .._core.resources import require_memory
 from .._core.schemes import Bernoulli
-from .._core.small_sums import squared_norm
+from .._core.small_sums import inverse_where_positive, squared_norm
 from ..gradients.cloud import Cloud, PerRow, left_out, squared_frobenius
 from ..gradients.lazy import BLOCK_NUMBERS, Gradients, blocks
 from ..gradients.statistics import Moments
 from .bound_law import Premises, Row, Weighting, tight_row
 from .noise_law import Noise, gaussian_fourth, require_fields, with_bias
-from .sampler import Sampler, digest, inverse_where_positive, read_only
+from .sampler import Sampler, digest, read_only
 
 
 def poisson_factor(n: int, b: float) -> float:

@@ -186,17 +186,6 @@ def read_only(array: Array) -> Array:
     return array
 
 
-def inverse_where_positive(chances: Floats, times: float) -> Floats:
-    """1 / (times * chances), and 0 for rows that are never drawn."""
-    with np.errstate(divide="ignore", over="ignore"):
-        inverse: Floats = (1 / times) / chances
-    if inverse.max() == np.inf:
-        inverse[chances == 0] = 0
-        for row in np.flatnonzero(inverse == np.inf)[:1]:
-            raise ValueError(f"row {row} has the probability {chances[row]}, whose inverse overflows float64")
-    return inverse
-
-
 def combinations_within(n: int, k: int, limit: int) -> int | None:
     """n choose k, or None as soon as it is known to exceed `limit`."""
     count = 1
@@ -211,4 +200,4 @@ def as_batches(drawn: Indices | Batches) -> Batches:
     """What `draw(k)` returned, in the form that suits batches of any size."""
     if isinstance(drawn, Batches):
         return drawn
-    return Batches(drawn.ravel(), np.arange(len(drawn) + 1) * drawn.shape[1])
+    return Batches(drawn.ravel(), np.arange(0, drawn.size + 1, drawn.shape[1]))

@@ -44,7 +44,8 @@ def subset_fourth_gain(n: int, b: int) -> float:
 
 def subset_noise(known: Moments, b: int, covariance: bool, fourth: bool) -> Noise:
     n = known.n
-    return batch_mean_noise(known, subset_factor(n, b), subset_fourth_factors(n, b), covariance, fourth)
+    fourth_factors = subset_fourth_factors(n, b) if fourth else (0.0, 0.0)
+    return batch_mean_noise(known, subset_factor(n, b), fourth_factors, covariance, fourth)
 
 
 def few_subsets(n: int, b: int, limit: int) -> int | None:
@@ -79,8 +80,7 @@ class WithoutReplacement(Sampler):
         return subset_factor(self.n, self.batch_size)
 
     def _noise_from(self, known: Moments, covariance: bool, fourth: bool) -> Noise:
-        fourth_factors = subset_fourth_factors(self.n, self.batch_size)
-        return batch_mean_noise(known, self.variance_factor, fourth_factors, covariance, fourth)
+        return subset_noise(known, self.batch_size, covariance, fourth)
 
     def _noise_bounds(self, premises: Premises) -> tuple[Row, Row | None]:
         return uniform_bounds(premises, self.variance_factor)
