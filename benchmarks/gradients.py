@@ -191,6 +191,55 @@ PlainArray.enter(n=10**6, m=50)
 PlainArray.enter(n=256, m=100_001)
 
 
+class Chunks(OnData):
+    title, target = "`moments` of a {n} x {m} array in chunks of {size}", 1
+
+    def chunks(self):
+        return (self.X[start : start + self.size] for start in range(0, self.n, self.size))
+
+    @contender
+    def fastnoise(self):
+        return lambda: fn.moments(self.chunks()).variance
+
+    @contender
+    def numpy(self):
+        def sums():
+            total, squares = 0.0, 0.0
+            for chunk in self.chunks():
+                total, squares = total + chunk.sum(0), squares + np.vdot(chunk, chunk)
+            return (squares - total @ total / self.n) / self.n
+
+        return sums
+
+
+class NoiseScale(Chunks):
+    title = "`estimate_noise_scale`, {n} x {m} in chunks of {size}, against only the sums for a jackknife"
+
+    @contender
+    def fastnoise(self):
+        return lambda: fn.estimate_noise_scale(self.chunks()).variance
+
+    @contender
+    def numpy(self):
+        rng = np.random.Generator(np.random.SFC64(0))
+
+        def sums():
+            totals, squares = np.zeros((32, self.m)), np.zeros(32)
+            for chunk in self.chunks():
+                members = np.eye(32)[:, rng.integers(32, size=len(chunk))]
+                totals += members @ chunk
+                squares += members @ np.einsum("ij,ij->i", chunk, chunk)
+            total = totals.sum(0)
+            return (squares.sum() - total @ total / self.n) / (self.n - 1)
+
+        return sums
+
+
+for n, m, size in [(2400, 10, 8), (6400, 1000, 64), (320, 100_003, 16), (100_000, 50, 5000)]:
+    Chunks.enter(n=n, m=m, size=size)
+    NoiseScale.enter(n=n, m=m, size=size)
+
+
 class Covariance(OnData):
     title = "covariance, {n} x {m}"
 
@@ -223,6 +272,8 @@ class Covariance(OnData):
 
 for n, m, target in [(10**6, 10, 2), (500_000, 37, 2), (200_000, 100, 2), (100_000, 200, 1), (20_000, 1000, 1)]:
     Covariance.enter(n=n, m=m, target=target)
+Covariance.enter(n=30_011, m=517, target=1)
+Covariance.enter(n=5003, m=2001, target=1)
 
 
 class BatchGradient(OnData):

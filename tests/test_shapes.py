@@ -174,3 +174,22 @@ def test_a_row_without_weight_may_overflow(layout, size):
     X[0, 1] = np.nan
     with pytest.raises(ValueError, match="NaN in row 0"):
         fn.LinearRisk(X, y, "poisson", sample_weight=weights).value(w)
+
+
+@pytest.mark.parametrize("call", [fn.moments, fn.estimate_noise_scale])
+def test_small_chunks_are_joined_although_their_source_reuses_its_array(call):
+    q = problem("quadratic", 40_000, 7)[0] + 1e6
+
+    def chunks(dtype=np.float64):
+        reused, start = np.empty((30_000, 7), dtype), 0
+        for height in [3, 0, *[50] * 199, 30_000, 47]:
+            reused[:height] = q[start : start + height]
+            yield reused[:height]
+            start += height
+
+    assert_close(call(chunks()).variance, (q - 1e6).var(0, ddof=call is not fn.moments).sum())
+    q = q.round()
+    assert_close(call(chunks(np.int32)).variance, (q - 1e6).var(0, ddof=call is not fn.moments).sum())
+    q[60, 2] = np.nan
+    with pytest.raises(ValueError, match="in chunk 3: g has NaN in row 7, column 2"):
+        call(chunks())

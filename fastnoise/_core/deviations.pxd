@@ -38,3 +38,4 @@ cdef class Deviations(Pass):
     cdef bint is_accurate(self, cnp.ndarray totals) noexcept
     cdef cnp.ndarray accurate_drifts(self)
     cdef list spreads_in(self, cnp.ndarray totals)
+    cdef int choose_group(self, cnp.ndarray bounds, int64_t group) except -1

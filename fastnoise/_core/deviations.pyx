@@ -353,24 +353,38 @@ cdef class Deviations(Pass):
             for point in range(self.point_count)
         ]
 
+    cdef int choose_group(self, cnp.ndarray bounds, int64_t group) except -1:
+        """Walk only the chosen rows from `bounds[group]` to `bounds[group + 1]`."""
+        cdef const int64_t* ends = integers(bounds) + group
+        self.indices, self.count, self.kept = integers(self.index_array) + ends[0], ends[1] - ends[0], []
+        return PyErr_CheckSignals()
+
     def pooled_variance(self, bounds, cnp.ndarray factors not None):
-        """The sum of `factors[g]` times the variance of the chosen rows from `bounds[g]` to `bounds[g + 1]`."""
-        cdef cnp.ndarray places = as_indices(bounds, self.count + 1, "bounds"), totals
-        cdef const int64_t* rows = self.indices
-        cdef const int64_t* starts = integers(places)
+        """The sum of `factors[g]` times the variance of group g, for rows that are chosen group by group."""
+        cdef cnp.ndarray ends = as_indices(bounds, self.count + 1, "bounds"), totals
         cdef double pooled = 0
         cdef int64_t group, k
-        for group in range(len(places) - 1):
+        for group in range(len(ends) - 1):
             if self.centred:
                 memset(self.shift_of(0), 0, self.model.size * sizeof(double))
-                self.centred, self.kept = False, []
+                self.centred = False
                 for k in range(self.model.classes):
                     self.centre[k].slots = NULL
-            self.indices, self.count = rows + starts[group], starts[group + 1] - starts[group]
+            self.choose_group(ends, group)
             totals = self.accurate_drifts()
             pooled += doubles(factors)[group] * self.tally(doubles(totals), 0).squares
-            PyErr_CheckSignals()
         return pooled
+
+    def add_sums_by_group(self, bounds, cnp.ndarray sums not None, cnp.ndarray squares not None):
+        """Add each group's `sums` to its row of the two arrays."""
+        cdef cnp.ndarray ends = as_indices(bounds, self.count + 1, "bounds"), totals
+        cdef int64_t size = self.model.size, group
+        for group in range(len(ends) - 1):
+            self.choose_group(ends, group)
+            if self.count:
+                totals = self.add_up()
+                add_scaled(doubles(sums) + group * size, 1, doubles(totals), 1, size)
+                doubles(squares)[group] += self.tally(doubles(totals), 0).squares
 
 
 cdef cnp.ndarray view(cnp.ndarray owner, double* start, cnp.npy_intp size):

@@ -2,6 +2,7 @@
 
 cimport cython
 cimport numpy as cnp
+from libc.math cimport sqrt
 from libc.stdint cimport INT64_MAX, int64_t, uint64_t
 
 from .arguments cimport doubles, integers, new_array
@@ -282,6 +283,30 @@ cdef class Strata(Grouped):
         for i in range(0 if team.failure else rows):
             out[i] = self.members[out[i]]
         return rows
+
+
+def binomial_table(int64_t n, mean):
+    """The lowest count worth listing for n trials, and the cumulative chances from there on.
+
+    The tails left out are below 1e-20. Only operations that round alike on every machine are used.
+    """
+    cdef int64_t mode = min(int(mean), n), up = 0, down = 0, reach, i
+    cdef double odds = 0
+    if mean < n:
+        odds, reach = mean / (<object>n - mean), <int64_t>(10 * sqrt(mean * (<object>n - mean) / n)) + 30
+        up, down = min(reach, n - mode), min(reach, mode)
+    cdef cnp.ndarray table = new_array(cnp.NPY_DOUBLE, down + 1 + up)
+    cdef double* chances = doubles(table) + down
+    chances[0] = 1
+    for i in range(up):
+        chances[i + 1] = chances[i] * (<double>(n - mode - i) / (mode + i + 1) * odds)
+    for i in range(down):
+        chances[-i - 1] = chances[-i] * ((mode - i) / (n - mode + i + 1.0) / odds)
+    for i in range(-down, up):
+        chances[i + 1] += chances[i]
+    for i in range(-down, up + 1):
+        chances[i] /= chances[up]
+    return mode - down, table
 
 
 @cython.final

@@ -5,7 +5,7 @@ from libc.math cimport INFINITY, isfinite
 from libc.stdint cimport int64_t
 
 from .arguments cimport doubles, new_array
-from .tile_math cimport all_finite, weighted_sum
+from .tile_math cimport add_scaled, all_finite, weighted_sum
 
 cnp.import_array()
 
@@ -34,6 +34,15 @@ def squared_norm(values):
     for start from 0 <= start < size by BLOCK:
         total += weighted_sum(data + start, data + start, min(size - start, BLOCK))
     return total
+
+
+def plus_scaled(values, double factor, others):
+    """values + factor * others, for vectors of one length. An overflow gives infinities and no warning."""
+    cdef cnp.ndarray result = cnp.PyArray_NewCopy(contiguous(values), cnp.NPY_CORDER), added = contiguous(others)
+    if not cnp.PyArray_SAMESHAPE(result, added):
+        raise ValueError(f"cannot add vectors of {len(values)} and of {len(others)} entries")
+    add_scaled(doubles(result), 1, doubles(added), factor, cnp.PyArray_SIZE(result))
+    return result
 
 
 def power_sums(values, double unit):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,10 +13,10 @@ from .._core.deviations import Deviations
 from .._core.grouped_deviations import spreads_of_groups
 from .._core.resources import require_memory
 from .._core.results import Result, describe
-from .._core.small_sums import squared_norm
+from .._core.small_sums import plus_scaled, squared_norm
+from .chunk_stream import is_chunked, use_chunks
 from .cloud import Cloud, require_covariance, squared_frobenius
 from .lazy import BLOCK_NUMBERS, Gradients, Selection, as_gradients
-from .matrix import is_sparse
 
 # Chunks can be merged to a fourth moment only through their covariance, which is formed unasked up to here.
 MERGED_FOURTH_WIDTH = 2048
@@ -70,16 +69,16 @@ class Moments(Result):
     def _gap_to(self, other: Moments) -> Floats:
         """The other mean less this one."""
         (shift, drift, penalty), theirs = self._split_mean(), other._split_mean()
-        gap = (theirs[0] - shift) + (theirs[1] - drift)
-        if penalty is not theirs[2]:
-            gap += (0 if theirs[2] is None else theirs[2]) - (0 if penalty is None else penalty)
-        return gap
+        gap = plus_scaled(plus_scaled(theirs[0], -1, shift), 1, plus_scaled(theirs[1], -1, drift))
+        if penalty is theirs[2]:
+            return gap
+        first, second = (np.zeros_like(gap) if vector is None else vector for vector in (penalty, theirs[2]))
+        return plus_scaled(gap, 1, plus_scaled(second, -1, first))
 
     def __radd__(self, other: int) -> Moments:
         # `sum` starts from 0.
         return self if type(other) is int and other == 0 else NotImplemented
 
-    @np.errstate(over="ignore", invalid="ignore")
     def __add__(self, other: Moments) -> Moments:
         if not isinstance(other, Moments):
             return NotImplemented
@@ -91,18 +90,24 @@ class Moments(Result):
         n = self.n + other.n
         ours, others = self.n / n, other.n / n
         variance = ours * self.variance + others * other.variance + ours * others * squared_norm(gap)
-        covariance = fourth = third = frobenius = None
-        if self.covariance is not None and other.covariance is not None:
-            covariance = ours * self.covariance + others * other.covariance + ours * others * np.outer(gap, gap)
-            first, second = self._moved(-others * gap), other._moved(ours * gap)
-            if first and second:
-                third, fourth = ours * first[0] + others * second[0], ours * first[1] + others * second[1]
-                frobenius = squared_norm(covariance)
-        if not math.isfinite(variance + (fourth or 0)):
+        higher = {} if self.covariance is None else self._merged_higher(other, gap, ours, others)
+        if not math.isfinite(variance + higher.get("fourth", 0)):
             raise ValueError("the merged moments overflow float64; rescale the gradients")
-        drift = drift + others * gap
+        drift = plus_scaled(drift, others, gap)
         mean = shift + drift if penalty is None else shift + drift + penalty
-        return Moments(n, mean, variance, covariance, fourth, (shift, drift, penalty), frobenius, third)
+        return Moments._built(n=n, mean=mean, variance=variance, _parts=(shift, drift, penalty), **higher)
+
+    @np.errstate(over="ignore", invalid="ignore")
+    def _merged_higher(self, other: Moments, gap: Floats, ours: float, others: float) -> dict[str, Any]:
+        """The fields beyond the variance that both sides know enough for. `ours` and `others` are their shares."""
+        if self.covariance is None or other.covariance is None:
+            return {}
+        covariance = ours * self.covariance + others * other.covariance + ours * others * np.outer(gap, gap)
+        first, second = self._moved(-others * gap), other._moved(ours * gap)
+        if not (first and second):
+            return {"covariance": covariance}
+        third, fourth = ours * first[0] + others * second[0], ours * first[1] + others * second[1]
+        return {"covariance": covariance, "fourth": fourth, "_frobenius": squared_norm(covariance), "_third": third}
 
     def _moved(self, gap: Floats) -> tuple[Floats, float] | None:
         """The means of u ‖u‖² and of ‖u‖⁴ for u = z + gap, if enough is known."""
@@ -162,29 +167,19 @@ def measure(g: Gradients, rows: Selection = None, covariance: bool = False, four
     return Moments._built(**vars(result), covariance=matrix, fourth=fourth_moment, _frobenius=frobenius, _third=third)
 
 
-def _is_chunked(g: Any) -> bool:
-    if hasattr(g, "__array__") or is_sparse(g) or isinstance(g, (str, bytes, dict)) or not isinstance(g, Iterable):
-        return False
-    if isinstance(g, (list, tuple)):
-        return bool(g) and (len(getattr(g[0], "shape", ())) or np.ndim(g[0])) >= 2
-    return True
-
-
 def _of_chunks(chunks: Any, covariance: bool, fourth: bool) -> Moments:
-    total = None
-    for number, chunk in enumerate(chunks):
-        if tuple(getattr(chunk, "shape", ()))[:1] == (0,):
-            continue
-        try:
-            g = as_gradients(chunk)
-            if fourth and not covariance and g.shape[1] > MERGED_FOURTH_WIDTH:
-                raise ValueError(
-                    "fourth moments of chunks this wide need their covariance: pass covariance=True, or one array"
-                )
-            found = measure(g, None, covariance or fourth, fourth)
-            total = found if total is None else total + found
-        except (TypeError, ValueError) as error:
-            raise type(error)(f"in chunk {number}, after {total.n if total else 0} rows: {error}") from None
+    total: Moments | None = None
+
+    def add(g: Gradients) -> None:
+        nonlocal total
+        if fourth and not covariance and g.shape[1] > MERGED_FOURTH_WIDTH:
+            raise ValueError(
+                "fourth moments of chunks this wide need their covariance: pass covariance=True, or one array"
+            )
+        found = measure(g, None, covariance or fourth, fourth)
+        total = found if total is None else total + found
+
+    use_chunks(chunks, add)
     if total is None:
         raise ValueError("g is empty: it gave no rows")
     return total if covariance else replace(total, covariance=None)
@@ -197,7 +192,7 @@ def moments(g: Gradients | ArrayLike, *, covariance: bool = False, fourth: bool 
     such chunks, which is read once.
     """
     if type(g) is not Gradients:
-        if _is_chunked(g):
+        if is_chunked(g):
             return _of_chunks(g, covariance, fourth)
         g = as_gradients(g)
         # Populations that cannot be walked here, such as streams, know their own moments.

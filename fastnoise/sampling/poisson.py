@@ -12,8 +12,7 @@ import numpy as np
 from .._core.aliases import ArrayLike, Floats, Indices, Seed
 from .._core.arguments import as_floats, as_integer, as_real
 from .._core.grouping import group_rows
-from .._core.resources import require_memory
-from .._core.schemes import Bernoulli
+from .._core.schemes import Bernoulli, binomial_table
 from .._core.small_sums import inverse_where_positive, squared_norm
 from ..gradients.cloud import Cloud, PerRow, left_out, squared_frobenius
 from ..gradients.lazy import BLOCK_NUMBERS, Gradients, blocks
@@ -28,25 +27,9 @@ def poisson_factor(n: int, b: float) -> float:
     return (n - b) / (n * b)
 
 
-def _binomial_table(n: int, mean: float) -> tuple[int, Floats]:
-    """The lowest count worth listing for n trials, and the cumulative chances from there on.
-
-    The tails left out are below 1e-20. Only +, * and / are used, which round alike on every machine.
-    """
-    if mean >= n:
-        return n, np.ones(1)
-    mode, odds = int(mean), mean / (n - mean)
-    reach = int(10 * math.sqrt(mean * (n - mean) / n)) + 30
-    require_memory(10.0 * reach, "the table of this sampler's batch sizes")
-    up, down = np.arange(mode, min(mode + reach, n)), np.arange(mode, max(mode - reach, 0), -1)
-    above, below = np.cumprod((n - up) / (up + 1) * odds), np.cumprod(down / (n - down + 1.0) / odds)
-    cumulative = np.cumsum(np.concatenate([below[::-1], [1.0], above]))
-    return mode - len(down), cumulative / cumulative[-1]
-
-
 def _count_tables(sizes: Iterable[int], means: Iterable[float]) -> tuple[Indices, Indices, Floats]:
-    lowest, tables = zip(*map(_binomial_table, sizes, means), strict=True)
-    return np.array(lowest, np.int64), np.cumsum([0, *map(len, tables)]), np.concatenate(tables)
+    lowest, tables = zip(*map(binomial_table, sizes, means), strict=True)
+    return np.array(lowest, np.int64), np.array([0, *itertools.accumulate(map(len, tables))]), np.concatenate(tables)
 
 
 def _thinned_scheme(pi: Floats, size: float) -> Bernoulli:
