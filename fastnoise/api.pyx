@@ -4,6 +4,7 @@ cimport cython
 from libc.math cimport NAN
 from libc.stdint cimport int64_t, uint64_t
 from libc.stdlib cimport free, malloc
+from libc.string cimport memcpy
 
 from ._core.cursor cimport Cursor
 from ._core.losses cimport SLOPE
@@ -83,18 +84,26 @@ cdef int64_t fill_batch(SamplerHandle sampler, int64_t t, int64_t* rows, double*
         return OUT_OF_RANGE
     if (<Scheme>sampler._scheme).capacity > MOST_STOCKED_SIZE:
         return make_batch(<Scheme>sampler._scheme, sampler._key, t, rows, corrections)
-    cdef Stock* stock = <Stock*>&stock_of_thread[0]
+    # The compiler would look the thread's address up again for each use.
+    cdef volatile size_t address = <size_t>&stock_of_thread[0]
+    cdef Stock* stock = <Stock*>address
     if stock.serial != sampler._serial or not stock.first <= t <= stock.end:
         stock.serial, stock.first, stock.end = sampler._serial, t + 1, t + 1
         return make_batch(<Scheme>sampler._scheme, sampler._key, t, rows, corrections)
     if t == stock.end:
         restock(stock, <Scheme>sampler._scheme, sampler._key)
-    cdef int64_t start = stock.starts[t - stock.first], size = stock.starts[t - stock.first + 1] - start, i
-    for i in range(size):
-        rows[i] = stock.rows[start + i]
-        if corrections:
-            corrections[i] = stock.corrections[start + i]
+    cdef int64_t start = stock.starts[t - stock.first], size = stock.starts[t - stock.first + 1] - start
+    copy_words(rows, stock.rows + start, size)
+    if corrections:
+        copy_words(corrections, stock.corrections + start, size)
     return size
+
+
+cdef inline void copy_words(void* target, const void* source, int64_t count) noexcept nogil:
+    if count == 1:  # a constant size needs no call
+        memcpy(target, source, 8)
+    else:
+        memcpy(target, source, 8 * count)
 
 
 cdef int64_t make_batch(Scheme scheme, uint64_t key, int64_t t, int64_t* rows, double* corrections) noexcept nogil:
