@@ -77,11 +77,11 @@ cdef class Deviations(Pass):
         self.point_count = groups * (1 if points is None else cnp.PyArray_SIZE(points) // model.size)
         self.tally_at = round_up(self.point_count * model.size, MAX_LANES) + 2 * MAX_LANES
         self.kept = []
-        self.take_factors(0, scale)
-        self.take_factors(1, share)
-        self.take_factors(2, weight)
-        self.row_weights = self.kept[len(self.kept) - 1] if self.arrays[2] else None
-        self.general = self.arrays[1] or self.arrays[2] or self.constants[1] != 0 or self.constants[2] != 1
+        self.take_factors(SCALE, scale)
+        self.take_factors(SHARE, share)
+        self.take_factors(WEIGHT, weight)
+        self.row_weights = self.kept[len(self.kept) - 1] if self.arrays[WEIGHT] else None
+        self.general = not (self.is_always(SHARE, 0) and self.is_always(WEIGHT, 1))
         # Zeros that are never written cost no memory, which matters for wide sparse data.
         cdef cnp.npy_intp[2] shape = [self.point_count + 1, model.size]
         self.shifts = cnp.PyArray_ZEROS(2, shape, cnp.NPY_DOUBLE, 0)
@@ -95,7 +95,7 @@ cdef class Deviations(Pass):
             self.centre[k].shift = doubles(self.shifts) + k * model.span
             self.centre[k].offset = offsets + k % model.classes * model.span
 
-    cdef int take_factors(self, int which, object given) except -1:
+    cdef int take_factors(self, Factor which, object given) except -1:
         if isinstance(given, float):
             self.constants[which] = given
             return 0
@@ -106,19 +106,22 @@ cdef class Deviations(Pass):
         self.arrays[which] = doubles(given)
         return 0
 
+    cdef bint is_always(self, Factor which, double value) noexcept nogil:
+        return not self.arrays[which] and self.constants[which] == value
+
     cdef double* shift_of(self, int64_t point) noexcept:
         return doubles(self.shifts) + point * self.model.size
 
     cdef double typical_entries(self) except -1:
         """The entries of a sparse row. Those that are chosen, or weigh most, may be fuller than the rest."""
         cdef double typical = self.model.rows.entries_per_row
-        if not self.count or not (self.indices or self.arrays[2] or self.count < self.model.rows.n):
+        if not self.count or not (self.indices or self.arrays[WEIGHT] or self.count < self.model.rows.n):
             return typical
         starts = (<object>self.model.rows).arrays[2]
         cdef int64_t first = self.indices - integers(self.index_array) if self.indices else self.first
         rows = self.index_array[first:first + self.count] if self.indices else slice(first, first + self.count)
         lengths = starts[1:][rows] - starts[rows]
-        if not self.arrays[2]:
+        if not self.arrays[WEIGHT]:
             return max(typical, <double>lengths.mean())
         weights = np.abs(self.row_weights[:self.count])
         return max(typical, <double>np.average(lengths, weights=weights / weights.max())) if weights.any() else typical
@@ -166,9 +169,9 @@ cdef class Deviations(Pass):
             elif factors[which][0] != self.constants[which]:
                 for i in range(worker.tile_rows):
                     factors[which][i] = self.constants[which]
-        if self.arrays[0] or self.constants[0] != 1:
-            self.model.scale_residuals(worker, factors[0])
-        return Terms(NULL, factors[1], factors[2], self.centre + point * self.model.classes)
+        if not self.is_always(SCALE, 1):
+            self.model.scale_residuals(worker, factors[SCALE])
+        return Terms(NULL, factors[SHARE], factors[WEIGHT], self.centre + point * self.model.classes)
 
     cdef Tally* tally(self, double* total, int64_t point) noexcept nogil:
         return <Tally*>(total + self.tally_at) + point
@@ -267,7 +270,7 @@ cdef class Deviations(Pass):
         cdef cnp.ndarray squares = new_array(cnp.NPY_DOUBLE, self.count)
         self.out, self.general = doubles(squares), True
         # Without weights, sparse rows are spared their sums.
-        self.arrays[2], self.constants[2] = NULL, 0
+        self.arrays[WEIGHT], self.constants[WEIGHT] = NULL, 0
         try:
             self.add_up()
         finally:
@@ -315,7 +318,7 @@ cdef class Deviations(Pass):
         Otherwise the first shift is the mean of the first few rows.
         """
         cdef int64_t count = self.count, attempt
-        cdef bint plain = not (self.general or self.v or self.arrays[0] or self.constants[0] != 1)
+        cdef bint plain = self.is_always(SCALE, 1) and not (self.general or self.v)
         self.unshifted = plain and self.point_count * self.model.classes >= MANY_VECTORS
         if self.unshifted:
             self.tile_rows = max(self.tile_rows, min(MANY_TILE_ROWS, round_up(2**15 // self.model.span + 1, MAX_LANES)))
