@@ -4,6 +4,7 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.linalg import LinearOperator, cg, eigsh
 from sklearn.linear_model import Lasso, LogisticRegression, Ridge
+from sklearn.svm import LinearSVC
 
 import fastnoise as fn
 
@@ -26,7 +27,7 @@ class OnRisk(Job):
         self.X = X @ correlated(self.m) + 0.3 if self.layout == "correlated" else X
         scores = 4 * (self.X @ w.T)
         scores = scores - scores.mean(axis=0) + np.random.default_rng(2).logistic(size=scores.shape)
-        self.y = scores if self.loss == "quadratic" else scores > 0 if self.loss == "logistic" else scores.argmax(1)
+        self.y = scores if self.loss == "quadratic" else scores.argmax(1) if self.loss == "softmax" else scores > 0
         self.risk = fn.LinearRisk(self.X, self.y, self.loss, l2=self.l2, intercept=True)
 
     def with_ones(self):
@@ -94,19 +95,71 @@ for loss, layout, n, m, peers in [
     Minimize.enter(loss=loss, layout=layout, n=n, m=m, peers=peers)
 
 
-class SparseMinimiser(OnRisk):
-    title, target, tolerance = "`minimize` with `l1`, {loss}, {layout}, {n} x {m}", None, 1e-5
+class Kinked(OnRisk):
+    """liblinear would penalise an intercept, so the classifiers have none. Peers must reach our risk to 9 digits."""
 
-    @contender
+    l1 = l2 = 0.0
+
+    def contenders(self):
+        return ["fastnoise", *self.peers.split()]
+
+    def kinked(self):
+        return fn.LinearRisk(self.X, self.y, self.loss, l1=self.l1, l2=self.l2, intercept=self.loss == "quadratic")
+
+    def check(self, name, answer):
+        risk = self.kinked()
+        assert -1e-11 < risk.value(answer) / risk.value(risk.minimize()) - 1 < 1e-9
+
+    def fit(self, model):
+        def weights():
+            model.fit(self.X, self.y)
+            return np.append(model.coef_, [model.intercept_] * model.fit_intercept)
+
+        return weights
+
     def fastnoise(self):
-        return lambda: fn.LinearRisk(self.X, self.y, self.loss, l1=self.l1, intercept=True).minimize()[:-1]
-
-    @contender
-    def sklearn(self):
-        return lambda: Lasso(self.l1 / 2, tol=1e-12, max_iter=10**5).fit(self.X, self.y).coef_
+        return lambda: self.kinked().minimize()
 
 
-SparseMinimiser.enter(loss="quadratic", layout="float64", n=170, m=2300, l1=0.15)
+class SparseMinimiser(Kinked):
+    title = "`minimize` with `l1`, {loss}, {layout}, {n} x {m}"
+
+    def lasso(self, precompute=False):
+        return self.fit(Lasso(self.l1 / 2, tol=1e-10, max_iter=10**5, precompute=precompute))
+
+    def lasso_gram(self):
+        return self.lasso(precompute=True)
+
+    def liblinear(self):
+        options = {"solver": "liblinear", "fit_intercept": False, "random_state": 0}
+        return self.fit(LogisticRegression(C=1 / (self.l1 * self.n), l1_ratio=1, tol=1e-6, **options))
+
+
+for loss, layout, n, m, l1, peers in [
+    ("quadratic", "float64", 170, 2300, 0.15, "lasso"),
+    ("quadratic", "float64", 10_007, 400, 0.01, "lasso lasso_gram"),
+    ("quadratic", "CSR", 10_007, 7000, 1e-3, "lasso"),
+    ("logistic", "float64", 170, 2300, 0.01, "liblinear"),
+    ("logistic", "float64", 20_011, 23, 1e-3, "liblinear"),
+    ("logistic", "skewed CSR", 9001, 40_000, 5e-5, "liblinear"),
+]:
+    SparseMinimiser.enter(loss=loss, layout=layout, n=n, m=m, l1=l1, peers=peers)
+
+
+class Hinge(Kinked):
+    title, loss, peers = "`minimize`, hinge, {layout}, {n} x {m}", "hinge", "liblinear"
+
+    def liblinear(self):
+        options = {"loss": "hinge", "fit_intercept": False, "random_state": 0}
+        return self.fit(LinearSVC(C=1 / (2 * self.l2 * self.n), tol=1e-8, max_iter=10**6, **options))
+
+
+for layout, n, m, l2 in [
+    ("float64", 20_011, 23, 1e-4),
+    ("float64", 170, 2300, 1e-3),
+    ("skewed CSR", 9001, 40_000, 1e-4),
+]:
+    Hinge.enter(layout=layout, n=n, m=m, l2=l2)
 
 
 def top_eigenvalue(times, size, tol):

@@ -7,10 +7,11 @@ from functools import partial
 import numpy as np
 import pytest
 from scipy import optimize, sparse
+from sklearn.linear_model import ElasticNet
 from sklearn.svm import SVC
 
 import fastnoise as fn
-from fastnoise.risks import design, minimization, newton, newton_steps, separation, shortcuts
+from fastnoise.risks import design, hinge, lasso, minimization, newton, newton_steps, separation, shortcuts
 from fastnoise.risks.minimization import ConvergenceError
 from fastnoise.risks.objective import Objective
 
@@ -25,6 +26,19 @@ def any_route(request, monkeypatch):
     """Small problems take no shortcuts by themselves."""
     if request.param == "with-shortcuts":
         monkeypatch.setattr(shortcuts, "DEAR_STEP", 0)
+
+
+@pytest.fixture
+def exact_kinks(monkeypatch):
+    """Rounding the kinks off is the last resort, which would hide a failure of the quick routes."""
+    monkeypatch.delattr(minimization, "_in_rounds")
+
+
+@pytest.fixture(params=["as-chosen", "rounded"])
+def any_kinks(request, monkeypatch):
+    if request.param == "rounded":
+        monkeypatch.setattr(lasso, "MOST_STEPS", 0)
+        monkeypatch.setattr(hinge, "MOST_ROUNDS", 0)
 
 
 def assert_optimal(X, y, w, loss, *, l2=0.0, l1=0.0, intercept=False, sample_weight=None, tolerance=1e-8):
@@ -51,6 +65,7 @@ def assert_optimal(X, y, w, loss, *, l2=0.0, l1=0.0, intercept=False, sample_wei
 @pytest.mark.parametrize("penalty", PENALTIES, ids=str)
 @pytest.mark.parametrize("loss", [*SMOOTH, "hinge"])
 @pytest.mark.parametrize("extras", [False, True])
+@pytest.mark.usefixtures("any_kinks")
 def test_optimality_on_unscaled_columns(loss, penalty, extras):
     X, y, _ = problem(loss, 150, 6)
     X *= 10.0 ** np.arange(-2, 4)
@@ -143,11 +158,75 @@ def test_empty_sparse_columns_are_left_out(loss, layout):
 @pytest.mark.parametrize("loss", SMOOTH)
 @pytest.mark.parametrize("layout", ["fortran32", "csr"])
 @pytest.mark.parametrize(("first", "l1"), [(64, 0.05), (2, 0.05), (2, 10.0), (64, 1e-3)])
+@pytest.mark.usefixtures("exact_kinks")
 def test_the_lasso_works_on_a_growing_set_of_columns(loss, layout, first, l1, monkeypatch):
-    monkeypatch.setattr(minimization, "FIRST_COLUMNS", first)
+    monkeypatch.setattr(lasso, "FIRST_COLUMNS", first)
     X, y, _ = problem(loss, 70, 150)
     options = {"l1": l1, "l2": 1e-3, "intercept": True, "sample_weight": 1 + np.arange(70) % 3}
     assert_optimal(X, y, fn.LinearRisk(LAYOUTS[layout](X), y, loss, **options).minimize(), loss, **options)
+
+
+@pytest.mark.parametrize("loss", ["quadratic", "logistic"])
+def test_working_sets_go_on_when_proximal_steps_fail(loss, monkeypatch):
+    monkeypatch.setattr(lasso, "MOST_STEPS", 0)
+    monkeypatch.setattr(lasso, "FIRST_COLUMNS", 2)
+    X, y, _ = problem(loss, 70, 300)
+    assert_optimal(X, y, fn.LinearRisk(X, y, loss, l1=0.05).minimize(), loss, l1=0.05)
+
+
+@pytest.mark.parametrize("loss", [loss for loss in SMOOTH if loss != "softmax"])
+@pytest.mark.parametrize("layout", ["c", "fortran32", "csr", "csr32-wide-indices"])
+@pytest.mark.parametrize("options", [{}, {"l2": 0.01, "intercept": True, "sample_weight": np.arange(90) % 3}])
+@pytest.mark.usefixtures("exact_kinks")
+def test_the_lasso_without_a_hessian(loss, layout, options, monkeypatch):
+    monkeypatch.setattr(newton_steps, "DIRECT_SIZE", 0)
+    X, y, _ = problem(loss, 90, 20)
+    X *= 2.0 ** np.arange(-5, 15)
+    X[:, 3] = 0
+    w = fn.LinearRisk(LAYOUTS[layout](X), y, loss, l1=0.03, **options).minimize()
+    assert w[3] == 0
+    assert_optimal(np.delete(X, 3, axis=1), y, np.delete(w, 3), loss, l1=0.03, **options)
+
+
+@pytest.mark.parametrize("loss", SMOOTH)
+@pytest.mark.usefixtures("exact_kinks")
+def test_the_lasso_on_repeated_and_one_hot_columns(loss):
+    X, y, _ = problem(loss, 200, 4)
+    X = np.column_stack([X, -X[:, 0], 2 * X[:, 1], *(np.eye(k)[np.arange(200) % k] for k in (3, 6, 7))])
+    w = fn.LinearRisk(X, y, loss, l1=1e-3, intercept=True).minimize()
+    assert_optimal(X, y, w, loss, l1=1e-3, intercept=True)
+
+
+@pytest.mark.parametrize(("n", "m", "l1", "l2"), [(300, 40, 0.02, 0), (50, 600, 0.1, 0), (50, 600, 0.1, 0.05)])
+@pytest.mark.usefixtures("exact_kinks")
+def test_the_lasso_has_the_zeros_of_scikit_learn(n, m, l1, l2):
+    X, y, _ = problem("quadratic", n, m)
+    alpha = l1 / 2 + l2
+    fitted = ElasticNet(alpha, l1_ratio=l1 / 2 / alpha, tol=1e-13, max_iter=10**5).fit(X, y)
+    w = fn.LinearRisk(X, y, "quadratic", l1=l1, l2=l2, intercept=True).minimize()
+    np.testing.assert_allclose(w, [*fitted.coef_, fitted.intercept_], atol=1e-9)
+    assert np.array_equal(w[:-1] == 0, fitted.coef_ == 0)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("options", [{}, {"intercept": True, "sample_weight": np.arange(400) % 3}])
+@pytest.mark.usefixtures("exact_kinks")
+def test_the_dual_of_the_hinge_on_repeated_and_empty_rows(layout, options):
+    X, y, _ = problem("hinge", 400, 8)
+    X[300:380], X[380:] = X[:80], 0
+    w = fn.LinearRisk(LAYOUTS[layout](X), y, "hinge", l2=0.01, **options).minimize()
+    assert_optimal(X, y, w, "hinge", l2=0.01, **options)
+
+
+@pytest.mark.parametrize("l2", [0.01, 1e6])
+@pytest.mark.parametrize("intercept", [False, True])
+@pytest.mark.parametrize("direct", [False, True])
+@pytest.mark.usefixtures("exact_kinks")
+def test_the_dual_of_the_hinge_on_wide_rows(l2, intercept, direct, monkeypatch):
+    monkeypatch.setattr(newton_steps, "DIRECT_SIZE", 1000 * direct)
+    X, y, _ = problem("hinge", 120, 500, density=0.1)
+    options = {"l2": l2 if direct else 0.01, "intercept": intercept}
+    assert_optimal(X, y, fn.LinearRisk(sparse.csr_array(X), y, "hinge", **options).minimize(), "hinge", **options)
 
 
 def test_only_the_intercept_is_left_of_a_sparse_matrix_without_entries():
@@ -343,6 +422,9 @@ def test_failures_are_errors():
     risk = fn.LinearRisk(X, y, "logistic")
     with pytest.raises(ConvergenceError, match="max_iter=1 "):
         risk.minimize(max_iter=1)
+    for kinked in (fn.LinearRisk(X, y, "logistic", l1=1e-3), fn.LinearRisk(X, y, "hinge", l2=1e-3)):
+        with pytest.raises(ConvergenceError, match="max_iter=1 "):
+            kinked.minimize(max_iter=1)
     with pytest.raises(ValueError, match="tol must be"):
         risk.minimize(tol=0)
     with pytest.raises(ValueError, match="overflow"):

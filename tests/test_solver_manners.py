@@ -16,7 +16,7 @@ import fastnoise as fn
 from fastnoise.risks import background, proximal
 
 from .processes import run_python
-from .reference import assert_close, problem
+from .reference import problem
 
 # Matrices of this order stand for ones that take seconds.
 ORDER = 140
@@ -54,7 +54,7 @@ LONG_CALLS = {
     "interpolation": interpolating,
     "stream-constants": lambda: stream(5).constants(),
     "stream-steady-state": lambda: fn.steady_state(stream(), fn.Streaming(4), 1e-3),
-    "stream-lasso": lambda: stream(l1=1e-6).minimize(),
+    "stream-ridge": lambda: stream(l2=1e-6).minimize(),
 }
 
 
@@ -143,6 +143,8 @@ REPRODUCIBLE = {
     "row-space": lambda: linear("logistic", n=260, m=700, l2=1e-3).minimize(),
     "iterated": lambda: linear("logistic", **WIDE_SPARSE, l2=1e-3).minimize(),
     "lasso": lambda: linear("quadratic", l1=0.01).minimize(),
+    "swept-lasso": lambda: linear("logistic", **WIDE_SPARSE | {"n": 900, "m": 2000}, l1=1e-4).minimize(),
+    "hinge": lambda: linear("hinge", n=900, l2=0.01, intercept=True).minimize(),
     "formed-constants": lambda: astuple(linear("logistic", m=400).constants()),
     "quadratic-constants": lambda: astuple(linear("quadratic", n=900, m=400).constants()),
     "stream-constants": lambda: astuple(stream(1, 300).constants()),
@@ -159,15 +161,6 @@ def test_no_digit_depends_on_the_threads_of_blas_or_ours(name):
         with threadpool_limits(count, "blas"), fn.threads(count):
             results.append(np.asarray(REPRODUCIBLE[name]()).tobytes())
     assert len(set(results)) == 1
-
-
-@pytest.mark.parametrize("l1", [1e-3, 0.3, 3])
-def test_guessed_signs_agree_with_the_dual_of_the_lasso(l1, monkeypatch):
-    risk = stream(1, 30, l1=l1)
-    guessed = risk.minimize()
-    monkeypatch.setattr(proximal, "GUESSES", 0)
-    assert_close(guessed, risk.minimize())
-    assert np.array_equal(guessed == 0, risk.minimize() == 0)
 
 
 def test_a_small_problem_does_not_load_scipy():

@@ -37,6 +37,13 @@ def keeping_last(per_row: Callable[[range], Floats]) -> Callable[[range], Floats
     return lookup
 
 
+def row_products(X: Any) -> Floats:
+    """X X'."""
+    columns = Model(as_rows(X.T, "X")[1])
+    kernel: Floats = products.Grams(columns, None, None, np.ones(columns.rows.n)).matrices()[0]
+    return kernel
+
+
 class Design:
     """X, with a column of ones for the intercept.
 
@@ -100,9 +107,7 @@ class Design:
 
     def kernel(self) -> Floats:
         """X X', without the column of ones."""
-        columns = Model(as_rows((self.explicit() if self.X is None else self.X).T, "X")[1])
-        kernel: Floats = products.Grams(columns, None, None, np.ones(columns.rows.n)).matrices()[0]
-        return kernel
+        return row_products(self.explicit() if self.X is None else self.X)
 
     def cloud(self, rows: range | None = None, weight: float | Floats = 1.0) -> Cloud:
         return Cloud(Gradients(self, None, None), rows, weight)

@@ -1,6 +1,7 @@
 """The minimiser of a linear risk: which route leads there.
 
-Newton's method does not mind unscaled columns, and is what every route ends in unless the penalty proves it needless.
+Newton's method does not mind unscaled columns, and is what a smooth risk ends in unless the penalty proves it needless.
+Kinks are met exactly, by `lasso` and `hinge`. What those cannot solve has its kinks rounded off, in rounds.
 """
 
 from __future__ import annotations
@@ -9,10 +10,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from .._core.aliases import Floats, Indices
+from .._core.aliases import Floats
 from .._core.products import dot
 from . import newton_steps
 from .design import Design
+from .hinge import hinge_minimiser
+from .lasso import ProximalNewton, WorkingSet
 from .narrowing import Narrowed, RowSpace, copied_columns, row_space_cost, without_empty_columns
 from .newton import ConvergenceError, Newton
 from .objective import Objective
@@ -27,8 +30,8 @@ __all__ = ["ConvergenceError", "minimize"]
 DEAR_NARROWING = 25
 # The tolerance of the first round on kinks, and that of later ones over the last miss.
 FIRST_ROUND, ROUND_SHARE = 1e-3, 1e-4
-# Under l1, the first working set of columns, and the tolerance while it is still growing.
-FIRST_COLUMNS, SCOUTING = 64, 0.1
+# Under l1, the tolerance while the working set is still changing, and the passes of a step that needs no such set.
+SCOUTING, CHEAP_STEP = 0.1, 12
 # A result that is worse than w = 0 by more than this share is not due to rounding.
 LOST = 1e-6
 
@@ -47,33 +50,36 @@ def _in_rounds(newton: Newton) -> None:
         newton.renew_damping()
 
 
-def _strongest(pulls: Floats, count: int) -> Indices:
-    return np.argsort(-pulls, kind="stable")[:count]
+class _Lasso:
+    """A descent on a smooth loss with l1: by proximal steps from w, and in rounds once those have failed."""
+
+    def __init__(self, objective: Objective, w: Floats, outer: Newton, is_proximal: bool) -> None:
+        self.proximal = ProximalNewton(objective, w, outer.tol, outer.max_iter)
+        self.objective, self.is_proximal = objective, is_proximal
+
+    def minimiser(self, tol: float) -> Floats:
+        self.is_proximal = self.is_proximal and self.proximal.arrives(tol)
+        if self.is_proximal:
+            return self.proximal.w
+        newton = Newton(self.objective, tol, self.proximal.max_iter)
+        _in_rounds(newton)
+        return newton.w
 
 
-def _by_working_sets(newton: Newton) -> bool:
-    """Minimise on a growing set of columns, until l1 holds all others at 0. False if the set grew too large."""
-    objective, risk, width = newton.objective, newton.risk, newton.design.model.rows.width
-
-    def pulls(gradient: Floats) -> Floats:
-        strongest: Floats = np.abs(gradient).reshape(newton.design.classes, -1)[:, :width].max(axis=0)
-        return strongest
-
-    chosen, tol = np.zeros(width, bool), max(newton.tol, SCOUTING)
-    chosen[_strongest(pulls(objective.first_gradient), FIRST_COLUMNS)] = True
-    while narrowed := copied_columns(risk, chosen):
-        inner = Newton(Objective(Design(narrowed.risk)), tol, newton.max_iter)
-        _in_rounds(inner)
-        w = narrowed.widened(inner.w)
-        outside = np.where(chosen, 0, pulls(objective.loss.gradient(w)))
-        if wanting := int(np.sum(outside > risk.l1)):
-            chosen[_strongest(outside, min(wanting, int(chosen.sum())))] = True
-        elif tol > newton.tol:
+def _by_working_sets(newton: Newton) -> None:
+    """Minimise on changing sets of columns until l1 holds all others at 0, or on all if a set is not worth a copy."""
+    objective, tol, is_proximal = newton.objective, max(newton.tol, SCOUTING), True
+    columns = WorkingSet(objective)
+    while newton.shortcuts.step_cost > CHEAP_STEP and (narrowed := copied_columns(newton.risk, columns.chosen)):
+        inner = _Lasso(Objective(Design(narrowed.risk)), narrowed.narrowed(newton.w), newton, is_proximal)
+        newton.w = narrowed.widened(inner.minimiser(tol))
+        while not columns.renew(newton.w, may_drop=tol > newton.tol and inner.is_proximal):
+            if tol == newton.tol:
+                return
             tol = newton.tol
-        else:
-            newton.w = w
-            return True
-    return False
+            newton.w = narrowed.widened(inner.minimiser(tol))
+        is_proximal = inner.is_proximal
+    newton.w = _Lasso(objective, newton.w, newton, is_proximal).minimiser(newton.tol)
 
 
 def _take_minimiser(newton: Newton, narrowed: Narrowed) -> Newton:
@@ -100,10 +106,13 @@ def _descended(objective: Objective, tol: float, max_iter: int) -> Newton:
     newton, design = Newton(objective, tol, max_iter), objective.design
     if used := without_empty_columns(objective.risk, objective.columns):
         newton.is_proved = _take_minimiser(newton, used).is_proved
-    elif objective.has_kinks:
-        # The slopes of the hinge depend on its multipliers, which a narrower risk would keep to itself.
-        if objective.risk._spec.jump or not _by_working_sets(newton):
+    elif objective.risk._spec.jump:
+        if (w := hinge_minimiser(newton)) is None:
             _in_rounds(newton)
+        else:
+            newton.w = w
+    elif objective.risk.l1:
+        _by_working_sets(newton)
     else:
         if newton.shortcuts.can_prove and (cost := row_space_cost(design)):
             _through_row_space(newton, cost)

@@ -64,6 +64,9 @@ class SomeColumns(Narrowed):
         wide[:, self.chosen] = weights
         return wide
 
+    def narrowed(self, w: Floats) -> Floats:
+        return _keeping_intercepts(lambda weights: weights[:, self.chosen], self.wide, w)
+
 
 def without_empty_columns(risk: LinearRisk, lengths: Floats) -> SomeColumns | None:
     """None unless X is sparse and has enough of them, by the columns' `lengths`. Its values are not copied."""
@@ -80,12 +83,18 @@ def without_empty_columns(risk: LinearRisk, lengths: Floats) -> SomeColumns | No
     return SomeColumns(risk, type(X)(arrays, (risk.n, numbers[-1] + 1)), used)
 
 
+def can_copy(risk: LinearRisk, columns: int) -> bool:
+    return risk.X is not None and risk.n * min(columns, risk._model.rows.entries_per_row) <= COPIED_NUMBERS
+
+
 def copied_columns(risk: LinearRisk, chosen: Array) -> SomeColumns | None:
     """None if they are most of X, or too many numbers to copy."""
-    rows, count = risk._model.rows, int(chosen.sum())
-    if risk.X is None or 2 * count > rows.width or risk.n * min(count, rows.entries_per_row) > COPIED_NUMBERS:
+    X, places = risk.X, np.flatnonzero(chosen)
+    if 2 * len(places) > len(chosen) or not can_copy(risk, len(places)):
         return None
-    return SomeColumns(risk, risk.X[:, chosen], chosen)
+    # `take` is the faster by far on contiguous rows, but would first copy any other X whole.
+    is_by_row = isinstance(X, np.ndarray) and X.flags.c_contiguous
+    return SomeColumns(risk, X.take(places, axis=1) if is_by_row else X[:, places], chosen)
 
 
 def row_space_cost(design: Design) -> float | None:

@@ -28,7 +28,7 @@ class ConvergenceError(ValueError, RuntimeError):
     """`minimize` found no minimiser: there is none, or the iterations ran out."""
 
 
-def _next_damping(damping: float, length: float) -> float:
+def next_damping(damping: float, length: float) -> float:
     """Much less after a step that could be taken nearly whole, and more after a short one."""
     return damping and min(max(damping * (0.03 if length > 0.5 else 1 if length > 0.1 else 5), LEAST_DAMPING), 1)
 
@@ -125,7 +125,7 @@ class Newton:
                 self.w = objective.search(self.w, step, descent)[1] if self.damping else self.w + step
                 return
             length, self.w = objective.search(self.w, step, descent)
-            self.damping, rank = _next_damping(self.damping, length), max(rank, solution.rank)
+            self.damping, rank = next_damping(self.damping, length), max(rank, solution.rank)
             # A damped Hessian is too rough a model to serve again.
             if self.shortcuts.pay and solution.inverse and not self.damping:
                 self.w = self.shortcuts.glide(self.w, solution.inverse, self.shortcuts.step_cost)

@@ -45,7 +45,7 @@ class Solution(NamedTuple):
     inverse: Operator | None = None  # if further systems are cheap to solve
 
 
-def _pass_cost(design: Design) -> float:
+def pass_cost(design: Design) -> float:
     rows = design.model.rows
     return CALL_COST + design.n * design.classes * (
         rows.entries_per_row * (STORED_COST if rows.sparse else 1) + ROW_COST
@@ -57,14 +57,14 @@ def gram_cost(design: Design) -> float:
     per_row = DENSE_PAIR_COST * design.span**2 + COPY_COST * (design.span + ROW_COST)
     if is_mostly_zero(design.model):
         per_row = STORED_PAIR_COST * design.model.rows.entries_per_row**2
-    return design.n * max(1, math.comb(design.classes, 2)) * per_row / _pass_cost(design)
+    return design.n * max(1, math.comb(design.classes, 2)) * per_row / pass_cost(design)
 
 
 def step_cost(design: Design) -> float:
     """The same for a Newton step, whose gradient and curvatures take one each."""
     if design.size > DIRECT_SIZE:
         return ITERATED_COST
-    return 2 + gram_cost(design) + FACTOR_COST * design.size**3 / _pass_cost(design)
+    return 2 + gram_cost(design) + FACTOR_COST * design.size**3 / pass_cost(design)
 
 
 def diagonal_preconditioner(design: Design, diagonal: Floats) -> Operator:

@@ -4,6 +4,9 @@ Kinks, of the hinge and of ‖w‖₁, are rounded off by the method of multipli
 function, and the multipliers then move until the rounding has no effect.
 """
 
+from __future__ import annotations
+
+import copy
 import math
 from collections.abc import Callable
 from functools import cached_property
@@ -141,6 +144,12 @@ class Objective:
         stiffness = np.where(self.columns > 0, self.columns**2, 1) * self.slope**2 / self.scale
         return Kinks(-limits, limits, stiffness, LASSO_SHARPNESS)
 
+    def without_l1(self) -> Objective:
+        """For a smooth loss, the part of the risk that needs no rounding off."""
+        smooth = copy.copy(self)
+        smooth.lasso, smooth._known = None, (self.origin, self.first_gradient)
+        return smooth
+
     def gradient(self, w: Floats) -> Floats:
         """The last one is remembered, since a line search usually ends there. So no w may be changed in place."""
         if self._known is None or self._known[0] is not w:
@@ -175,8 +184,10 @@ class Objective:
 
         return Hessian(self.design, curvatures, ridge)
 
-    def search(self, w: Floats, step: Floats, descent: float, overshoot: float = OVERSHOOT) -> tuple[float, Floats]:
-        """A length of 1, or about that where the risk is least along the step, and the point there.
+    def search(
+        self, w: Floats, step: Floats, descent: float, overshoot: float = OVERSHOOT, toll: float = 0.0
+    ) -> tuple[float, Floats]:
+        """A length of 1, or about that where the risk plus `toll * length` is least, and the point there.
 
         It goes by slopes, which stay accurate after values have stalled.
         """
@@ -186,7 +197,7 @@ class Objective:
             nonlocal last
             if length not in slopes:
                 last = length, w + length * step
-                found = dot(self.gradient(last[1]), step) / descent
+                found = (dot(self.gradient(last[1]), step) + toll) / descent
                 slopes[length] = 0.0 if -UNDERSHOOT < found < overshoot else found if found < STEEPEST else STEEPEST
             return slopes[length]
 

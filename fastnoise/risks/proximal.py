@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from .._core.aliases import Floats
+from .._core.coordinates import ActiveSet
 from .._core.products import times
 from .._core.small_sums import squared_norm
 from .background import on_matrices
 from .cholesky import PACKED_SIZE, cholesky
 from .newton import ConvergenceError
-from .rounding import EPSILON, ROUNDINGS
+from .rounding import EPSILON
 
 if TYPE_CHECKING:
     from .gaussian import GaussianRisk
 
-GUESSES = 20
 # The quadrature's relative error, by which a step may seem to raise the risk.
 QUADRATURE_ERROR = 1e-12
 
@@ -27,48 +27,16 @@ def shrunk(values: Floats, amount: float) -> Floats:
     return values - np.clip(values, -amount, amount)
 
 
-def _with_signs(hessian: Floats, pull: Floats, limits: Floats, signs: Floats) -> Floats:
-    """The minimiser, if its entries have these signs."""
-    w, free = np.zeros_like(pull), signs != 0
-    matrix, b = hessian[np.ix_(free, free)], (pull - limits * signs)[free]
-    factor = cholesky(matrix) if len(b) <= PACKED_SIZE else None
-    w[free] = factor.solve(b) if factor else on_matrices(np.linalg.solve, matrix, b)
-    return w
-
-
-def _signs_from_dual(hessian: Floats, pull: Floats, limits: Floats) -> Floats:
-    """The dual is least squares in a box. An entry of w is non-zero only where the dual touches a wall."""
-    from scipy.optimize import lsq_linear
-
-    whiten, size = np.linalg.inv(np.linalg.cholesky(hessian)), limits.max()
-    walls = np.maximum(limits / size, np.finfo(float).tiny)
-    dual = lsq_linear(whiten, whiten @ pull / size, (-walls, walls), "bvls", tol=1e-15, max_iter=10 * len(pull))
-    if not dual.success:
-        raise ConvergenceError("minimize could not settle which entries of w the l1 penalty sets to 0")
-    signs: Floats = dual.active_mask.astype(float)
-    return signs
-
-
-def _scaled_lasso_minimum(hessian: Floats, pull: Floats, limits: Floats) -> Floats:
-    """For a unit diagonal. Guessing all signs at once usually settles in a few rounds, but it can cycle."""
-    if limits.max() <= EPSILON**2 * np.abs(pull).max():
-        return _with_signs(hessian, pull, limits, np.ones_like(pull))
-    w, signs = np.zeros_like(pull), np.zeros_like(pull)
-    for _ in range(GUESSES):
-        force = pull - times(hessian, w)
-        rounding = ROUNDINGS * EPSILON * (np.abs(pull) + times(np.abs(hessian), np.abs(w)))
-        guess = np.where(signs, signs * (signs * w > 0), np.sign(force) * (np.abs(force) > limits + rounding))
-        if np.array_equal(guess, signs):
-            return w
-        w, signs = _with_signs(hessian, pull, limits, guess), guess
-    return _with_signs(hessian, pull, limits, on_matrices(_signs_from_dual, hessian, pull, limits))
-
-
 def lasso_minimum(hessian: Floats, pull: Floats, l1: float) -> Floats:
     """The minimiser of w' hessian w / 2 - pull' w + l1 ‖w‖₁. Entries that should vanish are exactly 0."""
     units = np.sqrt(hessian.diagonal())
-    w: Floats = _scaled_lasso_minimum(hessian / units / units[:, None], pull / units, l1 / units) / units
-    return w
+    matrix, b = hessian / units / units[:, None], pull / units
+    if not l1:
+        factor = cholesky(matrix) if len(b) <= PACKED_SIZE else None
+        w = factor.solve(b) if factor else on_matrices(np.linalg.solve, matrix, b)
+    elif (w := ActiveSet(matrix, -b, np.zeros_like(b), l1 / units, -np.inf, np.inf, 0.0, EPSILON).minimum()) is None:
+        raise ConvergenceError("minimize could not settle which entries of w the l1 penalty sets to 0")
+    return np.asarray(w / units)
 
 
 def proximal_newton(risk: GaussianRisk, tol: float, max_iter: int) -> Floats:

@@ -1,0 +1,47 @@
+from typing import final
+
+from typing_extensions import disjoint_base
+
+from .aliases import Floats, Indices
+from .model import Model
+
+@disjoint_base
+class Coordinates:
+    @property
+    def x(self) -> Floats: ...
+
+@final
+class ActiveSet(Coordinates):
+    def __init__(
+        self,
+        matrix: Floats,
+        gradient: Floats,
+        x: Floats,
+        limits: Floats | float,
+        low: Floats | float,
+        high: Floats | float,
+        slack: Floats | float,
+        flat: float,
+    ) -> None: ...
+    def minimum(self) -> Floats | None: ...
+
+@final
+class RowDescent(Coordinates):
+    offset: float
+    def __init__(
+        self,
+        model: Model,
+        x: Floats,
+        limits: Floats | float,
+        low: Floats | float,
+        high: Floats | float,
+        curvatures: Floats,
+        slack: Floats | float,
+        linear: Floats,
+        links: Floats | float,
+        ridge: float,
+        coupling: float,
+    ) -> None: ...
+    @property
+    def image(self) -> Floats: ...
+    def descend(self, rows: Indices, goal: float, visits: float, near: float = 1, balances: bool = False) -> float: ...
