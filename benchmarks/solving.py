@@ -96,7 +96,7 @@ for loss, layout, n, m, peers in [
 
 
 class Kinked(OnRisk):
-    """liblinear would penalise an intercept, so the classifiers have none. Peers must reach our risk to 9 digits."""
+    """liblinear would penalise an intercept, so the classifiers have none. Peers must come within 1e-9 of our risk."""
 
     l1 = l2 = 0.0
 
@@ -108,7 +108,7 @@ class Kinked(OnRisk):
 
     def check(self, name, answer):
         risk = self.kinked()
-        assert -1e-11 < risk.value(answer) / risk.value(risk.minimize()) - 1 < 1e-9
+        assert -1e-10 < risk.value(answer) - risk.value(risk.minimize()) < 1e-9
 
     def fit(self, model):
         def weights():

@@ -285,6 +285,13 @@ cdef void add_sparse_products(Tile* tile, const double* factors, bint intercept,
         total[tile.width * step + tile.width] += weighted_sum(factors, NULL, tile.count)
 
 
+cdef bint any_below_zero(const double* values, int64_t count) noexcept nogil:
+    cdef int64_t negatives = 0, i
+    for i in range(count):
+        negatives += values[i] < 0
+    return negatives > 0
+
+
 def is_mostly_zero(Model model not None):
     """Whether `Grams` works on the stored entries alone."""
     return model.rows.sparse and SPARSE_GRAM * model.rows.entries_per_row < model.span
@@ -353,7 +360,7 @@ cdef class Grams(Product):
             products = entries * entries
         else:
             self.tile_rows, self.extra = GRAM_TILE_ROWS, 2 * (GRAM_TILE_ROWS * step + MAX_LANES)
-            self.has_negatives = classes == 1 and self.count and self.factor_array.min() < 0
+            self.has_negatives = classes == 1 and any_below_zero(self.factors, self.count)
         cdef int64_t size = pairs * step * step
         cdef cnp.ndarray totals = self.run(size << self.has_negatives, 1 + pairs * products / (classes * (entries + 8)))
         if self.has_negatives:

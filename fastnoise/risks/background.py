@@ -64,5 +64,6 @@ def on_matrices(function: Callable[..., Any], *arrays: Floats, **options: Any) -
 def product(first: Floats, *others: Floats) -> Floats:
     """The product of matrices, from the left."""
     for matrix in others:
-        first = on_matrices(np.matmul, first, matrix)
+        is_quick = first.size <= QUICK_ENTRIES >= matrix.size
+        first = first @ matrix if is_quick else on_matrices(np.matmul, first, matrix)
     return first

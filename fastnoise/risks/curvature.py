@@ -46,18 +46,17 @@ class Hessian:
     def __init__(self, design: Design, curvatures: Callable[[range], Floats], ridge: Floats) -> None:
         self.design, self.ridge = design, ridge
         self.curvatures = keeping_last(curvatures)
+        self._data_matrix: Floats | None = None
 
     def matrix(self) -> Floats:
         require_covariance(self.design.size)
+        if self._data_matrix is None:
+            design = self.design
+            grams = design.mean(lambda rows: products.Grams(design.model, rows, None, self.curvatures(rows)).matrices())
+            self._data_matrix = grams[0] if design.classes == 1 else _over_pairs(grams, design.classes)
         total = self._data_matrix.copy()
         total.ravel()[:: len(total) + 1] += self.ridge
         return total
-
-    @functools.cached_property
-    def _data_matrix(self) -> Floats:
-        design = self.design
-        grams = design.mean(lambda rows: products.Grams(design.model, rows, None, self.curvatures(rows)).matrices())
-        return grams[0] if design.classes == 1 else _over_pairs(grams, design.classes)
 
     def diagonal(self) -> Floats:
         return self._data_diagonal + self.ridge

@@ -22,6 +22,9 @@ if TYPE_CHECKING:
 
 # The most per-row numbers that are held at once.
 HELD_NUMBERS = 1 << 22
+# Making them takes longer than a pass over so few rows.
+FEW_ONES = np.ones(256)
+FEW_ONES.setflags(write=False)
 
 
 def keeping_last(per_row: Callable[[range], Floats]) -> Callable[[range], Floats]:
@@ -71,6 +74,8 @@ class Design:
 
     def blocks(self, numbers_per_row: int = 1) -> Iterator[range]:
         height = max(1, HELD_NUMBERS // (self.classes * numbers_per_row))
+        if self.n <= height:
+            return iter([range(self.n)])
         return (range(start, min(start + height, self.n)) for start in range(0, self.n, height))
 
     def mean(self, block_sum: Callable[[range], Floats]) -> Floats:
@@ -83,8 +88,10 @@ class Design:
         return total
 
     def weights(self, rows: range) -> Floats:
-        weights = self.risk.sample_weight
-        return np.ones(len(rows)) if weights is None else weights[rows.start : rows.stop]
+        """Read-only."""
+        if (weights := self.risk._weights) is not None:
+            return weights[rows.start : rows.stop]
+        return FEW_ONES[: len(rows)] if len(rows) <= len(FEW_ONES) else np.ones(len(rows))
 
     def targets(self) -> Floats:
         """The targets as the loss reads them; generated rows have to be made for that."""

@@ -13,7 +13,7 @@ from .._core.coordinates import ActiveSet, RowDescent
 from .._core.model import Model
 from .._core.passes import copy_of_rows
 from .._core.products import dot
-from .._core.resources import require_memory
+from .._core.resources import TooLargeError, require_memory
 from .._core.small_sums import is_finite
 from . import newton_steps
 from .design import Design, row_products
@@ -115,7 +115,10 @@ def hinge_minimiser(newton: Newton) -> Floats | None:
     design, n, columns = newton.design, newton.design.n, newton.objective.columns
     if newton.risk.l1 or not newton.risk.l2:
         return None
-    dual, pass_cost = Dual(design, newton.tol), newton_steps.pass_cost(design)
+    try:
+        dual, pass_cost = Dual(design, newton.tol), newton_steps.pass_cost(design)
+    except TooLargeError:
+        return None
     visit_cost = VISIT_COST + 2 * (pass_cost - newton_steps.CALL_COST) / n
     # Conjugate gradients are slow on rounded kinks.
     steps = RIVAL_STEPS * (1 if design.size <= newton_steps.DIRECT_SIZE else newton_steps.ITERATED_COST)

@@ -21,6 +21,8 @@ from .rounding import EPSILON, FLAT_PIVOT, ROUNDINGS
 
 # The fewest columns that join a working set, and how often it may drop some.
 FIRST_COLUMNS, MOST_DROPS = 64, 20
+# A first set of sparse columns may have so many for each row.
+BOLD_SHARE = 0.15
 # A working set with this share of its columns in use was far too small.
 CROWDED = 0.9
 # Proximal steps give up after so many, and coordinate descent after so many sweeps in one of them.
@@ -39,7 +41,10 @@ class WorkingSet:
     def __init__(self, objective: Objective) -> None:
         self.objective, self.width, self.drops = objective, objective.design.model.rows.width, 0
         self.chosen = np.zeros(self.width, bool)
-        self._add(self._pulls(objective.first_gradient), FIRST_COLUMNS)
+        pulls, rows = self._pulls(objective.first_gradient), objective.design.model.rows
+        # Sparse columns are cheap to carry, and dear to copy again.
+        bold = min(np.count_nonzero(pulls > 0), int(BOLD_SHARE * rows.n)) if rows.sparse else 0
+        self._add(pulls, max(FIRST_COLUMNS, int(bold)))
 
     def _by_column(self, vector: Floats) -> Floats:
         largest: Floats = np.abs(vector).reshape(self.objective.design.classes, -1)[:, : self.width].max(axis=0)

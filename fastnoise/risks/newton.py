@@ -97,10 +97,14 @@ class Newton:
     def descend(self, tol: float) -> None:
         """Take steps until one has a size below `tol`, or is only rounding."""
         objective, least_size, stalls, rank = self.objective, math.inf, 0, 0
+        solution: newton_steps.Solution | None = None
         while not self.prove():
             self._count_step()
             gradient, hessian = objective.gradient(self.w), objective.hessian(self.w, self.damping)
-            solution = newton_steps.solve(hessian, -gradient, self._accuracy(least_size))
+            if solution and solution.inverse and self.risk._spec.affine and not self.risk.l1:
+                solution = solution._replace(x=solution.inverse(-gradient))
+            else:
+                solution = newton_steps.solve(hessian, -gradient, self._accuracy(least_size))
             step, descent = solution.x, -dot(gradient, solution.x)
             if not math.isfinite(descent):
                 raise ValueError(newton_steps.OVERFLOW)
