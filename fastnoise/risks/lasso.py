@@ -43,8 +43,8 @@ class WorkingSet:
         self.chosen = np.zeros(self.width, bool)
         pulls, rows = self._pulls(objective.first_gradient), objective.design.model.rows
         # Sparse columns are cheap to carry, and dear to copy again.
-        bold = min(np.count_nonzero(pulls > 0), int(BOLD_SHARE * rows.n)) if rows.sparse else 0
-        self._add(pulls, max(FIRST_COLUMNS, int(bold)))
+        bold = min(int(np.sum(pulls > 0)), int(BOLD_SHARE * rows.n)) if rows.sparse else 0
+        self._add(pulls, max(FIRST_COLUMNS, bold))
 
     def _by_column(self, vector: Floats) -> Floats:
         largest: Floats = np.abs(vector).reshape(self.objective.design.classes, -1)[:, : self.width].max(axis=0)
