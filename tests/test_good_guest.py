@@ -469,6 +469,7 @@ TOO_LARGE = {
         generated(ENDLESS).gradients(W), fn.WithoutReplacement(ENDLESS, 10**14), batches=1
     ),
     "too-many-batches": lambda: fn.simulate(generated(ENDLESS).gradients(W), fn.Poisson(ENDLESS, 99), batches=2**62),
+    "batch-of-a-step": lambda: fn.sgd(STREAM, W, fn.Streaming(2**50), 0.01, steps=1),
     "path": lambda: fn.sgd(STREAM, W, fn.Streaming(1), 0.01, steps=10**15, record_path=True),
 }
 

@@ -231,3 +231,7 @@ def test_a_lazy_permutation_is_indexed_like_its_array(n):
     for where in [0, -1, np.uint8(3), [], [3, 3, -2], np.array([[1, 2], [-3, 4]], np.int8), *slices]:
         np.testing.assert_array_equal(lazy[where], array[where], strict=True)
     assert list(lazy) == np.asarray(lazy).tolist() == array.tolist() and len(lazy) == n
+
+
+def test_a_poisson_size_beyond_the_integers_of_float64_stays_exact():
+    assert fn.Poisson(2**53 + 3, 2**53 + 3).batch_size == 2**53 + 3

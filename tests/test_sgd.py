@@ -150,3 +150,24 @@ def test_epoch_doubling_meets_its_prediction():
     assert schedule.error_bound(epochs, **known) <= 0.05
     with pytest.raises(ValueError, match=">= 4"):
         fn.EpochDoubling(0.1, 15).epochs_for(0.05, **known)
+
+
+@pytest.mark.parametrize(("n", "size", "steps"), [(1000, 1, 13_000), (10**5, 1, 20_000), (10**5, 8, 2000)])
+def test_a_blow_up_in_one_rare_column_is_divergence(n, size, steps):
+    rng = np.random.default_rng(0)
+    X = np.column_stack([rng.normal(size=n), np.zeros(n)])
+    y, sampler = X[:, 0] + rng.normal(size=n), fn.WithReplacement(n, size, rng=0)
+    # Each of these rows multiplies the error of the second weight by -3.5, and together they are drawn 13 times.
+    rows, times = np.unique(sampler.draw(steps), return_counts=True)
+    rare = rows[times == 13][-1:] if n == 1000 else rows[times == 1][-13:]
+    X[rare], y[rare] = [0, 15 * size**0.5], 1
+    sampler.seek(0)
+    found = fn.sgd(fn.LinearRisk(X, y, "quadratic"), np.zeros(2), sampler, 0.01, steps=steps)
+    assert 1e5 < abs(found.w[0, 1]) < 1e7 and found.diverged.all()
+
+
+def test_tiny_additive_noise_is_not_hidden_by_a_distant_start():
+    X = np.random.default_rng(0).normal(size=(3000, 20))
+    risk, sampler = fn.AdditiveNoise(fn.LinearRisk(X, np.zeros(3000), "quadratic"), 1e-12), fn.Streaming(4, rng=0)
+    found = fn.sgd(risk, np.full(20, 1e6), sampler, 0.1, steps=400, runs=50)
+    assert found.msd[-1] == pytest.approx(fn.steady_state(risk, sampler, 0.1).msd, rel=0.2, abs=0)

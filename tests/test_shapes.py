@@ -193,3 +193,13 @@ def test_small_chunks_are_joined_although_their_source_reuses_its_array(call):
     q[60, 2] = np.nan
     with pytest.raises(ValueError, match="in chunk 3: g has NaN in row 7, column 2"):
         call(chunks())
+
+
+@pytest.mark.parametrize("make", [fn.WithReplacement, fn.Poisson])
+def test_simulating_wide_sparse_rows_with_an_offset_column(make):
+    X, y, w = problem("hinge", 500, 5000, density=1e-3)
+    X[:, 0], w[0], sampler = 1e8 + np.random.default_rng(0).normal(size=500), 0, make(500, 2, rng=0)
+    risks = (fn.LinearRisk(rows, 0 * y, "hinge", classes=[0, 1], l2=1.0) for rows in (X, sparse.csr_array(X)))
+    dense, found = (fn.simulate(risk.gradients(w), sampler, batches=300) for risk in risks)
+    np.testing.assert_allclose(found.mean_error, dense.mean_error, 1e-6, 1e-9)
+    np.testing.assert_allclose(found.mean, dense.mean, 1e-5, 1e-12)

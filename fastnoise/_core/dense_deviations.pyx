@@ -6,7 +6,7 @@ from libc.math cimport sqrt
 from libc.stdint cimport int64_t
 
 from .arguments cimport checked_out, doubles, new_array
-from .deviations cimport WEIGHT, Deviations
+from .deviations cimport Deviations
 from .model cimport Worker
 from .simd cimport CACHE_LINE, MAX_LANES, round_up
 from .tile cimport Terms, Vectors
@@ -40,7 +40,7 @@ cdef class DenseDeviations(Deviations):
         worker.tile.kernels.expand(&worker.tile, rows, self.step)
         for i in range(count if self.model.intercept else 0):
             rows[i * self.step + span - 1] = 1
-        if self.arrays[WEIGHT]:
+        if self.row_weights is not None:
             for i in range(count):
                 roots[i] = sqrt(weights[i])
         elif roots[0] != root:

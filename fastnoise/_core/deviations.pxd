@@ -6,8 +6,8 @@ from .passes cimport Pass
 from .tile cimport Centre, Terms, Vectors
 
 
-# Each has an array with an entry for each row, or else a constant.
-cdef enum Factor:
+# The factors of a row. Each has an array with an entry for each row, or else a constant.
+cdef enum:
     SCALE, SHARE, WEIGHT
 
 # One for each point, after the sums of all points' deviations.
@@ -28,8 +28,8 @@ cdef class Deviations(Pass):
     cdef Centre* centre
     cdef double* out
 
-    cdef int take_factors(self, Factor which, object given) except -1
-    cdef bint is_always(self, Factor which, double value) noexcept nogil
+    cdef int take_factors(self, int which, object given) except -1
+    cdef bint is_always(self, int which, double value) noexcept nogil
     cdef double* shift_of(self, int64_t point) noexcept
     cdef double typical_entries(self) except -1
     cdef int split_columns(self, int64_t point) except -1

@@ -95,7 +95,7 @@ cdef class Deviations(Pass):
             self.centre[k].shift = doubles(self.shifts) + k * model.span
             self.centre[k].offset = offsets + k % model.classes * model.span
 
-    cdef int take_factors(self, Factor which, object given) except -1:
+    cdef int take_factors(self, int which, object given) except -1:
         if isinstance(given, float):
             self.constants[which] = given
             return 0
@@ -106,7 +106,7 @@ cdef class Deviations(Pass):
         self.arrays[which] = doubles(given)
         return 0
 
-    cdef bint is_always(self, Factor which, double value) noexcept nogil:
+    cdef bint is_always(self, int which, double value) noexcept nogil:
         return not self.arrays[which] and self.constants[which] == value
 
     cdef double* shift_of(self, int64_t point) noexcept:

@@ -41,12 +41,16 @@ class Block(NamedTuple):
 
 
 def _sparse_block(cloud: Cloud, shift: Floats) -> Block:
-    stored, share = cloud.g._source.X, np.broadcast_to(cloud.share, cloud.height)
-    offset = 0.0 if cloud.offset is None else cloud.offset
-    plain, shared = stored.T @ np.ones(cloud.height), stored.T @ share
-    squares = np.bincount(stored.indices, stored.data**2, len(shift)) + 2 * (shared * offset - plain * shift)
-    squares += np.sum(share**2) * offset**2 - 2 * share.sum() * offset * shift + cloud.height * shift**2
-    return Block(plain + share.sum() * offset - cloud.height * shift, squares, cloud.squares(), cloud)
+    """Stored entries are centred before they are squared, since a full column may have a large offset."""
+    stored, share, size = cloud.g._source.X, np.broadcast_to(cloud.share, cloud.height), len(shift)
+    columns, shares = stored.indices, np.repeat(share, np.diff(stored.indptr))
+    offset = np.zeros(size) if cloud.offset is None else cloud.offset
+    entries = (stored.data - shift[columns]) + shares * offset[columns]
+    # For each column, over the rows that do not store it: their number, and the sums of share and its square.
+    zeros, first, second = (np.sum(share**k) - np.bincount(columns, shares**k, size) for k in range(3))
+    total = np.bincount(columns, entries, size) + first * offset - zeros * shift
+    squares = np.bincount(columns, entries**2, size) + (second * offset - 2 * first * shift) * offset + zeros * shift**2
+    return Block(total, squares, cloud.squares(), cloud)
 
 
 class BatchNoise:

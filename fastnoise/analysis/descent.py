@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .._core.aliases import ArrayLike, Floats
+from .._core.aliases import ArrayLike, Floats, Indices
 from .._core.arguments import as_integer
 from .._core.called_steps import descend
 from .._core.gaussian import GaussianRows
@@ -16,7 +16,7 @@ from .._core.model import Model
 from .._core.passes import copy_of_rows
 from .._core.resources import require_memory
 from .._core.steps import Descent
-from ..sampling.sampler import RUN_STREAM, Sampler
+from ..sampling.sampler import RUN_STREAM, Sampler, as_batches
 from ..sampling.streaming import STREAM_ROWS
 from .divergence import have_diverged
 from .exact import require_sampler
@@ -32,6 +32,7 @@ SHARED_BATCH_ENTRIES, SHARED_ENTRIES_PER_WEIGHT = 1 << 17, 32
 # Up to this size, a product with a quadratic risk's Hessian is quicker than its gradient.
 HESSIAN_SIZE = 256
 GROUP_NUMBERS = 512
+FEW_SUSPECTS = 32
 
 
 class _CalledDescent:
@@ -62,6 +63,7 @@ class _LargeBatchDescent(_CalledDescent):
 
     def __init__(self, risk: Any, sampler: Sampler, keys: list[int], w0: Floats) -> None:
         super().__init__(risk, keys, w0, 1)
+        require_memory(2.0 * sampler.batch_size, "one batch")
         self.sampler = sampler.__copy__()
 
     def path(self, key: int, w: Floats, first: int, sizes: Floats) -> Floats:
@@ -101,6 +103,7 @@ class _Journey:
         keys = [sampler._key, *sampler._derived_keys(RUN_STREAM, 0, runs - 1)]
         self.step, self.first, self.done, self.travel = step, sampler.position, 0, 0.0
         self.epochs = step if isinstance(step, EpochDoubling) else None
+        self.risk, self.sampler, self.keys = risk, sampler, keys
         self.averages: list[Floats] = []
         self.descent: Descent | _CalledDescent
         if hasattr(risk, "risk"):
@@ -132,6 +135,16 @@ class _Journey:
                 yield block
         if steps % every:
             yield descent.w[:, None].copy()
+
+    def suspects(self, run: int) -> Indices | None:
+        """If a slope can grow without limit, one rare row can blow up alone, so any that was drawn is suspect."""
+        risk, size = self.risk, self.sampler.batch_size
+        if risk.X is None or risk._spec.bounded_slope:
+            return np.arange(min(risk.n, FEW_SUSPECTS))
+        if self.done * size > min(risk.n / 4, BLOCK_NUMBERS):
+            return None
+        rows = as_batches(self.sampler._copy(self.keys[run], self.first).draw(self.done)).indices
+        return rows if len(rows) else None
 
 
 def sgd(
@@ -179,7 +192,7 @@ def sgd(
         averages = without_nan(np.array(journey.averages).reshape(-1, runs, *start.shape).swapaxes(0, 1).copy())
     path = iterates.reshape(runs, -1, *start.shape) if record_path and iterates is not None else None
     recorded = np.append(np.arange(0, steps, every), steps)
-    diverged = have_diverged(risk, start, w, journey.travel, steps * sampler.batch_size)
+    diverged = have_diverged(risk, start, w, journey.travel, journey.suspects)
     result = Runs(w.reshape(runs, *start.shape), diverged, recorded, path, averages, risk, iterates)
     vars(result).update(curves)
     return result

@@ -1,6 +1,7 @@
 """Tells the runs of SGD that diverged from those that are only noisy."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,8 @@ from ..gradients.statistics import moments
 RUNAWAY = 1e4
 # So has one whose gradients and weights both grew this many times, however slowly.
 GRADIENT_GROWTH, WEIGHT_GROWTH = 1e3, 1e2
+# For a run, the rows whose gradients would show a blow-up; None for all rows.
+Suspects = Callable[[int], Indices | None]
 
 
 def _mean_square(risk: Any, w: Floats, rows: Indices | None = None) -> float:
@@ -29,16 +32,16 @@ def _mean_square(risk: Any, w: Floats, rows: Indices | None = None) -> float:
 
 
 @np.errstate(over="ignore", invalid="ignore")
-def _blew_up(risk: Any, w0: Floats, w: Floats, settled: Array, rows_drawn: float) -> Array:
+def _blew_up(risk: Any, w0: Floats, w: Floats, settled: Array, suspects: Suspects) -> Array:
     """Which of the runs that seem `settled` ended among far larger gradients than they began with."""
     lengths = np.where(settled, np.einsum("ij,ij->i", w, w), 0)
     grown: Array = lengths > WEIGHT_GROWTH**2 * squared_norm(w0)
     if not grown.any():
         return grown
-    # A share of the rows, at the longest w, settles the usual case for little beside the steps themselves.
-    count = int(min(max(rows_drawn / 128, 32), 1 << 14, risk.n))
-    rows = np.arange(count) * (risk.n // count)
-    if _mean_square(risk, w[lengths.argmax()], rows) <= GRADIENT_GROWTH * _mean_square(risk, w0, rows):
+    # The run with the longest w settles the usual case, for little beside the steps themselves.
+    longest = int(lengths.argmax())
+    rows = suspects(longest)
+    if _mean_square(risk, w[longest], rows) <= GRADIENT_GROWTH * _mean_square(risk, w0, rows):
         return np.zeros(len(w), bool)
     limit = GRADIENT_GROWTH**2 * _mean_square(risk, w0)
     grown[grown] = [_mean_square(risk, end) > limit for end in w[grown]]
@@ -60,8 +63,8 @@ def _ran_away(risk: Any, w0: Floats, w: Floats, travel: float) -> Array:
     return ~within
 
 
-def have_diverged(risk: Any, w0: Floats, w: Floats, travel: float, rows_drawn: float) -> Array:
+def have_diverged(risk: Any, w0: Floats, w: Floats, travel: float, suspects: Suspects) -> Array:
     """For runs from `w0` to the rows of `w`, whose step sizes add up to `travel`."""
     ran_away = _ran_away(risk, w0, w, travel)
-    diverged: Array = ran_away | _blew_up(risk, w0, w, ~ran_away, rows_drawn)
+    diverged: Array = ran_away | _blew_up(risk, w0, w, ~ran_away, suspects)
     return diverged

@@ -9,7 +9,7 @@ from .._core.grouping import group_rows
 from .._core.resources import require_memory
 from .._core.small_sums import is_finite, squared_norm
 from ..gradients.chunk_stream import is_chunked, use_chunks
-from ..gradients.lazy import BLOCK_NUMBERS, Gradients, blocks
+from ..gradients.lazy import BLOCK_NUMBERS, Gradients, as_gradients, blocks
 from ..gradients.statistics import measure
 
 GROUPS = 32
@@ -76,7 +76,10 @@ def random_groups(chunks: ArrayLike) -> Groups:
         sums = sums or _Sums(g.shape[1])
         sums.add(g)
 
-    use_chunks(chunks if is_chunked(chunks) else [chunks], add, JOINED_NUMBERS)
+    if is_chunked(chunks):
+        use_chunks(chunks, add, JOINED_NUMBERS)
+    else:
+        add(as_gradients(chunks))
     if sums is None:
         raise ValueError("chunks has 0 rows")
     with np.errstate(over="ignore", invalid="ignore"):

@@ -95,6 +95,7 @@ class LossSpec(NamedTuple):
     curvature: float  # the most that the second derivative in the margin can be
     jump: float = 0.0  # of the first derivative, at a kink
     kink: float | None = 0.0  # the formula's parameter; None if the user sets it
+    bounded_slope: bool = True  # whether the first derivative has a bound that holds for all margins
     affine: bool = False  # whether the first derivative is affine in the margin
     # For a loss that never reaches its infimum. From encoded targets and the number of margins it gives `rows` and
     # `signs`: no loss rises without end just if signs[k] · (the change in the margins of rows[k]) >= 0 for all k.
@@ -102,13 +103,13 @@ class LossSpec(NamedTuple):
 
 
 LOSSES = {
-    "quadratic": LossSpec("quadratic", _real_targets, 2.0, affine=True),
+    "quadratic": LossSpec("quadratic", _real_targets, 2.0, bounded_slope=False, affine=True),
     "huber": LossSpec("huber", _real_targets, 2.0, kink=None),
-    "poisson": LossSpec("poisson", _count_targets, np.inf, escape=_poisson_escape),
+    "poisson": LossSpec("poisson", _count_targets, np.inf, bounded_slope=False, escape=_poisson_escape),
     "logistic": LossSpec("logistic", _binary_targets, 0.25, escape=_logistic_escape),
     "hinge": LossSpec("hinge", _binary_targets, 0.0, jump=1.0, kink=1.0),
     "perceptron": LossSpec("hinge", _binary_targets, 0.0, jump=1.0),
-    "squared_hinge": LossSpec("squared_hinge", _binary_targets, 2.0),
+    "squared_hinge": LossSpec("squared_hinge", _binary_targets, 2.0, bounded_slope=False),
     "softmax": LossSpec("softmax", _class_targets, 0.5, escape=_softmax_escape),
 }
 

@@ -64,7 +64,7 @@ class Poisson(Sampler):
 
     def __init__(self, n: int, batch_size: float, *, rng: Seed = None) -> None:
         n, size = as_integer(n, "n", 1), as_real(batch_size, "batch_size", True)
-        size = int(size) if size.is_integer() else size
+        size = int(batch_size) if size.is_integer() else size
         if size > n:
             raise ValueError(f"batch_size is {batch_size}, but there are only {n} rows to draw from")
         scheme = Bernoulli(n, size, None, np.array([0, n]), np.array([1 / size]), None, *_count_tables([n], [size]))
