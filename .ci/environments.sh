@@ -19,5 +19,5 @@ test_in() {
     "$1/bin/pip" install -q pytest hypothesis mpmath Cython setuptools scikit-learn numba "${@:2}"
     "$1/bin/pytest" -q -p no:cacheprovider \
         tests/test_{generator,laws,reproducibility,samplers,gradients,accuracy,noise,sgd,verify,fuzz}.py \
-        tests/test_{minimize,streams,bounds,steady,catalogue,compiled}.py
+        tests/test_{shapes,minimize,streams,bounds,steady,catalogue,compiled}.py
 }

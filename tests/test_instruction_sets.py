@@ -20,6 +20,8 @@ KERNEL_TESTS = [
     "accuracy",
     "noise",
     "sgd",
+    "shapes",
+    "products",
 ]
 
 

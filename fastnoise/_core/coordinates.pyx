@@ -7,7 +7,7 @@ and 0 if it has a limit. One that ends on a corner has exactly that value. All o
 cimport cython
 cimport numpy as cnp
 from libc.float cimport DBL_EPSILON
-from libc.math cimport INFINITY, copysign, isfinite, sqrt
+from libc.math cimport INFINITY, copysign, sqrt
 from libc.stdint cimport int64_t, uint64_t
 from libc.string cimport memmove
 

@@ -53,18 +53,6 @@ cdef cnp.ndarray transposed(cnp.ndarray matrix, int64_t height, int64_t width):
     return result
 
 
-def dot(a, b):
-    """The inner product. That of BLAS would round differently for each number of its threads."""
-    cdef cnp.ndarray first = contiguous(a, len(a)), second = contiguous(b, len(a))
-    return weighted_sum(doubles(first), doubles(second), len(a))
-
-
-def accumulate(double[::1] total not None, double keep, values, double factor):
-    """total = keep * total + factor * values, without temporaries."""
-    cdef cnp.ndarray added = contiguous(values, total.shape[0])
-    add_scaled(&total[0], keep, doubles(added), factor, total.shape[0])
-
-
 cdef class Product(Pass):
     """The stages that the products share. They pass each row's numbers on in the worker's residuals."""
 

@@ -36,7 +36,9 @@ class Epochs(Sequence):
     batches_per_epoch: int
     def __init__(self, n: int, batch_size: int, drop_last: bool) -> None: ...
 
-class Subsets(Scheme): ...
+@disjoint_base
+class Subsets(Scheme):
+    def __init__(self, n: int, batch_size: int) -> None: ...
 
 @final
 class Unused(Subsets):

@@ -25,23 +25,40 @@ def is_finite(values):
     return all_finite(doubles(array), cnp.PyArray_SIZE(array))
 
 
-def squared_norm(values):
-    """The sum of the squares of all entries."""
-    cdef cnp.ndarray array = contiguous(values)
-    cdef const double* data = doubles(array)
-    cdef int64_t size = cnp.PyArray_SIZE(array), start
+cdef inline int require_one_size(cnp.ndarray first, cnp.ndarray second) except -1:
+    if cnp.PyArray_SIZE(first) != cnp.PyArray_SIZE(second):
+        raise ValueError(f"vectors of {first.size} and of {second.size} entries do not match")
+    return 0
+
+
+cpdef double dot(a, b) except? -1:
+    """The inner product of all entries. That of BLAS would round differently for each number of its threads."""
+    cdef cnp.ndarray first = contiguous(a), second = first if b is a else contiguous(b)
+    cdef int64_t size = cnp.PyArray_SIZE(first), start
     cdef double total = 0
+    require_one_size(first, second)
     for start from 0 <= start < size by BLOCK:
-        total += weighted_sum(data + start, data + start, min(size - start, BLOCK))
+        total += weighted_sum(doubles(first) + start, doubles(second) + start, min(size - start, BLOCK))
     return total
 
 
+def squared_norm(values):
+    return dot(values, values)
+
+
+cpdef accumulate(cnp.ndarray total, double keep, values, double factor):
+    """total = keep * total + factor * values, without temporaries. An overflow gives infinities and no warning."""
+    cdef cnp.ndarray added = contiguous(values)
+    if cnp.PyArray_TYPE(total) != cnp.NPY_DOUBLE or not cnp.PyArray_ISCARRAY(total):
+        raise TypeError("total must be a writable, contiguous array of float64")
+    require_one_size(total, added)
+    add_scaled(doubles(total), keep, doubles(added), factor, cnp.PyArray_SIZE(total))
+
+
 def plus_scaled(values, double factor, others):
-    """values + factor * others, for vectors of one length. An overflow gives infinities and no warning."""
-    cdef cnp.ndarray result = cnp.PyArray_NewCopy(contiguous(values), cnp.NPY_CORDER), added = contiguous(others)
-    if not cnp.PyArray_SAMESHAPE(result, added):
-        raise ValueError(f"cannot add vectors of {len(values)} and of {len(others)} entries")
-    add_scaled(doubles(result), 1, doubles(added), factor, cnp.PyArray_SIZE(result))
+    """values + factor * others, likewise."""
+    cdef cnp.ndarray result = cnp.PyArray_NewCopy(contiguous(values), cnp.NPY_CORDER)
+    accumulate(result, 1, others, factor)
     return result
 
 

@@ -89,7 +89,10 @@ cdef void add_rows(Tile* tile, int64_t begin, int64_t end, Vectors scales, Vecto
             add_row(tile, row, scales.first[k * scales.step + row], totals.first + k * totals.step)
 
 
-cdef inline double scaled_square(const double* values, int64_t count, double scale) noexcept nogil:
+cdef inline vec scaled_squares(Tile* tile, int64_t row, double scale) noexcept nogil:
+    """Lanes that add up to the scaled row's squared norm."""
+    cdef const double* values = tile.values + tile.starts[row]
+    cdef int64_t count = tile.starts[row + 1] - tile.starts[row]
     cdef vec square = splat(0), value
     cdef int64_t whole = count & -LANES, at
     for at from 0 <= at < whole by LANES:
@@ -98,13 +101,13 @@ cdef inline double scaled_square(const double* values, int64_t count, double sca
     if whole < count:
         value = scale * load_some(values + whole, count - whole)
         square += value * value
-    return sum_lanes(square)
+    return square
 
 
 cdef void lengths(Tile* tile, double* out) noexcept nogil:
     cdef int64_t row
     for row in range(tile.count):
-        out[row] = scaled_square(tile.values + tile.starts[row], tile.starts[row + 1] - tile.starts[row], 1)
+        out[row] = sum_lanes(scaled_squares(tile, row, 1))
 
 
 cdef double deviate_carefully(Tile* tile, int64_t row, double scale, double share, double weight,
@@ -133,8 +136,7 @@ cdef double deviate_carefully(Tile* tile, int64_t row, double scale, double shar
 cdef inline double expanded_square(Tile* tile, int64_t row, double scale, double share,
                                    const Centre* centre) noexcept nogil:
     """A row's squared deviation, from its products with the centre; -1 if those would cancel."""
-    cdef int64_t start = tile.starts[row]
-    cdef double square = scaled_square(tile.values + start, tile.starts[row + 1] - start, scale), cross = 0
+    cdef double square = sum_lanes(scaled_squares(tile, row, scale)), cross = 0
     if not centre.slots:
         return square
     square += share * share * centre.whole[0] + centre.whole[2]
@@ -148,7 +150,14 @@ cdef inline double expanded_square(Tile* tile, int64_t row, double scale, double
 cdef void deviate(Tile* tile, const Terms* terms, double* total, double* squares) noexcept nogil:
     cdef const Centre* centre = terms.centre
     cdef double share = 0, weight = 1, weights = 0, shares = 0, square
+    cdef vec all_squares = splat(0)
     cdef int64_t row, at, j
+    if not (terms.share or centre.slots):
+        for row in range(tile.count):
+            add_row(tile, row, terms.scale[row], total)
+            all_squares += scaled_squares(tile, row, terms.scale[row])
+        squares[0] += sum_lanes(all_squares)
+        return
     for row in range(tile.count):
         if terms.share:
             share, weight = terms.share[row], terms.weight[row]

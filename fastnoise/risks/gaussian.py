@@ -28,14 +28,8 @@ from .quadrature import Nodes
 from .stream import STREAM_KEY, Population, StreamGradients, StreamingRisk, finite, refuse_all_rows, unstable
 
 VALUE = 0
-# For each classification loss: the product of label and margin at which it bends, if sharply, and whether its
-# slope stays within ±1.
-BINARY_LOSSES = {
-    "logistic": (None, True),
-    "hinge": (1.0, True),
-    "perceptron": (0.0, True),
-    "squared_hinge": (1.0, False),
-}
+# For each classification loss: the product of label and margin at which it bends, if sharply.
+BINARY_LOSSES = {"logistic": None, "hinge": 1.0, "perceptron": 0.0, "squared_hinge": 1.0}
 
 # Parts a sample's key from that of a sampler with the same seed, whose batches must not depend on the rows' values.
 SAMPLE_KEY = 0x9E3779B97F4A7C15
@@ -270,7 +264,7 @@ class GaussianClassification(GaussianRisk):
         if not isinstance(loss, str) or loss not in BINARY_LOSSES:
             raise ValueError(f"loss must be one of {', '.join(BINARY_LOSSES)}, not {loss!r}")
         super().__init__(w_true, covariance, None, loss, l2, l1)
-        self._kink, self._bounded_slope = BINARY_LOSSES[loss]
+        self._kink = BINARY_LOSSES[loss]
 
     def _options(self) -> dict[str, Any]:
         return {"loss": self.loss, **super()._options()}
@@ -343,4 +337,5 @@ class GaussianClassification(GaussianRisk):
         return proximal_newton(self, tol, max_iter)
 
     def _exact_bound(self) -> tuple[float, float] | None:
-        return (0.0, self._features.trace) if self._bounded_slope else None
+        # A classification loss whose slope is bounded keeps it within ±1.
+        return (0.0, self._features.trace) if self._spec.bounded_slope else None

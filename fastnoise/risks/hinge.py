@@ -12,9 +12,8 @@ from .._core.aliases import Floats, Indices
 from .._core.coordinates import ActiveSet, RowDescent
 from .._core.model import Model
 from .._core.passes import copy_of_rows
-from .._core.products import dot
 from .._core.resources import TooLargeError, require_memory
-from .._core.small_sums import is_finite
+from .._core.small_sums import dot, is_finite
 from . import newton_steps
 from .design import Design, row_products
 from .narrowing import COPIED_NUMBERS

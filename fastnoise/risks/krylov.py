@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 
 from .._core.aliases import Floats
-from .._core.products import accumulate, dot
+from .._core.small_sums import accumulate, dot
 
 # It returns a new array, which the caller may overwrite.
 Operator = Callable[[Floats], Floats]

@@ -9,8 +9,7 @@ import numpy as np
 from .._core.aliases import Floats
 from .._core.coordinates import ActiveSet, RowDescent
 from .._core.model import Model
-from .._core.products import dot
-from .._core.small_sums import is_finite
+from .._core.small_sums import dot, is_finite
 from ..gradients.matrix import as_rows
 from . import newton_steps
 from .curvature import Hessian

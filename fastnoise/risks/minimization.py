@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from .._core.aliases import Floats
-from .._core.products import dot
+from .._core.small_sums import dot
 from . import newton_steps
 from .design import Design
 from .hinge import hinge_minimiser

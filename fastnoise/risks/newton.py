@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from .._core.aliases import Floats
-from .._core.products import dot
+from .._core.small_sums import dot
 from . import newton_steps
 from .objective import Objective
 from .separation import is_separable

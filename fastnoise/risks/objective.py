@@ -15,7 +15,7 @@ import numpy as np
 
 from .._core import products
 from .._core.aliases import Array, Floats
-from .._core.products import dot
+from .._core.small_sums import dot
 from .curvature import Hessian, loss_curvatures, smooth_hessian
 from .design import Design
 from .rounding import EPSILON, ROUNDINGS

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from .._core.aliases import Floats
-from .._core.products import accumulate, dot
+from .._core.small_sums import accumulate, dot
 from .krylov import Operator
 from .objective import Objective
 

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from .._core.aliases import Floats
-from .._core.products import dot
+from .._core.small_sums import dot
 from . import newton_steps
 from .cholesky import trusted_cholesky
 from .curvature import smooth_hessian
