@@ -80,7 +80,8 @@ class WithoutReplacement(Sampler):
         return subset_factor(self.n, self.batch_size)
 
     def _noise_from(self, known: Moments, covariance: bool, fourth: bool) -> Noise:
-        return subset_noise(known, self.batch_size, covariance, fourth)
+        fourth_factors = subset_fourth_factors(self.n, self.batch_size)
+        return batch_mean_noise(known, self.variance_factor, fourth_factors, covariance, fourth)
 
     def _noise_bounds(self, premises: Premises) -> tuple[Row, Row | None]:
         return uniform_bounds(premises, self.variance_factor)
