@@ -241,3 +241,16 @@ def test_bad_input_is_refused():
     ]:
         with pytest.raises((ValueError, TypeError), match=message):
             call()
+
+
+def test_unaligned_buffers_are_refused():
+    unaligned = np.zeros(17, np.uint8)[1:].view(np.float64)
+    batches, loss = api.SamplerHandle(fn.WithReplacement(9, 2)), api.LossHandle(fn.LinearRisk([[1]], [1], "huber"))
+    for call in (
+        lambda: api.fill_batch(batches, 0, np.zeros(2, np.int64), unaligned),
+        lambda: api.fill_batch(batches, 0, unaligned.view(np.int64), np.zeros(2)),
+        lambda: api.loss_derivatives(loss, 0, unaligned[:1], np.zeros(1)),
+        lambda: api.loss_derivatives(loss, 0, np.zeros(1), unaligned[:1]),
+    ):
+        with pytest.raises((TypeError, ValueError), match="aligned"):
+            call()

@@ -57,7 +57,7 @@ _margin_count = _linked("margin_count", _INT(_LOSS))
 _loss_derivative = _linked("loss_derivative", types.float64(_LOSS, _INT, types.float64))
 _loss_derivatives = _linked("loss_derivatives", _INT(_LOSS, _INT, _REALS, _REALS))
 
-# The signatures admit only writable, contiguous arrays of the right type.
+# The signatures admit only writable, contiguous arrays of the right type. Numba lets unaligned ones through.
 _ROWS, _VALUES = types.int64[::1], types.float64[::1]
 
 
@@ -72,6 +72,8 @@ def fill_batch(sampler: SamplerHandle, t: int, rows: Indices, corrections: Float
     """Write batch `t` and its corrections to the start of the two arrays, and return its size."""
     if min(len(rows), len(corrections)) < _batch_capacity(sampler):
         raise ValueError("rows and corrections each need batch_capacity(sampler) entries")
+    if (rows.ctypes.data | corrections.ctypes.data) & 7:
+        raise ValueError("rows and corrections must be aligned")
     size: int = _fill_batch(sampler, t, rows.ctypes, corrections.ctypes)
     if size == _OUT_OF_RANGE:
         raise ValueError("t is negative, or past this sampler's last batch")
@@ -102,6 +104,8 @@ def loss_derivatives(loss: LossHandle, row: int, margins: Floats, out: Floats) -
     """The same for all of a row's margins, which serves softmax too. `out` may be `margins`."""
     if not len(margins) == len(out) == _margin_count(loss):
         raise ValueError("margins and out each need margin_count(loss) entries")
+    if (margins.ctypes.data | out.ctypes.data) & 7:
+        raise ValueError("margins and out must be aligned")
     status = _loss_derivatives(loss, row, margins.ctypes, out.ctypes)
     if status == _OUT_OF_RANGE:
         raise ValueError("row is out of range")
