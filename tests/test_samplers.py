@@ -235,3 +235,18 @@ def test_a_lazy_permutation_is_indexed_like_its_array(n):
 
 def test_a_poisson_size_beyond_the_integers_of_float64_stays_exact():
     assert fn.Poisson(2**53 + 3, 2**53 + 3).batch_size == 2**53 + 3
+
+
+@pytest.mark.parametrize("drop_last", [False, True])
+@pytest.mark.parametrize(("n", "size"), [(1, 1), (7, 7), (50, 7), (1025, 256), (3001, 37), (2**63 - 1, 100)])
+def test_single_small_draws_of_an_epoch_follow_seeks_and_states(n, size, drop_last):
+    sampler, other = (fn.Reshuffling(n, size, drop_last=drop_last, rng=seed) for seed in (0, 1))
+    for start, count in [(0, 200), (190, 3), (2, 3), (sampler._scheme.limit - 30, 30), (4, 1)]:
+        sampler.seek(start)
+        for t in range(start, start + count):
+            rows = sampler.draw()
+            assert np.array_equal(rows, sampler.batch(t))
+            rows[:] = -1
+    other.seek(5)
+    sampler.load_state_dict(other.state_dict())
+    assert np.array_equal(sampler.draw(), other.batch(5))

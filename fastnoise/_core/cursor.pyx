@@ -2,18 +2,24 @@
 
 cimport numpy as cnp
 from libc.math cimport isfinite
-from libc.stdint cimport int64_t, uint64_t
+from libc.stdint cimport INT64_MAX, int64_t, uint64_t
+from libc.string cimport memcpy
 
 from .arguments cimport as_floats, as_indices, as_integer, checked_out, doubles, integers, new_array
-from .schemes cimport Scheme, Weighted, batch_offsets, fill_batches
+from .schemes cimport Scheme, Sequence, Weighted, batch_offsets, fill_batches
 from .tile_math cimport all_finite
 from .weight_tree cimport WeightTree
 
 import numpy as np
 
 from .batches import Batches
+from .schemes import Epochs
 
 cnp.import_array()
+
+cdef enum:
+    STOCK_ROWS = 1024
+    MOST_STOCKED_SIZE = 256
 
 
 def copy_of_tree(WeightTree tree):
@@ -54,6 +60,19 @@ cdef class Cursor:
         fill_batches(scheme, key, first, count, integers(offsets), integers(rows))
         return Batches(rows, offsets) if many and scheme.ragged else rows
 
+    cdef cnp.ndarray from_stock(self, Sequence scheme, int64_t t):
+        """A small batch of an epoch. Setting up the order costs more than its rows, so later rows are made too."""
+        cdef int64_t start = scheme.start(t), size = scheme.size(self._key, t, NULL), count
+        cdef cnp.ndarray rows = new_array(cnp.NPY_INT64, size), stock = self._stock
+        cdef bint is_current = self._stock_scheme is scheme and self._stock_key == self._key
+        if not (is_current and 0 <= start - self._stock_start <= stock.shape[0] - size):
+            count = min(<int64_t>STOCK_ROWS, scheme.n, INT64_MAX - start)
+            stock = new_array(cnp.NPY_INT64, count)
+            scheme.fill_span(self._key, start, count, integers(stock))
+            self._stock, self._stock_scheme, self._stock_key, self._stock_start = stock, scheme, self._key, start
+        memcpy(integers(rows), integers(stock) + (start - self._stock_start), size * sizeof(int64_t))
+        return rows
+
     def draw(self, k=None, *, out=None):
         """The next batch as int64 row numbers, or the next `k` batches with shape `(k, batch_size)`.
 
@@ -68,6 +87,8 @@ cdef class Cursor:
         # The batches are claimed while the GIL is still held.
         self.position = first + count
         try:
+            if k is None and out is None and scheme.capacity <= MOST_STOCKED_SIZE and type(scheme) is Epochs:
+                return self.from_stock(<Sequence>scheme, first)
             return self.make(scheme, first, count, k is not None, out)
         except BaseException:
             if self.position == first + count:
