@@ -1,6 +1,6 @@
 """Every call on gradients, on tiny, narrow, tall, wide and sparse data, against NumPy's closed form for it.
 
-None of these shapes was tuned to. The ratios print as a grid.
+The ratios print as a grid.
 """
 
 import numpy as np
