@@ -14,6 +14,7 @@ from fastnoise.theory.catalogue import CHECK_NAMES
 from . import reference
 from .reference import explicit_gradients, noise_of, problem
 from .test_constants import SMALL_X
+from .test_real_data import load
 
 P, PI, LABELS = np.array([1, 30, 2, 8, 9]) / 50, np.array([0.02, 1, 0.5, 0.9, 0.3]), np.array([0, 0, 1, 1, 1])
 # Each sampler, with the laws that its next batch can have.
@@ -45,10 +46,12 @@ def test_rows_of_the_weighted_schemes():
     p, squares = np.array([1, 2, 1, 4]) / 8, RIDGE.gradients([0, 0.6]).norms() ** 2
     kappa, at_minimum = 11 / 8, np.sum(squares / (16 * p))
     found = fn.bound(RIDGE, fn.Importance(p, 2))
-    assert (found.beta2, found.sigma2) == pytest.approx((kappa * 25, at_minimum))
+    hessians = np.eye(2) + 2 * np.einsum("ij,ik->ijk", SMALL_X, SMALL_X)
+    steepest = np.linalg.norm(np.tensordot(1 / (16 * p), hessians @ hessians, 1), 2)
+    assert (found.beta2, found.sigma2) == pytest.approx((steepest, at_minimum))
     assert found.textbook[1:] == pytest.approx((2 * 25 * (1 + kappa), at_minimum))
     found = fn.bound(RIDGE, fn.Poisson(4, 2))
-    assert (found.beta2, found.sigma2, found.textbook) == pytest.approx((2 * 25 / 4, squares.sum() / 8, None))
+    assert (found.beta2, found.sigma2, found.textbook) == pytest.approx((2 * 9 / 4, squares.sum() / 8, None))
     found = fn.bound(RIDGE, fn.Reshuffling(4, 2))
     assert (found.beta2, found.sigma2, found.textbook.sigma2) == pytest.approx(
         (200, 2 * max(squares), 2 * sum(squares))
@@ -63,8 +66,57 @@ def test_nonsmooth_rows():
     assert (found.beta2, found.sigma2) == pytest.approx((2, 3 + variance))
     assert found.textbook == ("nonsmooth-bound", pytest.approx(8), pytest.approx(16 + mean_square))
     found = fn.bound(risk, fn.Importance(np.ones(4), 2))
-    assert (found.beta2, found.sigma2) == pytest.approx((2, 4 + mean_square))
+    assert (found.beta2, found.sigma2) == pytest.approx((2, 3 + variance))
     assert found.textbook[1:] == pytest.approx((6, 8 + mean_square))
+
+
+def long_tailed(loss, **options):
+    X, y, _ = problem(loss, 300, 4, density=1)
+    X *= np.random.default_rng(0).lognormal(size=(300, 1))
+    return fn.LinearRisk(X, y, loss, **options)
+
+
+LONG_TAILED = [
+    long_tailed("quadratic", intercept=True),
+    long_tailed("logistic", l2=0.01, sample_weight=np.linspace(0.1, 3, 300)),
+    long_tailed("softmax", l2=0.1, intercept=True),
+    long_tailed("hinge", l2=0.1),
+    long_tailed("huber", l1=0.1),
+]
+
+
+@pytest.mark.parametrize("risk", LONG_TAILED, ids=repr)
+def test_equal_laws_get_equal_bounds(risk):
+    n, nearly_one = risk.n, 1 + 1e-9 * np.linspace(-1, 1, risk.n)
+    for first, second in [
+        (fn.Importance(np.ones(n), 3), fn.WithReplacement(n, 3)),
+        (fn.Importance(nearly_one, 3), fn.WithReplacement(n, 3)),
+        (fn.Poisson.from_probabilities(nearly_one * 3 / n), fn.Poisson(n, 3)),
+        (fn.Stratified(np.zeros(n), 3), fn.WithoutReplacement(n, 3)),
+    ]:
+        a, b = fn.bound(risk, first), fn.bound(risk, second)
+        assert (a.beta2, a.sigma2) == pytest.approx((b.beta2, b.sigma2))
+    assert fn.bound(risk, fn.Poisson(n, 3)).beta2 == pytest.approx(b.beta2, rel=0.01)
+
+
+@pytest.mark.parametrize("risk", LONG_TAILED, ids=repr)
+def test_good_weights_get_the_lowest_bound(risk):
+    lengths = np.linalg.norm(risk.X, axis=1) + 1
+    field = "sigma2" if risk.loss == "hinge" else "beta2"
+    for make in (lambda p: fn.Importance(p, 2), lambda p: fn.Poisson.from_probabilities(2 * p / p.sum())):
+        samplers = [make(lengths**power) for power in (1, 0, -1)]
+        good, uniform, bad = (getattr(fn.bound(risk, sampler), field) for sampler in samplers)
+        assert good < uniform < bad
+        assert all(fn.verify_bounds(risk, sampler) for sampler in samplers)
+
+
+def test_equal_weights_on_standardised_housing():
+    X, y = load("housing.csv")
+    X = (X - X.mean(0)) / X.std(0)
+    risk = fn.LinearRisk(X, y, "quadratic", intercept=True)
+    uniform = fn.bound(risk, fn.WithReplacement(risk.n, 1)).beta2
+    assert fn.bound(risk, fn.Importance(np.ones(risk.n), 1)).beta2 == pytest.approx(uniform)
+    assert fn.bound(risk, fn.Importance(1 + np.sum(X**2, axis=1), 1)).beta2 < uniform / 2
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)

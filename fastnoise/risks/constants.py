@@ -82,21 +82,28 @@ def _risk_curvatures(design: Design, curvature: float, ridge: float) -> tuple[fl
     return max(least, floor) if rank == design.span else floor, largest
 
 
-def _delta_ms(design: Design, squared_lengths: Callable[[range], Floats], curvature: float, ridge: float) -> float:
+def _times_shares(values: Floats, shares: Floats | None, rows: range) -> Floats:
+    return values if shares is None else values * shares[rows.start : rows.stop]
+
+
+def _delta_ms(design: Design, squared_lengths: Callable[[range], Floats], shares: Floats | None = None) -> float:
     """The root of the largest eigenvalue of the mean square of the rows' steepest Hessians."""
+    curvature, ridge = design.risk._spec.curvature, 2 * design.risk.l2
     # The penalty skips an intercept, and then does not commute with x x': the two parts are bounded apart.
     together = 0.0 if design.risk.intercept else ridge
 
     def weights(rows: range) -> Floats:
         curvatures = curvature * design.weights(rows)
-        return curvatures * (2 * together + curvatures * squared_lengths(rows))
+        return _times_shares(curvatures * (2 * together + curvatures * squared_lengths(rows)), shares, rows)
 
     largest = _largest(Hessian(design, weights, np.zeros(design.size))) if curvature else 0.0
     return ridge - together + math.sqrt(together * together + largest)
 
 
 @np.errstate(over="ignore", invalid="ignore")
-def row_constants(design: Design, squared_lengths: Callable[[range], Floats]) -> tuple[float, float, float]:
+def row_constants(
+    design: Design, squared_lengths: Callable[[range], Floats], shares: Floats | None = None
+) -> tuple[float, float, float]:
     """delta, delta2 and delta2_ms, which need only the rows' lengths."""
     risk, spec = design.risk, design.risk._spec
     if spec.curvature == math.inf:
@@ -107,7 +114,8 @@ def row_constants(design: Design, squared_lengths: Callable[[range], Floats]) ->
         squares = weights * squared_lengths(rows)
         heaviest = max(heaviest, float(squares.max()))
         squares *= weights
-        longest, mean_square = max(longest, float(squares.max())), mean_square + float(squares.sum()) / risk.n
+        longest = max(longest, float(squares.max()))
+        mean_square += float(_times_shares(squares, shares, rows).sum()) / risk.n
     delta = 2 * risk.l2 + spec.curvature * heaviest
     signs = 2 * risk.l1 * math.sqrt(risk._model.classes * design.model.rows.width)
     if not math.isfinite(delta * delta + mean_square + signs * signs):
@@ -122,7 +130,16 @@ def linear_constants(risk: LinearRisk) -> Constants:
     squared_lengths = keeping_last(design.squared_lengths)
     delta, delta2, delta2_ms = row_constants(design, squared_lengths)
     nu, delta_risk = _risk_curvatures(design, spec.curvature, ridge)
-    delta_ms = _delta_ms(design, squared_lengths, spec.curvature, ridge)
+    delta_ms = _delta_ms(design, squared_lengths)
     # Rounding must not upset the order nu <= delta_risk <= delta_ms <= delta.
     delta_risk = min(delta_risk, delta)
     return Constants(min(nu, delta_risk), delta, delta2, min(max(delta_ms, delta_risk), delta), delta2_ms, delta_risk)
+
+
+@np.errstate(over="ignore", invalid="ignore")
+def reweighted_constants(risk: LinearRisk, shares: Floats) -> tuple[float, float]:
+    """delta_ms and delta2_ms, if the mean over the rows weights them by `shares`, whose own mean is 1."""
+    design = Design(risk, one_class=True)
+    squared_lengths = keeping_last(design.squared_lengths)
+    delta, _, delta2_ms = row_constants(design, squared_lengths, shares)
+    return min(_delta_ms(design, squared_lengths, shares), delta), delta2_ms

@@ -1,7 +1,10 @@
 """Bounds on a batch's noise, and the algebra that the schemes' bounds share."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
+
+import numpy as np
 
 from .._core.aliases import Floats, Indices
 from .._core.small_sums import squared_norm
@@ -11,13 +14,17 @@ from ..gradients.statistics import moments
 
 
 class Premises(NamedTuple):
-    """A risk's constants, as in `Constants`, and its gradients at the minimiser."""
+    """A risk's constants, as in `Constants`, and its gradients at the minimiser.
+
+    `reweighted(shares)` gives delta_ms and delta2_ms for a mean that weights the rows by `shares`, whose mean is 1.
+    """
 
     delta: float
     delta2: float
     delta_ms: float
     delta2_ms: float
     g: Gradients
+    reweighted: Callable[[Floats], tuple[float, float]]
 
     @property
     def smooth(self) -> bool:
@@ -68,6 +75,17 @@ def tight_row(name: str, gain: float, delta: float, delta2: float, at_minimum: f
     """For noise whose root mean square is at most sqrt(gain) (delta d + delta2) + sqrt(at_minimum)."""
     squaring = 4 if delta2 else 2
     return Row(name, squaring * gain * delta**2, squaring * gain * delta2**2 + 2 * at_minimum)
+
+
+def weighted_row(name: str, premises: Premises, weights: PerRow, at_minimum: float) -> Row:
+    """For noise whose mean square is at most the sum of `weights[i] * ‖q[i]‖²`, for any vectors q."""
+    mean = float(np.mean(weights))
+    if not math.isfinite(mean):
+        raise OverflowError
+    delta, delta2 = premises.delta_ms, premises.delta2_ms
+    if np.ptp(weights):
+        delta, delta2 = premises.reweighted(np.divide(weights, mean))
+    return tight_row(name, premises.g.shape[0] * mean, delta, delta2, at_minimum)
 
 
 def uniform_bounds(premises: Premises, factor: float) -> tuple[Row, Row]:

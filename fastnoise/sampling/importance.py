@@ -13,7 +13,7 @@ from .._core.weight_tree import WeightTree
 from ..gradients.cloud import Cloud, left_out, squared_frobenius, weighted_total
 from ..gradients.lazy import Gradients
 from ..gradients.statistics import Moments
-from .bound_law import CENTRED_FOURTH, Premises, Row, Weighting, batch_fourth_factor, tight_row
+from .bound_law import CENTRED_FOURTH, Premises, Row, Weighting, batch_fourth_factor, weighted_row
 from .noise_law import Noise, with_bias
 from .sampler import Sampler
 from .with_replacement import few_multisets, independent_noise, independent_outcomes
@@ -86,7 +86,9 @@ class Importance(Sampler):
         kappa, at_minimum = float(weights.sum()), weighted_total(premises.g.norms() ** 2, weights)
         beta2 = 4 * delta**2 * (1 / self.batch_size + (1 if premises.smooth else 2) * kappa)
         textbook = Row(name, beta2, 8 * kappa * delta2**2 + 2 * at_minimum)
-        return tight_row(f"{name}-tight", kappa, delta, delta2, at_minimum), textbook
+        # The two differ only by rounding at a smooth minimum.
+        exact = min(self._noise(premises.g, False, False).second_moment, at_minimum)
+        return weighted_row(f"{name}-tight", premises, weights, exact), textbook
 
     def _fourth_terms(self, g: Gradients) -> tuple[float, float]:
         one_draw = float(np.mean(inverse_where_positive(self.probabilities, self.n) ** 3))

@@ -17,7 +17,7 @@ from .._core.small_sums import inverse_where_positive, squared_norm
 from ..gradients.cloud import Cloud, PerRow, left_out, squared_frobenius
 from ..gradients.lazy import BLOCK_NUMBERS, Gradients, blocks
 from ..gradients.statistics import Moments
-from .bound_law import Premises, Row, Weighting, tight_row
+from .bound_law import Premises, Row, Weighting, weighted_row
 from .noise_law import Noise, gaussian_fourth, require_fields, with_bias
 from .sampler import Sampler, digest, read_only
 
@@ -136,8 +136,7 @@ class Poisson(Sampler):
 
     def _noise_bounds(self, premises: Premises) -> tuple[Row, Row | None]:
         name, at_minimum = f"{premises.kind}-poisson-bound", self._noise(premises.g, False, False).second_moment
-        gain = self._over_rows(self._weighting().rows)
-        return tight_row(name, gain, premises.delta, premises.delta2, at_minimum), None
+        return weighted_row(name, premises, self._weighting().rows, at_minimum), None
 
     def _fourth_terms(self, g: Gradients) -> tuple[float, float]:
         pi, weight = self._chances, self._weighting().rows

@@ -15,7 +15,7 @@ from ..gradients.cloud import squared_frobenius
 from ..gradients.labels import encode_labels
 from ..gradients.lazy import Gradients
 from ..gradients.statistics import centred_cloud, measure, spreads_by_group
-from .bound_law import Premises, Row, Weighting, tight_row
+from .bound_law import Premises, Row, Weighting, weighted_row
 from .noise_law import Noise, gaussian_fourth
 from .sampler import Sampler, digest, read_only
 from .without_replacement import as_subset_sizes, few_subsets, subset_factor, subset_fourth_gain, subset_noise
@@ -134,12 +134,7 @@ class Stratified(Sampler):
 
     def _noise_bounds(self, premises: Premises) -> tuple[Row, Row | None]:
         name, at_minimum = f"{premises.kind}-stratified-bound", self._noise(premises.g, False, False).second_moment
-        weights = self._weighting().rows
-        worst_case = tight_row(name, float(np.sum(weights)), premises.delta, premises.delta2, at_minimum)
-        mean_square = tight_row(
-            name, self.n * float(np.max(weights)), premises.delta_ms, premises.delta2_ms, at_minimum
-        )
-        return min(worst_case, mean_square), None
+        return weighted_row(name, premises, self._weighting().rows, at_minimum), None
 
     def _fourth_terms(self, g: Gradients) -> tuple[float, float]:
         own = sum((len(rows) / self.n) ** 4 * subset_fourth_gain(len(rows), count) for rows, count in self._groups())

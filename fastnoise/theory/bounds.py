@@ -4,6 +4,8 @@ import copy
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
+from typing import cast
 
 import numpy as np
 
@@ -12,7 +14,7 @@ from .._core.results import Result
 from .._core.small_sums import squared_norm
 from ..analysis.exact import noise
 from ..analysis.report import Check, Report
-from ..risks.constants import Constants
+from ..risks.constants import Constants, reweighted_constants
 from ..risks.linear import LinearRisk
 from ..sampling.bound_law import Analysed, Premises, Row
 from ..sampling.sampler import Sampler
@@ -44,7 +46,9 @@ class Bound(Result):
 
 def _assembled(risk: Risk, scheme: Analysed, c: Constants, minimizer: Floats, fourth: bool) -> Bound:
     g = risk.gradients(minimizer)
-    row, textbook = scheme._noise_bounds(Premises(c.delta, c.delta2, c.delta_ms, c.delta2_ms, g))
+    # A stream has too many rows for a sampler to weight them one by one.
+    reweighted = partial(reweighted_constants, cast(LinearRisk, risk))
+    row, textbook = scheme._noise_bounds(Premises(c.delta, c.delta2, c.delta_ms, c.delta2_ms, g, reweighted))
     exact = risk._exact_bound() if hasattr(risk, "_exact_bound") else None
     if exact is not None and hasattr(scheme, "variance_factor"):
         row = Row("stream-bound", *(scheme.variance_factor * float(value) for value in exact))
