@@ -1,0 +1,53 @@
+"""What users stored with a release opens whole, and no stream changes unnoticed."""
+
+import json
+import pickle
+from pathlib import Path
+
+import pytest
+
+import fastnoise as fn
+
+from .schemes import fingerprints
+from .stored.write import as_json, shown
+
+STORED = Path(__file__).parent / "stored"
+RELEASES = sorted(STORED.glob("objects-*.pickle"))
+PICKLES = {(file.stem, name): data for file in RELEASES for name, data in pickle.loads(file.read_bytes()).items()}
+
+
+def assert_holds(found, stored):
+    """All that was stored is there, to rounding. New fields may have joined it."""
+    if isinstance(stored, dict):
+        for name, value in stored.items():
+            assert_holds(found[name], value)
+    elif isinstance(stored, list):
+        for ours, theirs in zip(found, stored, strict=True):
+            assert_holds(ours, theirs)
+    else:
+        assert found == (pytest.approx(stored, rel=1e-9, nan_ok=True) if isinstance(stored, float) else stored)
+
+
+@pytest.fixture(autouse=True)
+def beside_the_mapped_file(monkeypatch):
+    monkeypatch.chdir(STORED)
+
+
+@pytest.mark.parametrize(("release", "name"), PICKLES)
+def test_a_stored_object_loads_works_and_pickles_again(release, name):
+    stored = json.loads((STORED / f"{release}.json").read_text())[name]
+    loaded = pickle.loads(PICKLES[release, name])
+    for thing in (pickle.loads(pickle.dumps(loaded)), loaded):
+        assert repr(thing)
+        assert_holds(json.loads(as_json(shown(thing))), stored)
+
+
+def test_every_public_kind_of_object_is_stored():
+    things = [*map(pickle.loads, PICKLES.values()), *pickle.loads((STORED / "samplers.pickle").read_bytes()).values()]
+    kinds = [kind for name in fn.__all__ if isinstance(kind := getattr(fn, name), type)]
+    assert [kind for kind in kinds if not any(isinstance(thing, kind) for thing in things)] == []
+
+
+def test_every_stream_is_as_released():
+    changed = dict(fingerprints().items() - json.loads((STORED / "draws.json").read_text()).items())
+    assert not changed, "a seed now draws other rows: say so in CHANGELOG.md, and update stored/draws.json"
