@@ -5,7 +5,9 @@ FASTNOISE_OPENMP=0 builds without threads. FASTNOISE_SANITIZE=1 adds bounds chec
 
 import os
 import platform
+import re
 import sys
+import sysconfig
 import tempfile
 from pathlib import Path
 
@@ -22,9 +24,22 @@ GENERATED = Path("build", "checked" if SANITIZE else "cython")
 # `cpu.pyx` tests for exactly these features.
 AVX2 = ["-mavx2", "-mfma", "-mbmi", "-mbmi2", "-mpopcnt"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl", "-mprefer-vector-width=512"]
-INSTRUCTION_SETS = {"baseline": []}
-if platform.machine().lower() in ("x86_64", "amd64"):
-    INSTRUCTION_SETS |= {"avx2": AVX2, "avx512": AVX512}
+
+
+def instruction_sets() -> dict[str, list[str]]:
+    """The flags of each build of the vector modules. On macOS, the targets need not be this machine's processor."""
+    flags = os.environ.get("ARCHFLAGS") or f"{sysconfig.get_config_var('CFLAGS')} {os.environ.get('CFLAGS', '')}"
+    named = re.findall(r"(?:^|\s)-arch\s+(\S+)", flags) if sys.platform == "darwin" else []
+    targets = set(named or [platform.machine().lower()])
+    if targets.isdisjoint({"x86_64", "amd64"}):
+        return {"baseline": []}
+    # A universal build compiles each file for every target, and the others would refuse these flags.
+    only_x86 = ["-Xarch_x86_64"] if len(targets) > 1 else []
+    sets = {"baseline": [], "avx2": AVX2, "avx512": AVX512}
+    return {name: [word for flag in own for word in (*only_x86, flag)] for name, own in sets.items()}
+
+
+INSTRUCTION_SETS = instruction_sets()
 
 # Arithmetic that decides an index must round alike everywhere, so only the row kernels may fuse a*b + c.
 DRAW_KERNELS = {"generator", "shuffle", "subset", "bijection", "weight_tree"}
@@ -114,4 +129,5 @@ class BuildCore(build_ext):
         return [], []
 
 
-setup(ext_modules=extensions(), cmdclass={"build_ext": BuildCore})
+if __name__ == "__main__":
+    setup(ext_modules=extensions(), cmdclass={"build_ext": BuildCore})

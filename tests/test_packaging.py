@@ -1,10 +1,14 @@
 import os
+import platform
+import runpy
 import shutil
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import fastnoise as fn
 
@@ -22,3 +26,29 @@ def test_every_public_name_loads_and_has_a_docstring():
     names = set(fn.__all__) - {"__version__"}
     assert [name for name in names if not getattr(fn, name).__doc__] == []
     assert names <= set(dir(fn))
+
+
+BOTH = "-O2 -arch arm64 -arch x86_64"
+
+
+@pytest.mark.parametrize(
+    ("machine", "python_flags", "archflags", "avx2"),
+    [
+        ("arm64", BOTH, "", ["-Xarch_x86_64", "-mavx2", "-Xarch_x86_64", "-mfma"]),
+        ("x86_64", BOTH, "", ["-Xarch_x86_64", "-mavx2", "-Xarch_x86_64", "-mfma"]),
+        ("arm64", BOTH, "-arch x86_64", ["-mavx2", "-mfma", "-mbmi", "-mbmi2"]),
+        ("x86_64", "-O2", "-arch arm64", []),
+        ("arm64", "-O2", "", []),
+    ],
+)
+def test_a_mac_builds_for_its_targets_and_not_for_its_own_processor(
+    monkeypatch, machine, python_flags, archflags, avx2
+):
+    choose = runpy.run_path(str(Path(__file__).parents[1] / "setup.py"))["instruction_sets"]
+    with monkeypatch.context() as mac:
+        mac.setattr(sys, "platform", "darwin")
+        mac.setattr(platform, "machine", lambda: machine)
+        mac.setattr(sysconfig, "get_config_var", {"CFLAGS": python_flags}.get)
+        mac.setenv("ARCHFLAGS", archflags)
+        sets = choose()
+    assert sets["baseline"] == [] and sets.get("avx2", [])[:4] == avx2 and ("avx512" in sets) == bool(avx2)
