@@ -316,6 +316,36 @@ def test_the_threads_that_really_start(variable, context, started):
     assert int(run_python(script, OMP_NUM_THREADS=variable)) == started
 
 
+@on_linux
+@with_openmp
+@pytest.mark.parametrize(
+    "binding", [{"OMP_PROC_BIND": "true"}, {"OMP_PLACES": "cores"}, {"GOMP_CPU_AFFINITY": "0-1023"}]
+)
+def test_bound_threads_are_all_used(binding):
+    script = "from fastnoise._core.parallel import thread_count; print(thread_count())"
+    assert run_python(script, OMP_NUM_THREADS=2, **binding) == run_python(script, OMP_NUM_THREADS=2)
+
+
+@on_linux
+@with_openmp
+def test_another_library_can_use_openmp_in_a_child_and_keeps_its_settings():
+    script = """
+        import ctypes
+        gomp, seen = ctypes.CDLL("libgomp.so.1"), []
+        task = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda _: seen.append(gomp.omp_get_thread_num()))
+
+        def other_library():
+            gomp.GOMP_parallel(task, None, 0, 0)
+            assert sorted(seen) == [0, 1, 2]
+
+        gomp.omp_set_num_threads(3)
+        threaded_work()
+        print(in_child(other_library))
+        other_library(), threaded_work()
+    """
+    assert run_python(IN_CHILD, script) == "0"
+
+
 @pytest.fixture
 def container(tmp_path, monkeypatch):
     """Builds a mock cgroup tree, on a machine of 64 cores."""
@@ -352,6 +382,11 @@ def cgroup_v1(folder, quota):
         ("0::/pod/job", {"other/cpu.max": "100000 100000"}, 32),
         ("5:memory:/job\n4:cpu,cpuacct:/job", cgroup_v1("cpu,cpuacct/job", 500_000), 5),
         ("4:cpu,cpuacct:/docker/unmounted", cgroup_v1("cpu,cpuacct", 200_000), 2),
+        ("4:cpuacct,cpu:/job", cgroup_v1("cpu,cpuacct/job", 300_000), 3),
+        ("4:cpu,cpuacct:/job", cgroup_v1("cpu/job", 300_000), 3),
+        ("4:cpu,cpuacct:/docker/unmounted/job", cgroup_v1("cpu,cpuacct/job", 300_000), 3),
+        ("0::/my job", {"my job/cpu.max": "300000 100000"}, 3),
+        ("4:cpuset:/job", cgroup_v1("cpu/job", 300_000), 32),
         ("4:cpu:/", cgroup_v1("cpu", -1), 32),
     ],
 )

@@ -25,3 +25,9 @@ def test_torch_first_and_in_a_child_that_is_the_first_to_import_fastnoise():
 def test_torch_second():
     steps = "threaded_work(); torch_work(); threaded_work(); print(in_child(threaded_work))"
     assert run_python(IN_CHILD, TORCH_WORK, steps) == "0"
+
+
+@pytest.mark.parametrize("first", ["import torch", "import fastnoise"])
+def test_torch_works_in_a_child_after_fastnoise_used_threads(first):
+    steps = "threaded_work(); print(in_child(torch_work)); torch_work(); threaded_work()"
+    assert run_python(IN_CHILD, TORCH_WORK, first, steps) == "0"

@@ -18,7 +18,7 @@ MAX_THREADS = 1024
 
 @contextlib.contextmanager
 def threads(n: int) -> Iterator[None]:
-    """Inside the `with` block, the calling thread's fastnoise calls use `n` threads.
+    """Inside the `with` block, the calling thread's fastnoise calls use `n` threads, however busy the machine is.
 
     Results do not depend on the count. A forked child, and a build without OpenMP, always use one.
     """

@@ -11,6 +11,7 @@ cdef enum Failure:
 # The threads of one call, and how that call has gone so far.
 cdef struct Team:
     int threads
+    bint adapts          # whether to take fewer threads on a busy machine
     bint busy            # inside for_each, so that a nested loop runs in place
     Failure failure
     unsigned long caller  # the thread that looks for signals; 0 if none does
@@ -22,7 +23,7 @@ ctypedef void (*Task)(void* job, int64_t index) noexcept nogil
 
 cdef inline Team solo() noexcept nogil:
     """A team of the calling thread, which never touches Python."""
-    return Team(1, False, NO_FAILURE, 0, 0, NULL)
+    return Team(1, False, False, NO_FAILURE, 0, 0, NULL)
 
 
 cdef int assemble(Team* team, double nanoseconds) except -1

@@ -1,4 +1,10 @@
-"""The one OpenMP loop, which also answers Ctrl-C and carries failures out of code that runs without the GIL."""
+"""The one OpenMP loop, which also answers Ctrl-C and carries failures out of code that runs without the GIL.
+
+A parallel region ends only when all its threads have run. On a busy machine one of them waits milliseconds for a
+core while the others spin, which can be many times the region's work. So stalls have a budget: each call earns a small
+share of its expected time, each stall is charged, and while the budget is overdrawn calls take half as many threads as
+stalled last. A long call earns enough to use all threads at once; short ones try again when they have paid.
+"""
 
 from cpython.exc cimport PyErr_CheckSignals
 from cpython.ref cimport Py_DECREF, Py_INCREF
@@ -7,7 +13,9 @@ from libc.stdint cimport int64_t
 from libc.stdlib cimport free, malloc
 from posix.time cimport CLOCK_MONOTONIC, clock_gettime, nanosleep, timespec
 
-from .resources import allowed_threads
+import os
+
+from .resources import allowed_threads, may_start_threads, requested_threads
 
 
 cdef extern from * nogil:
@@ -17,6 +25,8 @@ cdef extern from * nogil:
     #define HAS_OPENMP 1
     #else
     #define omp_get_max_threads() 1
+    #define omp_get_num_places() 0
+    #define omp_get_num_procs() 1
     #define HAS_OPENMP 0
     #endif
     #include <sys/mman.h>
@@ -28,6 +38,12 @@ cdef extern from * nogil:
     int madvise(void* memory, size_t size, int advice)
     const bint HAS_OPENMP
     int omp_get_max_threads()
+    int omp_get_num_places()
+    int omp_get_num_procs()
+
+cdef extern from "<dlfcn.h>" nogil:
+    void* RTLD_DEFAULT
+    void* dlsym(void* library, const char* name)
 
 cdef extern from "<sched.h>" nogil:
     int sched_yield()
@@ -42,28 +58,62 @@ cdef extern from "pythread.h" nogil:
 # Waking sleeping threads takes tens of microseconds.
 cdef double THREADED_NANOSECONDS = 40_000
 cdef double POLL_SECONDS = 0.1
-cdef double WATCHFUL_SECONDS = 0.02
+# Waiting for the last task, the caller spins, then yields its core, then sleeps. A busy machine is slow to give it back.
+cdef double SPINNING_SECONDS = 200e-6, WATCHFUL_SECONDS = 0.02
+# A shorter wait is a thread waking up; a time slice is a millisecond or more.
+cdef double STALL_SECONDS = 300e-6
+cdef double STALL_SHARE = 1.0 / 32
+# The credit lets a quiet machine have a hiccup. The debt's limit brings the threads back soon after the load has gone.
+cdef double MOST_CREDIT = 0.01, MOST_DEBT = 0.05
 cdef size_t HUGE_PAGE = 2 << 20
+
+ctypedef int (*Pause)(int kind) noexcept nogil
+cdef int PAUSE_SOFT = 1
 
 cdef struct Loop:
     Team* team
     Task task
     void* job
     int64_t count, claimed, finished
+    # Of the calling thread: its time in tasks, its time for one task, and when it found none left.
+    double busy_seconds, task_seconds, idle_since
 
 OPENMP = HAS_OPENMP
+# Seconds of stalls that may still be spent, and the threads for when none are left. A race only loses one charge.
+cdef double stall_budget = 0
+cdef int fallback_threads = 1
+cdef bint has_started = False
 
 
 cpdef int thread_count() except -1:
     """The number of threads that a long call would use now."""
-    return allowed_threads(omp_get_max_threads()) if HAS_OPENMP else 1
+    if not HAS_OPENMP:
+        return 1
+    # Binding threads to places leaves the calling thread a mask of one place, so only OpenMP knows the cores.
+    return allowed_threads(omp_get_max_threads(), omp_get_num_procs() if omp_get_num_places() else 0)
+
+
+def _before_fork():
+    """A child inherits this thread's pool without its threads, and the next library to use OpenMP there would hang."""
+    cdef Pause pause = NULL
+    if HAS_OPENMP and has_started and may_start_threads():
+        # It is looked up, since another library may have loaded a runtime from before OpenMP 5.
+        pause = <Pause>dlsym(RTLD_DEFAULT, "omp_pause_resource_all")
+    if pause:
+        pause(PAUSE_SOFT)
+
+
+os.register_at_fork(before=_before_fork)
 
 
 cdef int assemble(Team* team, double nanoseconds) except -1:
     """Set up the team for a call that would take about this long on one thread."""
+    global stall_budget
     team[0] = solo()
     if nanoseconds >= THREADED_NANOSECONDS:
-        team.threads = thread_count()
+        team.threads, team.adapts = thread_count(), requested_threads.get() is None
+        if team.adapts:
+            stall_budget = min(max(stall_budget, -MOST_DEBT), MOST_CREDIT) + STALL_SHARE * 1e-9 * nanoseconds
         team.caller = PyThread_get_thread_ident()
         team.next_poll = seconds() + POLL_SECONDS
     return 0
@@ -93,7 +143,7 @@ cdef bint stopped(Team* team) noexcept nogil:
     return team.failure != NO_FAILURE
 
 
-cdef void take_tasks(Loop* loop) noexcept nogil:
+cdef int64_t take_tasks(Loop* loop) noexcept nogil:
     cdef int64_t index, finished = 0
     while not stopped(loop.team):
         index = fetch_add(&loop.claimed, 1, RELAXED)
@@ -102,36 +152,54 @@ cdef void take_tasks(Loop* loop) noexcept nogil:
         loop.task(loop.job, index)
         finished += 1
     fetch_add(&loop.finished, finished, RELAXED)
+    return finished
 
 
 cdef void watch_signals(Loop* loop) noexcept nogil:
     """Wait for the other threads' last tasks here, since at OpenMP's barrier nobody would answer Ctrl-C."""
     cdef timespec nap = timespec(0, 200_000)
-    cdef double drowsy = seconds() + WATCHFUL_SECONDS
+    cdef double waited
     while fetch_add(&loop.finished, 0, RELAXED) < loop.count and not stopped(loop.team):
-        if seconds() < drowsy:
-            sched_yield()
-        else:
+        waited = seconds() - loop.idle_since
+        if waited > WATCHFUL_SECONDS:
             nanosleep(&nap, NULL)
+        elif waited > SPINNING_SECONDS:
+            sched_yield()
+
+
+cdef void share_tasks(Loop* loop, bint is_caller) noexcept nogil:
+    cdef double start = seconds() if is_caller else 0
+    cdef int64_t finished = take_tasks(loop)
+    if is_caller:
+        loop.idle_since = seconds()
+        loop.busy_seconds, loop.task_seconds = loop.idle_since - start, (loop.idle_since - start) / max(finished, 1)
+        watch_signals(loop)
 
 
 cdef void for_each(Team* team, int64_t count, Task task, void* job) noexcept nogil:
     """Run `count` tasks in any order."""
+    global stall_budget, fallback_threads, has_started
     cdef int64_t index
     cdef int threads = min(team.threads, count)
+    if team.adapts and stall_budget < 0:
+        threads = min(threads, fallback_threads)
     if threads <= 1 or team.busy:
         for index in range(count):
             if stopped(team):
                 return
             task(job, index)
         return
-    cdef Loop loop = Loop(team, task, job, count, 0, 0)
-    team.busy = True
+    cdef Loop loop = Loop(team, task, job, count, 0, 0, 0, 0, 0)
+    cdef double start = seconds()
+    team.busy = has_started = True
     with parallel(num_threads=threads):
-        take_tasks(&loop)
-        if threadid() == 0:
-            watch_signals(&loop)
+        share_tasks(&loop, threadid() == 0)
     team.busy = False
+    # Even on a quiet machine the caller waits for the last task, which may be a slow one.
+    cdef double stall = seconds() - start - loop.busy_seconds - 2 * loop.task_seconds
+    if team.adapts and stall > STALL_SECONDS:
+        stall_budget -= stall
+        fallback_threads = threads // 2
 
 
 cdef void* allocate(Team* team, size_t size) noexcept nogil:

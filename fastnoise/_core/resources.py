@@ -1,6 +1,7 @@
 """How many threads and how much memory this process may use."""
 
 import functools
+import itertools
 import math
 import os
 import resource
@@ -16,13 +17,17 @@ class TooLargeError(ValueError, MemoryError):
     """A result would not fit in memory, so no work was started."""
 
 
-def _words(path: str) -> list[str]:
-    """The words of a kernel file; none where this system lacks it."""
+def _text(path: str) -> str:
+    """A kernel file; empty where this system lacks it."""
     try:
-        with open(path, errors="replace") as file:
-            return file.read().split()
+        with open(path, errors="surrogateescape") as file:
+            return file.read()
     except OSError:
-        return []
+        return ""
+
+
+def _words(path: str) -> list[str]:
+    return _text(path).split()
 
 
 def note_import() -> None:
@@ -33,21 +38,29 @@ def note_import() -> None:
     """
     global _threaded_process
     forked_without_exec = 0x40
-    status = " ".join(_words("/proc/self/stat")).rpartition(")")[2].split()
+    status = _text("/proc/self/stat").rpartition(")")[2].split()
     forked = bool(status) and int(status[6]) & forked_without_exec
-    if not (forked and any("libgomp" in word for word in _words("/proc/self/maps"))):
+    if not (forked and "libgomp" in _text("/proc/self/maps")):
         _threaded_process = os.getpid()
 
 
 def _cgroup_folders(controller: str) -> list[str]:
     """This process's control group and its ancestors, under cgroup v2 and v1. Each may set a limit."""
     folders = []
-    for line in _words(OWN_CGROUPS):
+    for line in _text(OWN_CGROUPS).splitlines():
         controllers, _, path = line.partition(":")[2].partition(":")
-        if not controllers or controller in controllers.split(","):
-            parts = path.rstrip("/").split("/")
-            root = f"{CGROUP_ROOT}/{controllers}".rstrip("/")
-            folders += [root + "/".join(parts[: depth + 1]) for depth in range(len(parts))]
+        if controllers and controller not in controllers.split(","):
+            continue
+        # Under v1, a folder is named after all its controllers, in any order, or after one of them.
+        names = (
+            {controller, *map(",".join, itertools.permutations(controllers.split(",")[:4]))} if controllers else {""}
+        )
+        for root in (os.path.join(CGROUP_ROOT, name) for name in names):
+            parts = path.strip("/").split("/")
+            # A container may see only the lower end of the tree.
+            while parts and not os.path.isdir(os.path.join(root, parts[0])):
+                del parts[0]
+            folders += [os.path.join(root, *parts[:depth]) for depth in range(len(parts) + 1)]
     return folders
 
 
@@ -63,14 +76,22 @@ def cpu_quota() -> float:
     return quota
 
 
-def allowed_threads(openmp_limit: int) -> int:
-    """The threads for one call, given the limit that OMP_NUM_THREADS or threadpoolctl left in OpenMP."""
-    if os.getpid() != _threaded_process:
+def may_start_threads() -> bool:
+    return os.getpid() == _threaded_process
+
+
+def allowed_threads(openmp_limit: int, cores: int) -> int:
+    """The threads for one call, given OpenMP's limit, which OMP_NUM_THREADS and threadpoolctl set.
+
+    `cores` is 0 if the calling thread's affinity mask shows them.
+    """
+    if not may_start_threads():
         return 1
     requested = requested_threads.get()
     if requested is not None:
         return requested
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else openmp_limit
+    if not cores:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else openmp_limit
     return int(min(openmp_limit, cores, cpu_quota()))
 
 
