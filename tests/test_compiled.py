@@ -254,3 +254,28 @@ def test_unaligned_buffers_are_refused():
     ):
         with pytest.raises((TypeError, ValueError), match="aligned"):
             call()
+
+
+@njit(parallel=True)
+def sum_in_parallel(loss, sampler, rows, margins, batches):
+    total = 0.0
+    for i in prange(len(rows)):
+        total += api.loss_derivative(loss, rows[i], margins[i])
+        api.fill_batch(sampler, batches[i], np.empty(4, np.int64), np.empty(4))
+    return total
+
+
+@pytest.mark.parametrize("place", [0, 25, 49])
+@pytest.mark.parametrize(("name", "value"), [("margins", np.nan), ("rows", 50), ("batches", -1)])
+def test_an_error_inside_prange_arrives(place, name, value):
+    risk = small_risk()
+    handles = api.LossHandle(risk), api.SamplerHandle(fn.WithReplacement(50, 4))
+    good = {"rows": np.arange(50), "margins": np.zeros(50), "batches": np.arange(50)}
+    bad = good | {name: np.where(np.arange(50) == place, value, good[name])}
+    # Numba wraps an error that comes from inside a parallel loop.
+    with pytest.raises((SystemError, ValueError)) as caught:
+        sum_in_parallel(*handles, **bad)
+    assert ("t is negative" if name == "batches" else "row is out of range") in str(
+        caught.value.__cause__ or caught.value
+    )
+    assert_close(sum_in_parallel(*handles, **good), risk.derivatives(np.zeros(risk.w_shape)).sum())

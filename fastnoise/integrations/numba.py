@@ -1,18 +1,21 @@
 """The functions of `fastnoise/api.pxd`, for Numba. They work in jitted code and from Python.
 
 Pass a handle to a jitted function as an argument. It is borrowed for that call, so do not store it in a
-jitclass or a typed container. Unlike in Cython, buffers are checked and failures raise.
+jitclass or a typed container. Unlike in Cython, buffers are checked and failures raise, also inside `prange`.
 """
 
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import llvmlite.binding  # type: ignore[import-untyped]
+from llvmlite import ir
 from numba import njit, types
+from numba.core import cgutils
 from numba.extending import NativeValue, get_cython_function_address, models, register_model, typeof_impl, unbox
 
 from .._core.aliases import Floats, Indices
 from ..api import Error, LossHandle, SamplerHandle
+from .numba_errors import ERRORS
 
 __all__ = [
     "LossHandle",
@@ -32,22 +35,50 @@ class _HandleType(types.Type):  # type: ignore[misc]
     """To Numba, a handle is the address of its Python object, which is what the Cython functions take."""
 
 
+def _symbol(module: str, name: str) -> str:
+    """Calling by name, and not through a ctypes pointer, lets callers use `cache=True`."""
+    llvmlite.binding.add_symbol(f"fastnoise_{name}", get_cython_function_address(module, name))
+    return f"fastnoise_{name}"
+
+
+_NOTE_ERROR, _RAISE_DROPPED = (_symbol(f"{__name__}_errors", name) for name in ("note_error", "raise_dropped"))
+
+
+def _unboxed(kind: _HandleType, handle: Any, context: Any) -> Any:
+    def on_return() -> None:
+        signature = ir.FunctionType(ir.IntType(32), [handle.type])
+        context.builder.call(
+            cgutils.get_or_insert_function(context.builder.module, signature, _RAISE_DROPPED), [handle]
+        )
+
+    return NativeValue(handle, cleanup=on_return)
+
+
 register_model(_HandleType)(models.OpaqueModel)
-unbox(_HandleType)(lambda kind, handle, context: NativeValue(handle))
+unbox(_HandleType)(_unboxed)
 _SAMPLER, _LOSS = _HandleType("SamplerHandle"), _HandleType("LossHandle")
 typeof_impl.register(SamplerHandle)(lambda handle, context: _SAMPLER)
 typeof_impl.register(LossHandle)(lambda handle, context: _LOSS)
 
 
 def _linked(name: str, signature: Any) -> Any:
-    """Calling by name, and not through a ctypes pointer, lets callers use `cache=True`."""
-    symbol = f"fastnoise_{name}"
-    llvmlite.binding.add_symbol(symbol, get_cython_function_address("fastnoise.api", name))
-    return types.ExternalFunction(symbol, signature)
+    return types.ExternalFunction(_symbol("fastnoise.api", name), signature)
 
 
 def _compiled(signature: Any) -> Callable[[_Function], _Function]:
     return cast(Callable[[_Function], _Function], njit(signature, nogil=True))
+
+
+def _refusal(handle_type: _HandleType, message: str, kind: type[Exception] = ValueError) -> Callable[[Any], None]:
+    """A jitted function of a handle that raises this error, on whichever thread."""
+    note_error, number = types.ExternalFunction(_NOTE_ERROR, types.void(handle_type, types.int64)), len(ERRORS)
+    ERRORS.append((kind, message))
+
+    def refuse(handle: Any) -> None:
+        note_error(handle, number)
+        raise kind(message)
+
+    return cast(Callable[[Any], None], njit(inline="always")(refuse))
 
 
 _INT, _INTS, _REALS = types.int64, types.CPointer(types.int64), types.CPointer(types.float64)
@@ -56,6 +87,19 @@ _fill_batch = _linked("fill_batch", _INT(_SAMPLER, _INT, _INTS, _REALS))
 _margin_count = _linked("margin_count", _INT(_LOSS))
 _loss_derivative = _linked("loss_derivative", types.float64(_LOSS, _INT, types.float64))
 _loss_derivatives = _linked("loss_derivatives", _INT(_LOSS, _INT, _REALS, _REALS))
+
+_NO_MEMORY = "there is not enough memory for fastnoise's working space"
+_short_buffers = _refusal(_SAMPLER, "rows and corrections each need batch_capacity(sampler) entries")
+_unaligned_buffers = _refusal(_SAMPLER, "rows and corrections must be aligned")
+_no_such_batch = _refusal(_SAMPLER, "t is negative, or past this sampler's last batch")
+_no_memory_for_batch = _refusal(_SAMPLER, _NO_MEMORY, MemoryError)
+_several_margins = _refusal(_LOSS, "loss has several margins a row: use loss_derivatives")
+_bad_row_or_margin = _refusal(_LOSS, "row is out of range, or margin or its derivative is not finite")
+_wrong_margin_count = _refusal(_LOSS, "margins and out each need margin_count(loss) entries")
+_unaligned_margins = _refusal(_LOSS, "margins and out must be aligned")
+_no_such_row = _refusal(_LOSS, "row is out of range")
+_no_memory_for_margins = _refusal(_LOSS, _NO_MEMORY, MemoryError)
+_not_finite = _refusal(_LOSS, "margins or their derivatives are not finite")
 
 # The signatures admit only writable, contiguous arrays of the right type. Numba lets unaligned ones through.
 _ROWS, _VALUES = types.int64[::1], types.float64[::1]
@@ -71,14 +115,14 @@ def batch_capacity(sampler: SamplerHandle) -> int:
 def fill_batch(sampler: SamplerHandle, t: int, rows: Indices, corrections: Floats) -> int:
     """Write batch `t` and its corrections to the start of the two arrays, and return its size."""
     if min(len(rows), len(corrections)) < _batch_capacity(sampler):
-        raise ValueError("rows and corrections each need batch_capacity(sampler) entries")
+        _short_buffers(sampler)
     if (rows.ctypes.data | corrections.ctypes.data) & 7:
-        raise ValueError("rows and corrections must be aligned")
+        _unaligned_buffers(sampler)
     size: int = _fill_batch(sampler, t, rows.ctypes, corrections.ctypes)
     if size == _OUT_OF_RANGE:
-        raise ValueError("t is negative, or past this sampler's last batch")
+        _no_such_batch(sampler)
     if size == _OUT_OF_MEMORY:
-        raise MemoryError("there is not enough memory for fastnoise's working space")
+        _no_memory_for_batch(sampler)
     return size
 
 
@@ -94,8 +138,8 @@ def loss_derivative(loss: LossHandle, row: int, margin: float) -> float:
     derivative: float = _loss_derivative(loss, row, margin)
     if derivative - derivative != 0:
         if _margin_count(loss) != 1:
-            raise ValueError("loss has several margins a row: use loss_derivatives")
-        raise ValueError("row is out of range, or margin or its derivative is not finite")
+            _several_margins(loss)
+        _bad_row_or_margin(loss)
     return derivative
 
 
@@ -103,14 +147,14 @@ def loss_derivative(loss: LossHandle, row: int, margin: float) -> float:
 def loss_derivatives(loss: LossHandle, row: int, margins: Floats, out: Floats) -> None:
     """The same for all of a row's margins, which serves softmax too. `out` may be `margins`."""
     if not len(margins) == len(out) == _margin_count(loss):
-        raise ValueError("margins and out each need margin_count(loss) entries")
+        _wrong_margin_count(loss)
     if (margins.ctypes.data | out.ctypes.data) & 7:
-        raise ValueError("margins and out must be aligned")
+        _unaligned_margins(loss)
     status = _loss_derivatives(loss, row, margins.ctypes, out.ctypes)
     if status == _OUT_OF_RANGE:
-        raise ValueError("row is out of range")
+        _no_such_row(loss)
     if status == _OUT_OF_MEMORY:
-        raise MemoryError("there is not enough memory for fastnoise's working space")
+        _no_memory_for_margins(loss)
     for derivative in out:
         if derivative - derivative != 0:
-            raise ValueError("margins or their derivatives are not finite")
+            _not_finite(loss)

@@ -1,0 +1,1 @@
+ERRORS: list[tuple[type[Exception], str]]
