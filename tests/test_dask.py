@@ -252,3 +252,76 @@ def test_a_chunk_gets_one_thread(monkeypatch):
     monkeypatch.setattr("fastnoise.gradients.chunked.measure", lambda *args: fn.Moments(1, np.ones(1), thread_count()))
     with fn.threads(2), dask.config.set(scheduler="synchronous"):
         assert fn.moments(da.from_array(X, 50)).variance == 1
+
+
+@pytest.fixture
+def frame():
+    import dask.dataframe as dd
+    import pandas as pd
+
+    rng = np.random.default_rng(0)
+    a = rng.normal(size=4000)
+    return dd.from_pandas(pd.DataFrame({"a": a, "y": a, "weight": a * a, "key": rng.integers(0, 40, 4000)}), 8)
+
+
+REORDERINGS = {
+    "shuffle": lambda t: t.shuffle("key"),
+    "merge": lambda t: t.merge(t[["key"]].drop_duplicates(split_out=4), on="key", broadcast=False),
+    "sort": lambda t: t.sort_values("key"),
+    "filtered shuffle": lambda t: (s := t.shuffle("key"))[s.key > 30],
+    "unseeded sample": lambda t: t.map_partitions(lambda part: part.sample(frac=1)),
+}
+
+
+@pytest.mark.parametrize("name", REORDERINGS)
+def test_columns_of_a_reordered_frame_stay_together(frame, name):
+    t = REORDERINGS[name](frame)
+    a = t["a"].compute().to_numpy()
+    risk = fn.LinearRisk(t[["a"]] * 1, t["y"] + 0, "quadratic", sample_weight=t["weight"])
+    assert risk.value([1]) == 0 and risk.feature_names == ["a"]
+    assert_close(risk.value([0]), np.sum(a**4) / np.sum(a**2))
+    joined = t.to_dask_array()
+    assert fn.LinearRisk(joined[:, :1], joined[:, 1], "quadratic").value([1]) == 0
+
+
+@pytest.mark.parametrize(
+    "split",
+    [
+        lambda t: (t[["a"]], t["y"].compute().to_numpy()),
+        lambda t: (t[["a"]].to_dask_array(), t["y"].to_dask_array()),
+        lambda t: (t[["a"]], t["y"].repartition(npartitions=3)),
+    ],
+)
+def test_parts_of_a_shuffled_frame_that_dask_would_compute_apart_are_refused(frame, split):
+    with pytest.raises(ValueError, match=r"X and y cannot be paired.*persist"):
+        fn.LinearRisk(*split(frame.shuffle("key")), "quadratic")
+    assert fn.LinearRisk(*split(frame.shuffle("key").persist()), "quadratic").value([1]) == 0
+
+
+def test_rows_of_frames_with_other_labels_are_refused(frame):
+    reversed_parts = frame.map_partitions(lambda part: part[::-1])
+    for y in (reversed_parts["y"], reversed_parts["y"].repartition(npartitions=3), frame["y"].compute()[::-1]):
+        with pytest.raises(ValueError, match="y and X label their rows differently: row 0 "):
+            fn.LinearRisk(frame[["a"]], y, "quadratic").value([1])
+    for y in (frame["y"].repartition(npartitions=3), frame["y"].compute(), frame[["y"]]):
+        assert fn.LinearRisk(frame[["a"]], y, "quadratic").value([1]) == 0
+
+
+def test_a_frames_column_is_named(frame):
+    broken = frame.assign(a=frame.a.mask(frame.index.to_series() == 1234))
+    for call in (
+        lambda: fn.LinearRisk(broken[["key", "a"]], frame.y, "quadratic").value([0, 0]),
+        lambda: fn.moments(broken[["key", "a"]]),
+    ):
+        with pytest.raises(ValueError, match=r"NaN in row 1234, column 1 \('a'\)"):
+            call()
+
+
+def test_chunks_of_pydata_sparse_and_xarray():
+    import sparse as pydata
+    import xarray as xr
+
+    expected = reference.explicit_gradients(X, Y, W, "logistic")
+    for chunks in (da.from_array(X, (30, 3)).map_blocks(pydata.COO), xr.DataArray(X).chunk(30)):
+        assert_moments(fn.moments(chunks), X)
+        assert_moments(fn.moments(fn.LinearRisk(chunks, xr.DataArray(Y), "logistic").gradients(W)), expected)

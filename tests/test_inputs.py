@@ -1,5 +1,6 @@
 """The forms that X comes in: read in place, converted, or refused."""
 
+import os
 import pickle
 import subprocess
 import sys
@@ -238,3 +239,20 @@ def test_peak_memory_stays_far_below_the_size_of_x(tmp_path):
     shares = [float(line) for line in subprocess.check_output(command, text=True).split()]
     assert len(shares) == 8
     assert max(shares) < 0.25, shares
+
+
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize("settled", [False, True])
+@pytest.mark.parametrize("where", [(slice(None), 1), (501, 77)])
+def test_any_change_to_a_mapped_file_is_noticed(tmp_path, monkeypatch, order, settled, where):
+    path = tmp_path / "X.npy"
+    np.save(path, np.ones((1000, 100), order=order))
+    if settled:
+        monkeypatch.setattr("fastnoise.gradients.matrix.SETTLED_SECONDS", -1)
+        os.utime(path, (0, 0))
+    stored = pickle.dumps(fn.LinearRisk(np.load(path, mmap_mode="r"), np.zeros(1000), "quadratic"))
+    os.utime(path, (1, 1))
+    assert pickle.loads(stored).value(np.ones(100)) == 100**2
+    np.load(path, mmap_mode="r+")[where] *= 2
+    with pytest.raises(ValueError, match="no longer holds the array"):
+        pickle.loads(stored)

@@ -7,10 +7,15 @@ from scipy import sparse
 from sklearn import linear_model as lm
 from sklearn.base import clone, is_classifier
 from sklearn.compose import make_column_transformer
+from sklearn.decomposition import PCA
 from sklearn.exceptions import NotFittedError
+from sklearn.experimental import enable_iterative_imputer  # noqa: F401
+from sklearn.feature_extraction.text import CountVectorizer, TfidfTransformer
+from sklearn.impute import IterativeImputer, SimpleImputer
+from sklearn.manifold import LocallyLinearEmbedding
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import OneHotEncoder, StandardScaler, TargetEncoder
+from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardScaler, TargetEncoder
 from sklearn.svm import LinearSVC
 
 import fastnoise as fn
@@ -146,3 +151,70 @@ def test_data_that_does_not_fit_the_estimator_is_refused():
     ]:
         with pytest.raises(ValueError, match=message):
             fn.from_sklearn(fitted, features, y, sample_weight=weights)
+
+
+def assert_stationary(model, features, y):
+    risk, w = fn.from_sklearn(model, features, y)
+    assert np.abs(risk.gradient(w)).max() < 1e-6
+
+
+GAPS = np.where(np.random.default_rng(1).random(X.shape) < 0.1, np.nan, X)
+
+
+@pytest.mark.parametrize(
+    ("step", "features"),
+    [
+        (IterativeImputer(sample_posterior=True, random_state=0), GAPS),
+        (make_column_transformer((IterativeImputer(sample_posterior=True), [0, 1, 2])), GAPS),
+        (FunctionTransformer(lambda X: X + np.random.default_rng().normal(size=X.shape)), X),
+        (LocallyLinearEmbedding(random_state=0, reg=1.0), X),
+    ],
+)
+def test_steps_that_fitted_on_other_features_are_refused(step, features):
+    with pytest.raises(ValueError, match=rf"{type(step).__name__}: it (gives|gave).* other features"):
+        fn.from_sklearn(make_pipeline(step, lm.Ridge()).fit(features, SCORE), features, SCORE)
+
+
+@pytest.mark.parametrize(
+    ("steps", "features"),
+    [
+        ([IterativeImputer(), PCA(3)], GAPS),
+        ([StandardScaler(), PCA(3)], X.astype(np.float32)),
+        ([CountVectorizer(), TfidfTransformer()], [f"word{i % 7} word{i % 5} word{i % 3}" for i in range(120)]),
+        ([SimpleImputer(strategy="most_frequent"), OneHotEncoder()], pd.DataFrame({"kind": TWO})),
+    ],
+)
+def test_steps_that_repeat_themselves_are_taken(steps, features):
+    assert_stationary(make_pipeline(*steps, lm.Ridge(tol=1e-12)).fit(features, SCORE), features, SCORE)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        make_pipeline(StandardScaler(copy=False), lm.Ridge()),
+        make_pipeline("passthrough", make_pipeline(StandardScaler(copy=False), lm.Ridge())),
+        lm.LinearRegression(copy_X=False),
+    ],
+)
+def test_estimators_that_work_in_place(model):
+    features = 3 * X + 5
+    assert_stationary(model.fit(features.copy(), SCORE), features, SCORE)
+    np.testing.assert_array_equal(features, 3 * X + 5)
+    with pytest.raises(ValueError, match="Give `fit` a copy of X"):
+        fn.from_sklearn(model.fit(features, SCORE), features, SCORE)
+
+
+def test_a_scaled_intercept_is_right_or_refused():
+    options = {"intercept_scaling": 5, **LIBLINEAR}
+    search = lm.LogisticRegressionCV(Cs=[0.05], l1_ratios=[0], **options, **FOLDS).fit(X, TWO)
+    with pytest.raises(ValueError, match="intercept_scaling"):
+        fn.from_sklearn(search, X, TWO)
+    assert_stationary(lm.LogisticRegression(C=search.C_, **options).fit(X, TWO), X, TWO)
+
+
+def test_labels_are_kept_and_checked():
+    frame, y = pd.DataFrame(X, columns=list("abcd")), pd.Series(TWO)
+    model = lm.LogisticRegression(**LIBLINEAR).fit(frame, y)
+    assert fn.from_sklearn(model, frame, y)[0].feature_names == [*"abcd", "intercept"]
+    with pytest.raises(ValueError, match="label their rows differently"):
+        fn.from_sklearn(model, frame.sort_values("a"), y)

@@ -41,3 +41,10 @@ def test_the_documented_network_is_measured_correctly():
     assert_close(exact.mean, torch.cat([p.grad.ravel() for p in network.parameters()]).numpy(), 1e-5)
     assert_close(exact.variance, torch.cat(list(names["chunks"](np.arange(5000)))).double().numpy().var(0).sum())
     assert estimate.low < exact.noise_scale < estimate.high
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+def test_a_sparse_tensor_stays_sparse(layout):
+    risk = fn.LinearRisk(torch.tensor([[0.0, 2], [3, 0]]).to_sparse(layout=layout), [0, 0], "quadratic")
+    assert risk.X.nnz == 2 and risk.value([1, 10]) == (400 + 9) / 2

@@ -186,6 +186,8 @@ cdef class Model:
         if not (array.ndim == 1 and array.shape[0] == self.size) and (<object>array).shape != self.shape:
             note = " (the last entry is the intercept)" if self.intercept else ""
             raise ValueError(f"{name} must have shape {self.shape}{note}, not {(<object>array).shape}")
+        if type(w) is not cnp.ndarray and self.rows.axes is not None:
+            self.rows.axes.check_point(w, name)
         return array
 
     def penalty(self, cnp.ndarray w not None):

@@ -17,6 +17,7 @@ cdef class Rows:
     cdef readonly double entries_per_row
     cdef readonly bint sparse
     cdef readonly bint by_column  # columns are contiguous, so gathering rows is slow
+    cdef public object axes  # the labels of the rows and columns; None where nobody gave a matrix
     cdef int64_t tile_rows, gather_rows
 
     cdef size_t scratch_size(self, int64_t rows, bint gather) noexcept nogil

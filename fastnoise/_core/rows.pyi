@@ -1,4 +1,4 @@
-from typing import final
+from typing import Any, final
 
 from typing_extensions import disjoint_base
 
@@ -11,6 +11,7 @@ class Rows:
     entries_per_row: float
     sparse: bool
     by_column: bool
+    axes: Any
 
 @disjoint_base
 class DenseRows(Rows):

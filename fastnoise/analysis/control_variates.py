@@ -8,6 +8,7 @@ import numpy as np
 from .._core.aliases import ArrayLike
 from .._core.results import Result
 from .._core.small_sums import squared_norm
+from ..gradients.axes import require_order, same_rows
 from ..gradients.cloud import Cloud
 from ..gradients.lazy import BLOCK_NUMBERS, Gradients, as_gradients
 from ..gradients.statistics import centred_cloud, measure
@@ -64,6 +65,8 @@ def control_variate(g: Gradients | ArrayLike, anchor: Gradients | ArrayLike) -> 
         raise ValueError(f"anchor has shape {h.shape}, but g has {g.shape}")
     if hasattr(g, "_moments") or hasattr(h, "_moments"):
         raise TypeError("g and anchor must be arrays or the gradients of a LinearRisk whose rows are in this process")
+    same_rows(g=g._axes.rows, anchor=h._axes.rows)
+    require_order(h._axes.columns, g._axes.columns, "anchor", "the columns of g")
     known = [measure(side) for side in (g, h)]
     first, second = (
         centred_cloud(side, None, found)._replace(weight=1.0) for side, found in zip((g, h), known, strict=True)

@@ -16,6 +16,7 @@ def as_points(risk: Any, w: ArrayLike, name: str) -> Floats:
     accepted = (shape, (shape[0] * shape[-1],) if len(shape) > 1 else shape)
     if not points.size or (points.shape not in accepted and points.shape[1:] not in accepted):
         raise ValueError(f"{name} must be a point of shape {shape} or a sequence of them, not of shape {points.shape}")
+    risk._axes.check_point(w, name)
     return points.reshape(-1, *shape)
 
 

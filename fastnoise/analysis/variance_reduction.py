@@ -8,6 +8,7 @@ import numpy as np
 from .._core.aliases import ArrayLike, Floats, Indices
 from .._core.arguments import as_integer, as_real
 from .._core.grouping import group_rows
+from ..gradients.axes import row_labels, same_rows
 from ..gradients.labels import encode_labels
 from ..gradients.lazy import Gradients, as_gradients
 from ..gradients.statistics import measure
@@ -76,6 +77,7 @@ def neyman_allocation(g: Gradients | ArrayLike, labels: ArrayLike, batch_size: i
     g, (strata, codes) = as_gradients(g), encode_labels(labels, "labels")
     if len(codes) != g.shape[0]:
         raise ValueError(f"labels has {len(codes)} entries, but there are {g.shape[0]} rows")
+    same_rows(g=g._axes.rows, labels=row_labels(labels))
     members, bounds = group_rows(codes, len(strata))
     sizes = np.diff(bounds)
     spare = as_integer(batch_size, "batch_size", len(sizes), len(codes)) - len(sizes)

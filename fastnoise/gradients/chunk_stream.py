@@ -7,6 +7,7 @@ import numpy as np
 
 from .._core.arguments import as_numbers
 from .._core.small_sums import is_finite, squared_norm
+from .axes import column_names, require_order
 from .lazy import Gradients, as_gradients
 from .matrix import is_sparse
 
@@ -60,9 +61,12 @@ class _Joiner:
 
 def use_chunks(chunks: Iterable[Any], use: Callable[[Gradients], None], capacity: int = BUFFER_NUMBERS) -> None:
     """Pass all rows to `use`, in order. It must not keep them. An error gains the number of its chunk."""
-    joiner = _Joiner(use, capacity)
+    joiner, names = _Joiner(use, capacity), None
     for number, chunk in enumerate(chunks):
         try:
+            if type(chunk) is not np.ndarray:
+                given = chunk._axes.columns if type(chunk) is Gradients else column_names(chunk)
+                require_order(given, names := names or given, "g", "the earlier chunks")
             joiner.add(chunk)
         except (TypeError, ValueError) as error:
             raise type(error)(f"in chunk {number}: {error}") from None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn
@@ -12,6 +12,7 @@ import numpy as np
 
 from .._core.aliases import Floats
 from .._core.resources import require_memory
+from .axes import Axes, column_names
 from .cloud import require_covariance
 from .dask_blocks import Part, blocks_of, fold, in_whole_rows, parts_of
 from .lazy import Gradients, as_gradients
@@ -77,7 +78,13 @@ class ChunkedGradients(Gradients):
         return total if covariance else replace(total, covariance=None)
 
 
+def _named(names: list[Hashable] | None, block: Any) -> Gradients:
+    g = as_gradients(block)
+    g._model.rows.axes = Axes(columns=names)
+    return g
+
+
 def gradients_of_array(g: Any) -> Gradients:
     """The rows of an N x M Dask array as gradients."""
     matrix = in_whole_rows(g, "g")
-    return ChunkedGradients(parts_of(matrix, blocks_of(matrix)), matrix.shape[1], as_gradients)
+    return ChunkedGradients(parts_of(matrix, blocks_of(matrix)), matrix.shape[1], partial(_named, column_names(g)))

@@ -54,8 +54,8 @@ def row_ranges(matrix: Any) -> list[tuple[int, int]]:
     return list(itertools.pairwise(itertools.accumulate(map(int, matrix.chunks[0]), initial=0)))
 
 
-def blocks_of(array: Any) -> list[Any]:
-    blocks: list[Any] = array.to_delayed().ravel().tolist()
+def blocks_of(array: Any, optimize: bool = True) -> list[Any]:
+    blocks: list[Any] = array.to_delayed(optimize_graph=optimize).ravel().tolist()
     return blocks
 
 

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
+from .._core import products
 from .._core.aliases import ArrayLike, Floats, Indices
+from .._core.arguments import as_floats
 from .._core.dense_deviations import DenseDeviations
 from .._core.deviations import Deviations
 from .._core.model import Model
 from .._core.passes import copy_of_rows, loss_terms
 from .._core.resources import require_memory
 from .._core.small_sums import is_finite
+from .axes import UNLABELLED, Axes, row_labels, same_rows
+from .foreign import is_dask
 from .matrix import as_rows
 
 # All rows, a range of them, or row numbers.
@@ -42,7 +46,8 @@ class Gradients:
     """The N per-sample gradients of a risk at one point, from `risk.gradients(w)`.
 
     They are computed from X whenever they are needed, so X must not change meanwhile. `g - h` is the row-wise
-    difference of one risk's gradients at two points, as SVRG uses it.
+    difference of one risk's gradients at two points, as SVRG uses it. `g @ v` and `u @ g` are products with the
+    N x M matrix, which only `toarray` forms.
     """
 
     __slots__ = ("_anchor", "_model", "_penalty", "_point", "_source", "_subtracted")
@@ -67,11 +72,65 @@ class Gradients:
         model = self._model
         return model.rows.n, model.size
 
+    @property
+    def _axes(self) -> Axes:
+        return self._model.rows.axes or UNLABELLED
+
     def __repr__(self) -> str:
         return f"<Gradients, {self.shape[0]} x {self.shape[1]}>"
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Floats:
         return self.toarray().astype(dtype or np.float64, copy=False)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        return self.__array_function__(ufunc, (), inputs, options)
+
+    def __array_function__(
+        self, function: Callable[..., Any], types: Any, args: tuple[Any, ...], options: dict[str, Any]
+    ) -> Any:
+        # NumPy would form the matrix behind the caller's back.
+        if function is np.shape:
+            return self.shape
+        if function in (np.matmul, np.dot) and len(args) == 2 and not options:
+            return self @ args[1] if args[0] is self else self.__rmatmul__(args[0])
+        raise TypeError(
+            f"numpy's {function.__name__} would form all {self.shape[0]} x {self.shape[1]} gradients; use `moments`, "
+            "`g.norms()`, `g @ v` or `u @ g`, or pass `g.toarray()`"
+        )
+
+    def __matmul__(self, v: ArrayLike) -> Floats:
+        (n, size), model = self.shape, self._model
+        vectors = _factor(v, "v", size, 0)
+        self._axes._replace(classes=None).check_point(getattr(v, "T", None), "v")
+        require_memory(float(n) * (vectors.size // size), f"the products of {n} gradients")
+        columns = np.ascontiguousarray(vectors.reshape(size, -1).T)
+        result = np.empty((n, len(columns)))
+        with np.errstate(over="ignore", invalid="ignore"):
+            for place, rows in blocks(None, n, BLOCK_NUMBERS):
+                residuals = self._residuals(rows)
+                for j, column in enumerate(columns):
+                    result[place, j] = np.einsum("ik,ki->i", residuals, products.Margins(model, rows, column).per_row())
+            if self._penalty is not None:
+                result += columns @ self._penalty
+        return self._finite(result, None).reshape(n, *vectors.shape[1:])
+
+    def __rmatmul__(self, u: ArrayLike) -> Floats:
+        (n, size), model = self.shape, self._model
+        vectors = _factor(u, "u", n, -1)
+        same_rows(X=self._axes.rows, u=row_labels(getattr(u, "T", None)))
+        require_memory(float(size) * (vectors.size // n), f"{vectors.size // n} sums of gradients")
+        weights = vectors.reshape(-1, n)
+        result = np.zeros((len(weights), size))
+        with np.errstate(over="ignore", invalid="ignore"):
+            for place, rows in blocks(None, n, BLOCK_NUMBERS):
+                residuals = self._residuals(rows)
+                for total, weight in zip(result, weights, strict=True):
+                    total += products.Combination(
+                        model, rows, None, np.multiply(residuals.T, weight[place], order="C")
+                    ).sums()
+            if self._penalty is not None:
+                result += np.outer(weights.sum(1), self._penalty)
+        return self._finite(result, None).reshape(*vectors.shape[:-1], size)
 
     def __sub__(self, other: Gradients) -> Gradients:
         if not isinstance(other, Gradients):
@@ -151,10 +210,21 @@ class Gradients:
             values = copy_of_rows(model, range(row, row + 1))[0][0]
             for column in np.flatnonzero(~np.isfinite(values))[:1]:
                 fault = "NaN" if np.isnan(values[column]) else "an infinite value"
-                raise ValueError(f"{name} has {fault} in row {row}, column {column}")
+                raise ValueError(f"{name} has {fault} in row {row}, {self._axes.column(int(column))}")
             advice = "g" if self._point is None else "X, y or w"
             raise ValueError(f"the gradient of row {row} overflows float64; rescale {advice}")
         raise ValueError(f"the result overflows float64, although each row of {name} is finite; rescale it")
+
+
+def _factor(values: ArrayLike, name: str, length: int, axis: int) -> Floats:
+    """The other operand of a product with gradients."""
+    if isinstance(values, Gradients):
+        raise TypeError("gradients cannot be multiplied by gradients; pass `toarray()` of one of them")
+    array = as_floats(values, name)
+    if array.ndim not in (1, 2) or array.shape[axis] != length or not array.size:
+        matrix = f"({length}, k)" if axis == 0 else f"(k, {length})"
+        raise ValueError(f"{name} must have shape ({length},) or {matrix}, not {array.shape}")
+    return array
 
 
 def blocks(rows: Selection, n: int, size: int) -> Iterator[tuple[slice, range | Indices]]:
@@ -180,7 +250,7 @@ def as_gradients(g: Gradients | ArrayLike) -> Gradients:
     """`g` itself, or a view of an N x M array of gradients."""
     if isinstance(g, Gradients):
         return g
-    if hasattr(g, "__dask_graph__"):
+    if is_dask(g):
         from .chunked import gradients_of_array
 
         return gradients_of_array(g)

@@ -1,10 +1,12 @@
 """Turns the matrices that users hold into rows that the core can read, in place wherever possible."""
 
+import functools
 import mmap
 import os
 import sys
+import time
 import zlib
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,8 +14,12 @@ from .._core.aliases import Array, ArrayLike
 from .._core.arguments import as_numbers
 from .._core.resources import require_memory
 from .._core.rows import DenseRows, Rows, SparseRows
+from .axes import axes_of
+from .foreign import as_native
 
 _NATIVE_FLOATS = (np.dtype(np.float64), np.dtype(np.float32))
+# A write through a mapping changes a file's times only if it finds the page clean, which the system sees to in less.
+SETTLED_SECONDS = 60
 
 
 def is_sparse(matrix: object) -> bool:
@@ -32,7 +38,13 @@ def readable(array: Array, name: str) -> Array:
 
 
 def as_rows(matrix: ArrayLike, name: str) -> tuple[Any, Rows]:
-    """An array or CSR matrix with the same numbers as `matrix`, and the core's view of it."""
+    """An array or CSR matrix with the same numbers as `matrix`, and the core's view of it, which has its labels."""
+    numbers, rows = _unlabelled_rows(as_native(matrix, name), name)
+    rows.axes = axes_of(matrix)
+    return numbers, rows
+
+
+def _unlabelled_rows(matrix: Any, name: str) -> tuple[Any, Rows]:
     sparse = is_sparse(matrix)
     if isinstance(matrix, (list, tuple)) and any(
         isinstance(row, np.ndarray) and hasattr(row, "mask") for row in matrix
@@ -90,6 +102,15 @@ def _checked_arrays(matrix: Any, name: str) -> tuple[tuple[Array, ...], SparseRo
     index_type = np.int32 if matrix.indices.dtype == matrix.indptr.dtype == np.int32 else np.int64
     data = np.ascontiguousarray(readable(as_numbers(matrix.data, name), name))
     indices, indptr = (np.require(array, index_type, ["C", "A"]) for array in (matrix.indices, matrix.indptr))
+    arrays = data, indices, indptr
+    borrowed = [
+        np.may_share_memory(*pair) for pair in zip(arrays, (matrix.data, matrix.indices, matrix.indptr), strict=True)
+    ]
+    if not all(borrowed):
+        # SciPy sorts and prunes a matrix in place, which would move the shared arrays and not the others.
+        data, indices, indptr = (
+            array.copy() if shared else array for array, shared in zip(arrays, borrowed, strict=True)
+        )
     return (data, indices, indptr), SparseRows(data, indices, indptr, shape[1], name)
 
 
@@ -98,35 +119,80 @@ def _fingerprint(array: Array) -> int:
     return zlib.crc32(array[tuple(slice(None, None, size // 32 + 1) for size in array.shape)].tobytes())
 
 
+class _Place(NamedTuple):
+    """Where an array lies in a file."""
+
+    path: str
+    start: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: str
+
+    def open(self) -> Array:
+        try:
+            return np.ndarray(self.shape, self.dtype, np.memmap(self.path, np.uint8, "r"), self.start, self.strides)
+        except (TypeError, ValueError):
+            raise ValueError(f"{self.path} is too short for the array of shape {self.shape} that it held") from None
+
+    def checksum(self, written_here: bool) -> int:
+        """Of every entry. A process reads a file that nobody is writing only once, however many tasks it is sent to."""
+        status = os.stat(self.path)
+        if written_here or time.time() - status.st_ctime < SETTLED_SECONDS:
+            return _checksum.__wrapped__(self, ())
+        return _checksum(self, (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+
+
+@functools.lru_cache
+def _checksum(place: _Place, version: tuple[int, ...]) -> int:
+    total = 0
+    flags: Any = [["readonly", "contig"]]
+    for block in np.nditer(place.open(), ["external_loop", "buffered"], flags, buffersize=1 << 18):
+        total = zlib.crc32(np.asarray(block).view(np.uint8).data, total)
+    return total
+
+
 class _MappedArray:
     """Pickles as the place in a file where an array lies, and unpickles as that array."""
 
     def __init__(self, array: Array, mapped: "np.memmap[Any, Any]") -> None:
-        start = mapped.offset + array.ctypes.data - mapped.ctypes.data
-        self.place = (str(mapped.filename), start, array.shape, array.strides, array.dtype.str, _fingerprint(array))
+        start, writable = mapped.offset + array.ctypes.data - mapped.ctypes.data, mapped.mode != "r"
+        place = _Place(str(mapped.filename), start, array.shape, array.strides, array.dtype.str)
+        self.arguments = (*place, _fingerprint(array), place.checksum(writable), writable)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _open_mapped, self.place
+        return _open_mapped, self.arguments
 
 
 def _open_mapped(
-    path: str, start: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: str, fingerprint: int
+    path: str,
+    start: int,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    dtype: str,
+    fingerprint: int,
+    checksum: int | None = None,
+    writable: bool = False,
 ) -> Array:
-    whole = np.memmap(path, np.uint8, "r")
-    try:
-        array: Array = np.ndarray(shape, dtype, whole, start, strides)
-    except (TypeError, ValueError):
-        raise ValueError(f"{path} is too short for the array of shape {shape} that it held") from None
-    if _fingerprint(array) != fingerprint:
-        raise ValueError(f"{path} no longer holds the array that was pickled as a reference to it")
+    """Stored pickles name this function, and the oldest have only the fingerprint."""
+    place = _Place(path, start, shape, strides, dtype)
+    array = place.open()
+    if _fingerprint(array) != fingerprint or (checksum is not None and checksum != place.checksum(writable)):
+        raise ValueError(
+            f"{path} no longer holds the array that was pickled as a reference to it; restore the file, or build the "
+            "risk again"
+        )
     return array
 
 
-def by_reference(array: Any) -> Any:
-    """What to pickle in place of `array`: a reference if it is a view of a shared memmap, else itself."""
+def mapped_file(array: Any) -> "np.memmap[Any, Any] | None":
+    """The memmap that `array` is a view of, if other processes can open it."""
     base = array
     while isinstance(base, np.ndarray) and not isinstance(base.base, mmap.mmap):
         base = base.base
-    if isinstance(base, np.memmap) and base.mode != "c" and os.path.isfile(str(base.filename)):
-        return _MappedArray(array, base)
-    return array
+    return base if isinstance(base, np.memmap) and base.mode != "c" and os.path.isfile(str(base.filename)) else None
+
+
+def by_reference(array: Any) -> Any:
+    """What to pickle in place of `array`: a reference if it lies in a shared file, else itself."""
+    mapped = mapped_file(array)
+    return array if mapped is None else _MappedArray(array, mapped)

@@ -7,9 +7,11 @@ import numpy as np
 
 from .._core.aliases import Array, ArrayLike, Floats
 from .._core.arguments import as_floats, as_numbers
+from ..gradients.axes import column_names, row_labels, same_rows
 from ..gradients.labels import as_labels, label_codes
 from ..gradients.matrix import as_rows, is_sparse
 from ..risks.linear import LinearRisk
+from .pipelines import last_step, refuse
 
 
 class Objective(NamedTuple):
@@ -21,10 +23,6 @@ class Objective(NamedTuple):
     huber_delta: float = 1.0
     bias_column: bool = False  # liblinear's intercept is the penalised weight of a constant column
     balances_weights: bool = False  # whether class_weight="balanced" counts sample weights, not rows
-
-
-def _refuse(estimator: Any, reason: str) -> ValueError:
-    return ValueError(f"cannot reproduce the objective of this {type(estimator).__name__}: {reason}")
 
 
 def _tuned(estimator: Any, name: str) -> float:
@@ -65,9 +63,11 @@ def _logistic(estimator: Any, n: int, total: float) -> Objective:
     binary, liblinear = len(estimator.classes_) == 2, estimator.solver == "liblinear"
     scheme = getattr(estimator, "multi_class", None)
     if (scheme == "multinomial") if binary else (scheme == "ovr" or liblinear):
-        raise _refuse(estimator, "it is neither one binary model nor a softmax of three or more classes")
+        raise refuse(estimator, "it is neither one binary model nor a softmax of three or more classes")
     if not getattr(estimator, "refit", True):
-        raise _refuse(estimator, "with refit=False its coefficients are an average over the folds")
+        raise refuse(estimator, "with refit=False its coefficients are an average over the folds")
+    if liblinear and estimator.fit_intercept and hasattr(estimator, "C_") and estimator.intercept_scaling != 1:
+        raise refuse(estimator, "its final fit may not use intercept_scaling. Fit a LogisticRegression with its C_")
     strength = 0.0 if getattr(estimator, "penalty", "l2") is None else 1 / _tuned(estimator, "C")
     loss = "logistic" if binary else "softmax"
     return Objective(loss, strength, _l1_share(estimator), bias_column=liblinear, balances_weights=True)
@@ -75,7 +75,7 @@ def _logistic(estimator: Any, n: int, total: float) -> Objective:
 
 def _linear_svc(estimator: Any, n: int, total: float) -> Objective:
     if estimator.multi_class != "ovr":
-        raise _refuse(estimator, f"multi_class is {estimator.multi_class!r}")
+        raise refuse(estimator, f"multi_class is {estimator.multi_class!r}")
     share = float(estimator.penalty == "l1")
     return Objective(estimator.loss, 1 / estimator.C, share, bias_column=True, balances_weights=True)
 
@@ -92,11 +92,11 @@ _SGD_LOSSES = {
 
 def _sgd(estimator: Any, n: int, total: float) -> Objective:
     if estimator.loss not in _SGD_LOSSES:
-        raise _refuse(estimator, f"its loss is {estimator.loss!r}, not one of {', '.join(_SGD_LOSSES)}")
+        raise refuse(estimator, f"its loss is {estimator.loss!r}, not one of {', '.join(_SGD_LOSSES)}")
     if estimator.learning_rate in ("pa1", "pa2"):
-        raise _refuse(estimator, "passive-aggressive updates minimise no fixed risk")
+        raise refuse(estimator, "passive-aggressive updates minimise no fixed risk")
     if estimator.early_stopping:
-        raise _refuse(estimator, "early_stopping held back rows, and which ones is not recorded")
+        raise refuse(estimator, "early_stopping held back rows, and which ones is not recorded")
     loss, factor = _SGD_LOSSES[estimator.loss]
     strength = 0.0 if estimator.penalty is None else factor * n * estimator.alpha
     return Objective(loss, strength, _l1_share(estimator), estimator.epsilon if loss == "huber" else 1.0)
@@ -119,29 +119,12 @@ def _describer(model: Any) -> Callable[[Any, int, float], Objective]:
     if type(model).__name__ not in _OBJECTIVES or not type(model).__module__.startswith("sklearn."):
         raise TypeError(f"estimator must be, or end in, one of {', '.join(_OBJECTIVES)}; not {type(model).__name__}")
     if getattr(model, "positive", False):
-        raise _refuse(model, "positive=True constrains the coefficients")
+        raise refuse(model, "positive=True constrains the coefficients")
     return _OBJECTIVES[type(model).__name__]
 
 
-def _last_step(estimator: Any, X: ArrayLike) -> tuple[Any, ArrayLike]:
-    """The model inside any searches and pipelines, and the features that reach it."""
-    from sklearn.pipeline import Pipeline
-    from sklearn.preprocessing import TargetEncoder
-
-    if hasattr(estimator, "best_estimator_"):
-        return _last_step(estimator.best_estimator_, X)
-    if type(estimator) is not Pipeline:
-        return estimator, X
-    if any(isinstance(part, TargetEncoder) for part in estimator.get_params().values()):
-        raise _refuse(estimator, "TargetEncoder gave the model other features in `fit` than it gives now")
-    for _, step in estimator.steps[:-1]:
-        if step not in (None, "passthrough"):
-            X = step.transform(X)
-    return _last_step(estimator.steps[-1][1], X)
-
-
 def _require_same_columns(estimator: Any, X: Any) -> None:
-    fitted, given = getattr(estimator, "feature_names_in_", None), getattr(X, "columns", None)
+    fitted, given = getattr(estimator, "feature_names_in_", None), column_names(X)
     if fitted is not None and given is not None and list(fitted) != list(given):
         raise ValueError(
             f"X has the columns {list(given)!r:.200}, but the estimator was fitted on {list(fitted)!r:.200}"
@@ -201,6 +184,14 @@ def _with_column(X: Any, value: float) -> Any:
     return sparse.hstack([X, sparse.csr_array(column)], format="csr") if is_sparse(X) else np.hstack([X, column])
 
 
+def _require_uncentred(model: Any, risk: LinearRisk, w: Floats) -> None:
+    """With copy_X=False, `fit` may have centred X in place. The errors then no longer average to 0."""
+    if model.fit_intercept and not getattr(model, "copy_X", True) and not is_sparse(risk.X):
+        slopes = risk.derivatives(w.ravel())
+        if abs(slopes.mean()) > 1e-3 * np.abs(slopes).mean() + 1e-6 * np.abs(np.asarray(risk.y)).max():
+            raise refuse(model, "with copy_X=False, `fit` has overwritten X. Give `fit` a copy of X")
+
+
 def from_sklearn(
     estimator: Any, X: ArrayLike, y: ArrayLike, *, sample_weight: ArrayLike = None
 ) -> tuple[LinearRisk, Floats]:
@@ -213,18 +204,21 @@ def from_sklearn(
     from sklearn.utils.validation import check_is_fitted
 
     check_is_fitted(estimator)
-    model, X = _last_step(estimator, X)
+    index = same_rows(X=row_labels(X), y=row_labels(y), sample_weight=row_labels(sample_weight))
+    model, X = last_step(estimator, X, y)
     describe = _describer(model)
     _require_same_columns(model, X)
     X, rows = as_rows(X, "X")
     w, weights = _coefficients(model, rows.width), _row_weights(sample_weight, rows.n)
     objective = describe(model, rows.n, float(weights.sum()))
     if len(w) > 1 and objective.loss != "softmax":
-        raise _refuse(model, f"it is {len(w)} separate models, one for each class or target")
+        raise refuse(model, f"it is {len(w)} separate models, one for each class or target")
     classes = None
     if hasattr(model, "classes_"):
         y, classes, weights = _classified(model, objective, y, weights)
+    names = rows.axes.columns
     if model.fit_intercept and objective.bias_column:
+        names = names and [*names, "intercept"]
         X = _with_column(X, model.intercept_scaling)
         w[:, -1] /= model.intercept_scaling
     total = float(weights.sum())
@@ -240,4 +234,6 @@ def from_sklearn(
         classes=classes,
         huber_delta=objective.huber_delta,
     )
+    risk._model.rows.axes = risk._axes._replace(rows=index, columns=names)
+    _require_uncentred(model, risk, w)
     return risk, w.reshape(risk.w_shape)

@@ -13,6 +13,7 @@ from .._core.aliases import ArrayLike, Floats
 from .._core.arguments import as_floats, as_real
 from .._core.gaussian import GaussianRows
 from .._core.model import Model
+from ..gradients.axes import Axes
 from ..gradients.lazy import Gradients
 from ..sampling.streaming import STREAM_ROWS
 from .background import on_matrices
@@ -52,6 +53,10 @@ class AdditiveNoise(StreamingRisk):
     @property
     def w_shape(self) -> tuple[int, ...]:
         return self._risk.w_shape
+
+    @property
+    def _axes(self) -> Axes:
+        return self._risk._axes
 
     @property
     def l2(self) -> float:

@@ -3,37 +3,24 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
 
-import dask
 import numpy as np
 
 from .._core.aliases import Array, ArrayLike, Floats
 from .._core.arguments import as_floats
+from ..gradients.axes import Axes, column_names, row_labels, same_rows
 from ..gradients.chunked import ChunkedGradients, needs_rows
-from ..gradients.dask_blocks import Part, blocks_of, fold, in_whole_rows, parts_of, row_ranges, with_known_shape
+from ..gradients.dask_blocks import Part, fold, parts_of
 from ..gradients.labels import as_labels, distinct_labels
 from ..gradients.lazy import Gradients
 from ..gradients.matrix import as_rows
 from ..gradients.statistics import Moments, moments_at
+from .dask_rows import paired_blocks
 from .linear import LinearRisk
 from .losses import loss_spec
-
-
-def _column_blocks(values: Any, name: str, matrix: Any) -> list[Any]:
-    """One value for each row of the matrix, cut as the matrix is."""
-    column: Any
-    if not dask.is_dask_collection(values):
-        column = as_labels(values, name)
-    elif (column := with_known_shape(values)).shape[1:] == (1,):
-        column = column.rechunk({1: -1})[:, 0]
-    if column.shape != matrix.shape[:1]:
-        raise ValueError(f"{name} has shape {column.shape}, but X has {matrix.shape[0]} rows")
-    if dask.is_dask_collection(column):
-        return blocks_of(column.rechunk(matrix.chunks[:1]))
-    return [column[start:stop] for start, stop in row_ranges(matrix)]
 
 
 def _labels_in(block: Any) -> Array:
@@ -55,9 +42,19 @@ def _weight_share(n: int, block: Any) -> float:
     return float(np.sum(weights / n))
 
 
-def _chunk_risk(options: dict[str, Any], classes: Any, mean_weight: float, X: Any, y: Any, weights: Any) -> LinearRisk:
+def _chunk_risk(
+    options: dict[str, Any],
+    classes: Any,
+    mean_weight: float,
+    X: Any,
+    y: Any,
+    weights: Any,
+    names: list[Hashable] | None = None,
+) -> LinearRisk:
     """A chunk's risk, whose classes and scale of weights are those of all rows."""
+    same_rows(X=row_labels(X), y=row_labels(y), sample_weight=row_labels(weights))
     matrix, rows = as_rows(X, "X")
+    rows.axes = Axes(columns=names)
     targets = loss_spec(options["loss"]).read_targets(y, classes)
     weights = None if weights is None else as_floats(weights, "sample_weight") / mean_weight
     if len(targets.encoded) != rows.n or (weights is not None and weights.shape != (rows.n,)):
@@ -105,8 +102,8 @@ class ChunkedRisk(LinearRisk):
         huber_delta: float = 1.0,
     ) -> None:
         has_classes = loss_spec(loss).read_targets([0, 1], None).classes is not None
-        matrix = in_whole_rows(X, "X")
-        (n, width), targets = matrix.shape, _column_blocks(y, "y", matrix)
+        matrix, blocks = paired_blocks(X, y=y, **({} if sample_weight is None else {"sample_weight": sample_weight}))
+        (n, width), targets, names = matrix.shape, blocks["y"], column_names(X)
         labels = [0.0]
         if has_classes:
             labels = fold(parts_of(matrix, targets), _labels_in, _union) if classes is None else classes
@@ -114,24 +111,24 @@ class ChunkedRisk(LinearRisk):
         # A row of zeros for each label checks the options, and knows the shape of w and the penalty.
         zeros = np.broadcast_to(0.0, (len(as_labels(labels, "classes")), width))
         template = LinearRisk(zeros, labels, classes=classes, **options)
-        weights: list[Any] = [None] * len(targets)
+        template._model.rows.axes = template._axes._replace(columns=names)
+        weights = blocks.get("sample_weight", [None] * len(targets))
         mean_weight = 1.0
         if sample_weight is not None:
-            weights = _column_blocks(sample_weight, "sample_weight", matrix)
             mean_weight = fold(parts_of(matrix, weights), partial(_weight_share, n), operator.add)
             if not mean_weight:
                 raise ValueError("sample_weight is all zero")
-        build = partial(_chunk_risk, options, template.classes, mean_weight)
-        self._join(template, parts_of(matrix, blocks_of(matrix), targets, weights, build=build), matrix, y)
+        build = partial(_chunk_risk, options, template.classes, mean_weight, names=names)
+        self._join(template, parts_of(matrix, blocks["X"], targets, weights, build=build), matrix, y)
 
     def _join(self, template: LinearRisk, parts: list[Part], X: Any = None, y: Any = None) -> None:
         self._template, self._parts, self._X, self._y = template, parts, X, y
 
     _model = _targets = _spec = sample_weight = property(needs_rows)
     derivatives = minimize = constants = _hessian = needs_rows
-    w_shape, loss, l2, l1, intercept, classes = (
+    w_shape, loss, l2, l1, intercept, classes, _axes = (
         property(operator.attrgetter(f"_template.{name}"))
-        for name in ("w_shape", "loss", "l2", "l1", "intercept", "classes")
+        for name in ("w_shape", "loss", "l2", "l1", "intercept", "classes", "_axes")
     )
 
     @property

@@ -15,6 +15,7 @@ from .._core.gaussian import GaussianRows
 from .._core.model import Model
 from .._core.rows import DenseRows
 from .._core.small_sums import is_finite, squared_norm
+from ..gradients.axes import Axes, column_names, require_order
 from ..gradients.lazy import SLOPE
 from ..sampling.streaming import STREAM_ROWS
 from . import quadrature
@@ -45,6 +46,8 @@ class GaussianRisk(StreamingRisk):
         if self._w_true.ndim != 1 or not self._w_true.size:
             raise ValueError(f"w_true must be one-dimensional and not empty, not of shape {self._w_true.shape}")
         self._w_true.setflags(write=False)
+        self._axes = Axes(columns=column_names(covariance) or column_names(w_true))
+        require_order(column_names(w_true), self._axes.columns, "w_true", "the columns of covariance")
         with np.errstate(over="ignore", invalid="ignore"):
             self._features = Features(covariance, len(self._w_true))
             if not math.isfinite(self._features.trace + squared_norm(self._features.whitened(self._w_true))):
@@ -95,7 +98,9 @@ class GaussianRisk(StreamingRisk):
         type(self).__init__(self, **state)
 
     def _generated_rows(self, key: int, first: int, n: int) -> GaussianRows:
-        return GaussianRows(key, first, n, self._features.factor, self._w_true, self._noise_std)
+        rows = GaussianRows(key, first, n, self._features.factor, self._w_true, self._noise_std)
+        rows.axes = self._axes
+        return rows
 
     def sample(self, n: int, *, rng: Seed = None) -> GeneratedRisk:
         """A `LinearRisk` on `n` independent rows, which are generated whenever they are read and never stored.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,6 +15,8 @@ from .._core.losses import Loss
 from .._core.model import Model
 from .._core.rows import Rows
 from .._core.small_sums import is_finite
+from ..gradients.axes import UNLABELLED, Axes, row_labels, same_rows
+from ..gradients.foreign import is_dask
 from ..gradients.lazy import SLOPE, Gradients
 from ..gradients.matrix import as_rows, by_reference
 from .losses import Targets, loss_spec
@@ -47,10 +50,12 @@ class LinearRisk:
     A binary loss takes any two labels. The greater is the positive class, or the second of `classes`. For
     "softmax", w has one row for each class. With `intercept`, the last entry of (each row of) w is added to the
     margin and is not penalised. A `sample_weight`, divided by the mean weight, multiplies its row's loss.
+
+    Rows and columns are paired by position. If X, y, `sample_weight` or w carry labels, as in pandas, they must agree.
     """
 
     def __new__(cls, X: ArrayLike = None, *args: Any, **options: Any) -> LinearRisk:
-        if cls is LinearRisk and hasattr(X, "__dask_graph__"):
+        if cls is LinearRisk and is_dask(X):
             from .chunked import ChunkedRisk
 
             return super().__new__(ChunkedRisk)
@@ -71,6 +76,8 @@ class LinearRisk:
     ) -> None:
         spec = loss_spec(loss)
         matrix, rows = as_rows(X, "X")
+        index = same_rows(X=rows.axes.rows, y=row_labels(y), sample_weight=row_labels(sample_weight))
+        rows.axes = rows.axes._replace(rows=index)
         targets = spec.read_targets(y, classes)
         if len(targets.encoded) != rows.n:
             raise ValueError(f"y has {len(targets.encoded)} entries, but X has {rows.n} rows")
@@ -99,6 +106,17 @@ class LinearRisk:
         penalties = as_real(l2, "l2"), as_real(l1, "l1")
         self._model = Model(rows, formula, targets.encoded if targets else None, weights, intercept, *penalties)
         self._penalised = any(penalties)
+        if targets and targets.classes is not None and targets.margins > 1:
+            rows.axes = self._axes._replace(classes=targets.classes.tolist())
+
+    @property
+    def _axes(self) -> Axes:
+        return self._model.rows.axes or UNLABELLED
+
+    @property
+    def feature_names(self) -> list[Hashable] | None:
+        """The names of the columns of X; None if it had none."""
+        return self._axes.columns and list(self._axes.columns)
 
     @property
     def n(self) -> int:
@@ -157,11 +175,12 @@ class LinearRisk:
     def __getstate__(self) -> dict[str, Any]:
         options = {name: getattr(self, name) for name in ("loss", "l2", "l1", "intercept", "classes")}
         data = {"X": by_reference(self.X), "y": by_reference(self.y), "weights": self._weights}
-        return {**data, **options, "huber_delta": self._huber_delta}
+        return {**data, **options, "huber_delta": self._huber_delta, "feature_names": self.feature_names}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
         matrix, rows = as_rows(state.pop("X"), "X")
+        rows.axes = Axes(columns=state.pop("feature_names", None))
         targets = loss_spec(state["loss"]).read_targets(state.pop("y"), state.pop("classes"))
         self._assemble(matrix, rows, targets, **state)
 

@@ -1,20 +1,35 @@
 """What is known about each loss, apart from its formula, which is in the core."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._core.aliases import Array, ArrayLike
 from .._core.arguments import as_floats
 from ..gradients.labels import as_labels, distinct_labels, label_codes
+from ..gradients.matrix import mapped_file
 
 
 class Targets(NamedTuple):
-    given: Array  # as the user has them
     encoded: Array  # as the core reads them
     classes: Array | None = None
     margins: int = 1  # for each row
+    dtype: "np.dtype[Any] | None" = None  # of the labels
+    mapped: Array | None = None  # labels in a file stay borrowed, so that they go to workers by reference
+
+    @property
+    def given(self) -> Array:
+        """Labels are decoded from the risk's own copy, so they stay the ones that it computes with."""
+        if self.classes is None:
+            return self.encoded
+        if self.mapped is not None:
+            return self.mapped
+        return self.classes[np.maximum(self.encoded, 0).astype(np.intp)].astype(self.dtype, copy=False)
+
+
+def _class_labels(labels: Array, encoded: Array, classes: Array, margins: int) -> Targets:
+    return Targets(encoded, classes, margins, labels.dtype, None if mapped_file(labels) is None else labels)
 
 
 def _real_targets(y: ArrayLike, classes: ArrayLike) -> Targets:
@@ -25,7 +40,7 @@ def _real_targets(y: ArrayLike, classes: ArrayLike) -> Targets:
         values = values[:, 0]
     if values.ndim != 1:
         raise ValueError(f"y must be one-dimensional, not of shape {values.shape}")
-    return Targets(values, values)
+    return Targets(values)
 
 
 def _count_targets(y: ArrayLike, classes: ArrayLike) -> Targets:
@@ -61,7 +76,7 @@ def _binary_targets(y: ArrayLike, classes: ArrayLike) -> Targets:
     signs = label_codes(labels, known, "y")
     signs *= 2
     signs -= 1
-    return Targets(labels, signs, known)
+    return _class_labels(labels, signs, known, 1)
 
 
 def _class_targets(y: ArrayLike, classes: ArrayLike) -> Targets:
@@ -69,7 +84,7 @@ def _class_targets(y: ArrayLike, classes: ArrayLike) -> Targets:
     if classes is None and known.dtype.kind == "f" and len(known) > 2 and (known % 1).any():
         raise ValueError(f"y holds fractions such as {known[known % 1 != 0][0]}; if they are labels, pass classes=")
     codes = label_codes(labels, known, "y")
-    return Targets(labels, codes if codes.dtype == np.int8 else codes.astype(np.float64), known, len(known))
+    return _class_labels(labels, codes if codes.dtype == np.int8 else codes.astype(np.float64), known, len(known))
 
 
 def _logistic_escape(signs: Array, classes: int) -> tuple[Array, Array]:

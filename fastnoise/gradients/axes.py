@@ -1,0 +1,109 @@
+"""The row and column labels of pandas, xarray, Polars and Arrow data.
+
+Everything is paired by position. Labels that disagree are refused and not aligned: the caller may have meant either,
+and a result in one order would meet their data in the other.
+"""
+
+import sys
+from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from .._core.aliases import ArrayLike
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+RowLabels: TypeAlias = "pd.Index | None"
+
+
+def is_instance(value: object, module: str, *kinds: str) -> bool:
+    """`isinstance` for the classes of an optional library, which is loaded if anyone holds one."""
+    library = sys.modules.get(module)
+    return library is not None and isinstance(value, tuple(getattr(library, kind, ()) for kind in kinds))
+
+
+def _labels_along(values: Any, axis: int) -> RowLabels:
+    if is_instance(values, "pandas", "Series", "DataFrame"):
+        return values.axes[axis]
+    if is_instance(values, "xarray", "DataArray") and values.ndim:
+        return values.indexes.get(values.dims[axis])
+    return None
+
+
+def row_labels(values: ArrayLike) -> RowLabels:
+    return None if type(values) is np.ndarray else _labels_along(values, 0)
+
+
+def column_names(values: Any) -> list[Hashable] | None:
+    """The labels of the last axis."""
+    if type(values) is np.ndarray:
+        return None
+    if is_instance(values, "pyarrow", "Table", "RecordBatch"):
+        return list(values.column_names)
+    if is_instance(values, "polars", "DataFrame") or is_instance(values, "dask.dataframe", "DataFrame"):
+        return list(values.columns)
+    labels = _labels_along(values, -1)
+    return None if labels is None else list(labels)
+
+
+def same_rows(**labels: RowLabels) -> RowLabels:
+    """The row labels of the named arguments, once those that have any are known to agree."""
+    known = [(name, index) for name, index in labels.items() if index is not None]
+    for name, index in known[1:]:
+        first, expected = known[0]
+        # Lengths that differ have a plainer message.
+        if len(index) == len(expected) and not index.equals(expected):
+            row = int(np.argmax(np.asarray(index, object) != np.asarray(expected, object)))
+            raise ValueError(
+                f"{name} and {first} label their rows differently: row {row} is {index[row : row + 1].item()!r} in "
+                f"{name}, but {expected[row : row + 1].item()!r} in {first}. Put them in one order, as with `.loc`, "
+                "or pair them by position with `.to_numpy()`"
+            )
+    return known[0][1] if known else None
+
+
+def require_order(given: Sequence[Hashable] | None, expected: Sequence[Hashable] | None, name: str, owner: str) -> None:
+    """Refuse labels that do not start with the expected ones. An intercept's may follow."""
+    if given is None or expected is None or len(given) < len(expected):
+        return
+    # 0, 1, 2... is what pandas makes up for unlabelled data, unless these are the expected labels in another order.
+    if list(given) == list(range(len(given))) and set(expected) != set(range(len(expected))):
+        return
+    for place, (found, wanted) in enumerate(zip(given, expected, strict=False)):
+        if found != wanted and (found == found or wanted == wanted):
+            raise ValueError(
+                f"{name} has {found!r} in place {place}, where {owner} have {wanted!r}. Put it in the order "
+                f"{list(expected)!r:.200}, or pair them by position with `.to_numpy()`"
+            )
+
+
+class Axes(NamedTuple):
+    """The labels of a matrix, and for softmax those of the rows of w."""
+
+    rows: RowLabels = None
+    columns: list[Hashable] | None = None
+    classes: list[Hashable] | None = None
+
+    def column(self, number: int) -> str:
+        """How a message names a column."""
+        name = number if self.columns is None else self.columns[number]
+        return f"column {number}" if name == number else f"column {number} ({name!r})"
+
+    def check_point(self, w: ArrayLike, name: str) -> None:
+        """Refuse a point, or a sequence of points, whose labels put its entries in another order."""
+        if isinstance(w, (list, tuple)):
+            for part in w if w and not np.isscalar(w[0]) else ():
+                self.check_point(part, name)
+            return
+        require_order(column_names(w), self.columns, name, "the columns of X")
+        if self.classes and getattr(w, "ndim", 0) > 1 and (labels := _labels_along(w, -2)) is not None:
+            require_order(list(labels), self.classes, name, "the classes")
+
+
+UNLABELLED = Axes()
+
+
+def axes_of(matrix: ArrayLike) -> Axes:
+    return UNLABELLED if type(matrix) is np.ndarray else Axes(row_labels(matrix), column_names(matrix))
