@@ -205,3 +205,15 @@ def test_overflow_is_an_error(form):
         fn.LinearRisk(form(G), G, "quadratic", l2=1e300).value([1e10])
     with pytest.raises(ValueError, match="overflows"):
         fn.moments(fn.LinearRisk(form(G), G, "quadratic", l2=1e300).gradients([1e10]))
+
+
+@pytest.mark.parametrize("l2", [0, 1e-200])
+def test_gradients_whose_squares_underflow(l2):
+    X = np.array([[400.0], [401], [-402]])
+    g = fn.LinearRisk(X, [1, 1, 0], "logistic", l2=l2).gradients([1])
+    norms = np.abs(X[:, 0]) * np.exp(-np.abs(X[:, 0]))
+    np.testing.assert_allclose(g.norms(), norms, rtol=1e-12)
+    np.testing.assert_allclose(fn.optimal_weights(g, mix=0), norms / norms.sum(), rtol=1e-12)
+    assert "noise_scale" not in repr(fn.moments(g))
+    with pytest.raises(ValueError, match="underflow"):
+        _ = fn.moments(g).noise_scale

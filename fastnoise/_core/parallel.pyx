@@ -58,7 +58,7 @@ cdef extern from "pythread.h" nogil:
 # Waking sleeping threads takes tens of microseconds.
 cdef double THREADED_NANOSECONDS = 40_000
 cdef double POLL_SECONDS = 0.1
-# Waiting for the last task, the caller spins, then yields its core, then sleeps. A busy machine is slow to give it back.
+# Waiting for the last task, the caller spins, then yields its core, then sleeps. A busy machine keeps a yielded core.
 cdef double SPINNING_SECONDS = 200e-6, WATCHFUL_SECONDS = 0.02
 # A shorter wait is a thread waking up; a time slice is a millisecond or more.
 cdef double STALL_SECONDS = 300e-6

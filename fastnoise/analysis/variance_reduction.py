@@ -30,7 +30,8 @@ def optimal_weights(g: Gradients | ArrayLike, *, mix: float) -> Floats:
     total = norms.sum()
     if not total:
         return np.full(len(norms), 1 / len(norms))
-    norms *= (1 - mix) / total
+    norms /= total
+    norms *= 1 - mix
     norms += mix / len(norms)
     return norms
 

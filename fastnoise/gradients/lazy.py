@@ -26,6 +26,7 @@ Selection: TypeAlias = range | Indices | None
 Numbers = TypeVar("Numbers", float, Floats)
 SLOPE = 1
 BLOCK_NUMBERS = 1 << 20
+TINY_GRADIENT, MAGNIFIER = 1e-140, 2.0**550
 
 
 class Source(Protocol):
@@ -148,7 +149,11 @@ class Gradients:
     def norms(self) -> Floats:
         """The Euclidean norm of each gradient, penalty included."""
         squares = self._finite(self._deviations(None, share=1.0, offset=self._penalty).squares(), None)
-        return np.sqrt(squares, out=squares)
+        if squares.max() >= TINY_GRADIENT**2:
+            return np.sqrt(squares, out=squares)
+        # Far on the right side of a logistic loss, the squares underflow and the norms do not.
+        larger = self._deviations(None, scale=MAGNIFIER, share=MAGNIFIER, offset=self._penalty).squares()
+        return np.where(np.isfinite(larger), np.sqrt(larger) / MAGNIFIER, np.sqrt(squares))
 
     def toarray(self, indices: ArrayLike = None) -> Floats:
         """The gradients of the rows `indices`, or of all rows, as a matrix."""

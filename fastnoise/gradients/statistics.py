@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -50,6 +51,8 @@ class Moments(Result):
 
         The rows count as the whole population. For a subsample this is far too low: use `estimate_noise_scale`.
         """
+        if self._underflows():
+            raise ValueError("the squares of the gradients underflow float64; rescale the gradients")
         if self.variance == 0:
             return 0.0
         signal = squared_norm(self.mean)
@@ -60,7 +63,12 @@ class Moments(Result):
         """The gradient diversity, sum ‖q‖² / ‖sum q‖²."""
         return (1 + self.noise_scale) / self.n
 
+    def _underflows(self) -> bool:
+        return max(self.variance, squared_norm(self.mean)) < sys.float_info.min and bool(self.mean.any())
+
     def __repr__(self) -> str:
+        if self._underflows():
+            return super().__repr__()
         return f"{super().__repr__()[:-1]}, noise_scale={describe(self.noise_scale)})"
 
     def _split_mean(self) -> tuple[Floats, Floats, Floats | None]:
