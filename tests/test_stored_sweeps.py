@@ -1,0 +1,85 @@
+"""Sweep files of the first release resume without losing points."""
+
+import json
+import shutil
+
+import pytest
+
+from . import stored_sweeps as stored
+from .cli_support import complaint, run
+
+
+@pytest.fixture
+def copy(tmp_path):
+    stored.CALLS.clear()
+    return lambda name: shutil.copy(stored.STORED / f"sweep-{name}.jsonl", tmp_path / "sweep.jsonl")
+
+
+def results(path):
+    return [line["result"] for line in map(json.loads, path.read_text().splitlines()) if "result" in line]
+
+
+@pytest.mark.parametrize(
+    ("name", "column"), [("plain", "x"), ("values", "draw"), ("functions", "draw"), ("risks", "draw")]
+)
+def test_a_sweep_resumes(copy, name, column):
+    path = copy(name)
+    before = path.read_bytes()
+    expected = [result[column] for result in results(path)]
+    for _ in range(2):
+        stored.CALLS.clear()
+        assert stored.CALLS_OF[name](path=path)[column].tolist() == expected
+    assert len(stored.CALLS) <= 1 and path.read_bytes().startswith(before)
+
+
+def test_points_keep_their_seeds(copy):
+    assert stored.CALLS_OF["values"]()["draw"].tolist() == [result["draw"] for result in results(copy("values"))]
+
+
+@pytest.mark.parametrize("name", ["noise", "noise-minimiser", "noise-sparse"])
+def test_a_noise_sweep_resumes(copy, name):
+    path = copy(name)
+    before = results(path)
+    table = stored.CALLS_OF[name](path=path)
+    assert table["measured"].tolist() == [result["measured"] for result in before if "measured" in result]
+    assert table["exact"] == pytest.approx(stored.CALLS_OF[name]()["exact"], rel=1e-8)
+    assert results(path) == before
+
+
+@pytest.mark.parametrize("name", stored.COMMANDS)
+def test_a_checkpoint_resumes(copy, name):
+    path = copy(f"command-{name}")
+    before = results(path)
+    status, out, _ = run("sweep", *stored.COMMANDS[name], "--checkpoint", path, "--json")
+    measured = [row["measured"] for row in json.loads(out)["noise"]]
+    assert status == 0 and measured == [result["measured"] for result in before if "measured" in result]
+    assert results(path) == before
+
+
+@pytest.mark.parametrize("name", stored.COMMANDS)
+@pytest.mark.parametrize("change", [("--l2", "0.5"), ("--seed", "1"), ("--loss", "quadratic")])
+def test_a_checkpoint_of_another_command_is_refused(copy, name, change):
+    path = copy(f"command-{name}")
+    before = path.read_bytes()
+    assert "another sweep" in complaint("sweep", *stored.COMMANDS[name], *change, "--checkpoint", path)
+    assert path.read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("name", "variable", "value"),
+    [
+        ("plain", "SETTINGS", {"scale": 1.5, "shifts": [1, 3]}),
+        ("plain", "square", stored.cube),  # They agree at the first point.
+        ("plain", "plain", stored.functools.partial(stored.plain, offset=1)),
+        ("noise", "Y", 1 - stored.Y),
+        ("noise-minimiser", "X", 2 * stored.X),
+        ("noise-sparse", "unsorted_counts", lambda: stored.sparse.eye_array(3)),
+    ],
+)
+def test_a_changed_experiment_is_refused(copy, monkeypatch, name, variable, value):
+    path = copy(name)
+    before = path.read_bytes()
+    monkeypatch.setattr(stored, variable, value)
+    with pytest.raises(ValueError, match="another sweep"):
+        stored.CALLS_OF[name](path=path)
+    assert path.read_bytes() == before
