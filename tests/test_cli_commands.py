@@ -57,7 +57,8 @@ def test_a_sweep_stopped_by_ctrl_c_keeps_its_work(tmp_path, monkeypatch):
         assert (*process.communicate(), process.returncode) == ("", "", 130)
     fresh = result("sweep", "--sizes", "1e3")
     monkeypatch.delattr("fastnoise.analysis.noise_sweeps.moments_along")
-    assert result("sweep", "--sizes", "1e3", "--checkpoint", checkpoint) == fresh
+    status, out, err = run("sweep", "--sizes", "1e3", "--checkpoint", checkpoint, "--json")
+    assert (status, json.loads(out)) == (0, fresh) and "reused 1 point from" in err
     assert "sweep.jsonl" in complaint("sweep", "--sizes", "1e3", "--checkpoint", checkpoint, "--seed", 1)
 
 

@@ -2,8 +2,11 @@
 
 import json
 import shutil
+import sys
 
 import pytest
+
+from fastnoise.analysis import early_digests
 
 from . import stored_sweeps as stored
 from .cli_support import complaint, run
@@ -83,3 +86,27 @@ def test_a_changed_experiment_is_refused(copy, monkeypatch, name, variable, valu
     with pytest.raises(ValueError, match="another sweep"):
         stored.CALLS_OF[name](path=path)
     assert path.read_bytes() == before
+
+
+@pytest.mark.parametrize(("name", "column"), [("plain", "x"), ("functions", "draw")])
+def test_a_file_from_another_python_resumes(copy, monkeypatch, name, column):
+    path = copy(name)
+    expected = [result[column] for result in results(path)]
+    monkeypatch.setattr(early_digests, "instructions", lambda code: [("NEW_OPERATION", code.co_name)])
+    for _ in range(2):
+        stored.CALLS.clear()
+        assert stored.CALLS_OF[name](path=path)[column].tolist() == expected
+    assert len(stored.CALLS) == 1
+
+
+@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="the files come from Python 3.11")
+@pytest.mark.parametrize("name", ["plain", "values", "functions"])
+def test_under_the_same_python_only_one_point_is_rerun(copy, name):
+    stored.CALLS_OF[name](path=copy(name))
+    assert len(stored.CALLS) == 1
+
+
+def test_a_changed_function_of_the_grid_is_a_new_point(copy, monkeypatch):
+    path = copy("functions")
+    monkeypatch.setattr(stored, "steps", lambda: [lambda t: t * t + 1, lambda t: 2 * t])
+    assert stored.CALLS_OF["functions"](path=path)["x"].tolist() == [2, 5, 10, 2, 4, 6]

@@ -1,16 +1,15 @@
-"""Descriptions of functions and data that are equal from one process to the next, and differ when they do."""
+"""Descriptions of values that are equal from one process to the next, and differ when the values do.
 
-import argparse
+Points are stored under these descriptions and seeded from them, so they must not change.
+"""
+
 import contextlib
 import copyreg
-import dataclasses
-import dis
-import enum
 import functools
-import inspect
 import itertools
-import numbers
 import os
+import pathlib
+import sys
 import types
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -18,22 +17,19 @@ from typing import Any
 import numpy as np
 
 from .._core.aliases import Array
-from ..gradients.lazy import Gradients
 from ..gradients.matrix import is_sparse
 from ..risks.linear import LinearRisk
 from ..sampling.sampler import Sampler
-from .stored_values import encode, sorted_json
+from .source_code import compiled_form, definition, enclosed, modified_names, written_form
+from .stored_values import Json, encode, sorted_json
 
 BLOCK_NUMBERS = 1 << 18
-DEEPEST_SETTING = 8
 RISK_FIELDS = ("X", "y", "loss", "l2", "l1", "intercept", "sample_weight", "classes", "_huber_delta")
-DATA_METHODS = ("__array__", "gradients", "tocsr")
-MODIFYING_METHODS = {"append", "clear", "extend", "insert", "pop", "remove", "setdefault", "update"}
 # Objects that hold the one being described, which end a cycle.
 Parents = tuple[int, ...]
 
 
-def _hashed(pieces: Iterable[bytes]) -> str:
+def hashed(pieces: Iterable[bytes]) -> str:
     # It loads OpenSSL, which a sweep without a seed or a file does not need.
     import hashlib
 
@@ -43,178 +39,172 @@ def _hashed(pieces: Iterable[bytes]) -> str:
     return summary.hexdigest()[:32]
 
 
-def digest(description: Any) -> str:
-    return _hashed([sorted_json(description).encode()])
+def digest(description: Json) -> str:
+    return hashed([sorted_json(description).encode()])
 
 
 def _array_digest(array: Array) -> str:
     """Of the entries in C order, whatever the layout, and in flat memory."""
     flags: Any = ["external_loop", "buffered", "zerosize_ok"]
     blocks = (np.asarray(block).tobytes() for block in np.nditer(array, flags, order="C", buffersize=BLOCK_NUMBERS))
-    return _hashed(itertools.chain([f"{array.dtype.str}{array.shape}".encode()], blocks))
+    return hashed(itertools.chain([f"{array.dtype.str}{array.shape}".encode()], blocks))
 
 
-def _contents(value: Any, parents: Parents) -> Any:
-    if is_sparse(value):
-        matrix = value.tocsr()
-        return described([matrix.shape, matrix.data, matrix.indices, matrix.indptr], parents)
-    if type(value) is LinearRisk:
-        # Its pickle would give a memmap's name and not its numbers.
-        return described({name: getattr(value, name) for name in RISK_FIELDS}, parents)
-    if isinstance(value, Sampler):
-        # Without a seed, its key is another in every process.
-        return described(value.state_dict() | ({} if value._seeded else {"key": None}), parents)
-    if isinstance(value, (set, frozenset)):
-        return sorted(fingerprint(item, parents) for item in value)
-    if isinstance(value, (types.FunctionType, types.MethodType, functools.partial)):
-        return function_parts(value, parents)
-    if isinstance(value, types.CodeType):
-        return _instructions(value)
-    if isinstance(value, (type, types.ModuleType)):
-        return value.__name__
-    # Data that lies elsewhere is not fetched.
-    if hasattr(type(value), "_of_each_chunk"):
-        return value._of_each_chunk(fingerprint)
-    if hasattr(type(value), "__dask_tokenize__"):
-        return described(value.__dask_tokenize__(), parents)
-    try:
-        reducer = copyreg.dispatch_table.get(type(value))
-        recipe = reducer(value) if reducer else value.__reduce_ex__(4)
-    except (TypeError, RuntimeError, NotImplementedError):
-        # Locks, open files and the like cannot be pickled, and hold no data.
-        return None
-    if isinstance(recipe, str):
-        return recipe
-    return described([list(part) if isinstance(part, Iterator) else part for part in recipe[1:5]], parents)
+def is_instance(value: object, module: str, name: str) -> bool:
+    """`isinstance` for a library that need not be loaded."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
-def described(value: Any, parents: Parents = ()) -> Any:
-    """JSON for any value: plain values as they are stored, and anything else as its name and a digest."""
-    if id(value) in parents:
-        return {"$cycle": parents.index(id(value))}
-    parents = (*parents, id(value))
-    if type(value) is list:
-        return [described(item, parents) for item in value]
-    if type(value) is tuple:
-        return {"$tuple": described(list(value), parents)}
-    if type(value) is dict:
-        pairs = [[described(key, parents), described(item, parents)] for key, item in value.items()]
-        plain = all(type(key) is str and not key.startswith("$") for key in value)
-        return dict(pairs) if plain else {"$dict": sorted(pairs, key=digest)}
-    if type(value) in (np.ndarray, np.memmap):
-        content = fingerprint(value.tolist(), parents) if value.dtype.hasobject else _array_digest(value)
-        return {"$object": ["ndarray", content]}
-    with contextlib.suppress(TypeError):
-        return encode(value)
-    name = value.__qualname__ if isinstance(value, (type, types.FunctionType)) else type(value).__name__
-    return {"$object": [name, digest(_contents(value, parents))]}
-
-
-def fingerprint(value: Any, parents: Parents = ()) -> str:
-    return digest(described(value, parents))
-
-
-def _instructions(code: types.CodeType) -> list[Any]:
-    """The code without its comments, docstring and line numbers."""
-    return [
-        [step.opname, described(code.co_consts[step.arg or 0] if step.opcode in dis.hasconst else step.argval)]
-        for step in dis.get_instructions(code)
-        if step.opname != "NOP"
-    ]
-
-
-def _steps(code: types.CodeType) -> Iterator[dis.Instruction]:
-    """The instructions of a function and of those inside it."""
-    yield from dis.get_instructions(code)
-    for inner in code.co_consts:
-        if isinstance(inner, types.CodeType):
-            yield from _steps(inner)
-
-
-def _changed_names(steps: list[dis.Instruction]) -> set[str]:
-    """The outer variables, and attributes as ".name", that the code assigns or modifies: counters, logs, caches."""
-
-    def start(step: dis.Instruction) -> Any:
-        return step.positions and (step.positions.lineno, step.positions.col_offset)
-
-    def modifies(step: dis.Instruction) -> bool:
-        is_method = step.opname in ("LOAD_ATTR", "LOAD_METHOD")
-        return step.argval in MODIFYING_METHODS if is_method else step.opname in ("STORE_SUBSCR", "STORE_ATTR")
-
-    # In `log.append(x)` or `cache[k] = x`, the variable starts where the whole expression does.
-    targets = {start(step) for step in steps if modifies(step)}
-    return {
-        f".{step.argval}" if step.opname.endswith("ATTR") else step.argval
-        for step in steps
-        if step.opname in ("STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR")
-        or (step.opname in ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_ATTR") and start(step) in targets)
-    }
-
-
-def _is_setting(value: Any, module: str, depth: int = 0) -> bool:
-    """Whether a variable holds constants, data or helpers from the function's own module."""
-    if isinstance(value, (numbers.Number, str, bytes, type(None), range, os.PathLike, enum.Enum, np.generic, type)):
+def is_installed(path: str | None) -> bool:
+    """Whether a module's file belongs to Python or to an installed library."""
+    if path is None or not {"site-packages", "dist-packages"}.isdisjoint(pathlib.PurePath(path).parts):
         return True
-    if isinstance(value, (types.FunctionType, functools.partial)):
-        return depth > 0 or isinstance(value, functools.partial) or value.__module__ == module
-    if isinstance(value, (Gradients, Sampler)) or any(hasattr(type(value), name) for name in DATA_METHODS):
-        return True
-    if dataclasses.is_dataclass(value) or isinstance(value, (types.SimpleNamespace, argparse.Namespace)):
-        value = getattr(value, "__dict__", ())
-    if not isinstance(value, (dict, list, tuple, frozenset)) or depth > DEEPEST_SETTING:
+    return path.startswith((os.path.dirname(os.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep))
+
+
+def is_library(module: str) -> bool:
+    """Whether the module of that name is not the user's own."""
+    loaded = None if module in ("__main__", "__mp_main__") else sys.modules.get(module)
+    if loaded is None:
         return False
-    return all(_is_setting(item, module, depth + 1) for item in (value.values() if isinstance(value, dict) else value))
+    return is_installed(vars(loaded).get("__file__") or next(iter(vars(loaded).get("__path__", ())), None))
 
 
-def _members(kind: type) -> dict[str, Any]:
-    """The methods and constants that a class has from its own module."""
-    members: dict[str, Any] = {}
-    for base in reversed([base for base in kind.__mro__ if base.__module__ == kind.__module__]):
-        for name, member in vars(base).items():
-            plain = member.fget if isinstance(member, property) else getattr(member, "__func__", member)
-            if isinstance(plain, types.FunctionType):
-                members[f"{base.__name__}.{name}"] = plain
-            elif not name.startswith("_") and _is_setting(plain, kind.__module__):
-                members[name] = plain
-    return members
+def wrapped_by(value: object) -> object:
+    """What a decorator such as `lru_cache` or `njit` was given, or None."""
+    if isinstance(value, type) or not (callable(value) or isinstance(value, classmethod)):
+        return None
+    try:
+        return object.__getattribute__(value, "__wrapped__")
+    except AttributeError:
+        return None
 
 
-def _variables(function: types.FunctionType, owner: object) -> dict[str, Any]:
-    """The globals, enclosing variables and attributes of `owner` that the function only reads."""
-    steps = list(_steps(function.__code__))
-    read = {step.argval for step in steps if step.opname == "LOAD_GLOBAL"}
-    found = {name: function.__globals__[name] for name in read & function.__globals__.keys()}
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):  # It has no value yet.
-            found[name] = cell.cell_contents
-    found |= {f".{name}": value for name, value in getattr(owner, "__dict__", {}).items()}
-    return {name: found[name] for name in sorted(found.keys() - _changed_names(steps))}
+def sampler_state(sampler: Sampler) -> dict[str, Any]:
+    # Without a seed, its key is another in every process.
+    return sampler.state_dict() | ({} if sampler._seeded else {"key": None})
 
 
-def function_parts(function: Any, parents: Parents = ()) -> dict[str, str]:
-    """What decides a function's results, as far as can be seen, under names that suit a message.
+def _tensor_numbers(tensor: Any) -> object:
+    torch = sys.modules["torch"]
+    tensor = tensor.detach()
+    if tensor.is_meta:
+        return None
+    if tensor.layout != torch.strided:
+        entries = tensor.to_sparse().coalesce()
+        return [entries.indices(), entries.values()]
+    tensor = tensor.dequantize() if tensor.is_quantized else tensor.resolve_conj().resolve_neg()
+    # NumPy lacks some of PyTorch's types, and holds the bytes of all.
+    flat = tensor.cpu().contiguous().reshape(-1)
+    return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy()
 
-    Values are only digested, since a file that is passed on should not give away a script's variables.
-    """
-    if isinstance(function, functools.partial):
-        arguments = described([function.args, function.keywords], parents)
-        return function_parts(function.func, parents) | {"bound arguments": digest(arguments)}
-    parts = {"function": getattr(function, "__qualname__", type(function).__qualname__), "bound arguments": ""}
-    owner, plain = getattr(function, "__self__", None), getattr(function, "__func__", function)
-    if not isinstance(plain, types.FunctionType):
-        owner, plain = (None, inspect.unwrap(plain)) if hasattr(plain, "__wrapped__") else (plain, type(plain).__call__)
-    if not isinstance(plain, types.FunctionType):
-        return parts
-    read = _variables(plain, owner)
-    variables = {f"variable {name}": value for name, value in read.items() if _is_setting(value, plain.__module__)}
-    for kind in dict.fromkeys(value if isinstance(value, type) else type(value) for value in read.values()):
-        # Methods often name their own class, which must not be read again for each of them.
-        if kind.__module__ == plain.__module__ and id(kind) not in parents:
-            parts[f"class {kind.__name__}"] = fingerprint(_members(kind), (*parents, id(kind)))
-    values = {
-        "code": [plain.__code__, getattr(plain, "__wrapped__", None)],
-        "default arguments": [plain.__defaults__, plain.__kwdefaults__],
-        **variables,
-        "variables": sorted(variables),
-    }
-    return parts | {name: fingerprint(value, parents) for name, value in values.items()}
+
+class Describer:
+    """Describes values. Subclasses change what counts about some kinds of object."""
+
+    def __init__(self) -> None:
+        # Each object is kept with its description, so that its id stays its own.
+        self._done: dict[int, tuple[object, Json]] = {}
+        self._unpicklable = 0
+
+    def described(self, value: Any, parents: Parents = ()) -> Json:
+        """JSON for any value: plain values as they are stored, and anything else as its name and a digest."""
+        if id(value) in parents:
+            return {"$cycle": parents.index(id(value))}
+        parents = (*parents, id(value))
+        if type(value) is list:
+            return [self.described(item, parents) for item in value]
+        if type(value) is tuple:
+            return {"$tuple": self.described(list(value), parents)}
+        if type(value) is dict:
+            pairs = [[self.described(key, parents), self.described(item, parents)] for key, item in value.items()]
+            plain = all(type(key) is str and not key.startswith("$") for key in value)
+            return dict(pairs) if plain else {"$dict": sorted(pairs, key=digest)}
+        if type(value) in (np.ndarray, np.memmap):
+            content = self.fingerprint(value.tolist(), parents) if value.dtype.hasobject else _array_digest(value)
+            return {"$object": ["ndarray", content]}
+        with contextlib.suppress(TypeError):
+            return encode(value)
+        if id(value) not in self._done or isinstance(value, types.FunctionType):
+            name = value.__qualname__ if isinstance(value, (type, types.FunctionType)) else type(value).__name__
+            self._done[id(value)] = value, {"$object": [name, digest(self._contents(value, parents))]}
+        return self._done[id(value)][1]
+
+    def fingerprint(self, value: object, parents: Parents = ()) -> str:
+        return digest(self.described(value, parents))
+
+    def _contents(self, value: Any, parents: Parents) -> Json:
+        if isinstance(value, (set, frozenset)):
+            return sorted(self.fingerprint(item, parents) for item in value)
+        if isinstance(value, (type, types.ModuleType)):
+            return value.__name__
+        essence = self._essence(value)
+        return self._pickled(value, parents) if essence is None else self.described(essence, parents)
+
+    def _essence(self, value: Any) -> object:
+        """What stands for an object whose pickle says too little, or depends on more than its value. Else None."""
+        if is_sparse(value):
+            matrix = value.tocsr()
+            # SciPy sorts a matrix in place whenever it suits it.
+            matrix = matrix if matrix.has_sorted_indices else matrix.sorted_indices()
+            return [matrix.shape, matrix.data, matrix.indices, matrix.indptr]
+        if type(value) is LinearRisk:
+            # Its pickle would give a memmap's name and not its numbers.
+            return {name: getattr(value, name) for name in RISK_FIELDS}
+        if isinstance(value, Sampler):
+            return sampler_state(value)
+        if isinstance(value, pathlib.PurePath):
+            return [value.parts]
+        if isinstance(value, types.FunctionType):
+            return self._function(value)
+        if isinstance(value, types.MethodType):
+            return [value.__func__, value.__self__]
+        if isinstance(value, functools.partial):
+            return [value.func, value.args, value.keywords]
+        if is_instance(value, "torch", "Tensor"):
+            return [str(value.dtype), list(value.shape), _tensor_numbers(value)]
+        if is_instance(value, "pandas", "DataFrame"):
+            return [value.index, value.columns, [np.asarray(column) for _, column in value.items()]]
+        if is_instance(value, "pandas", "Series"):
+            return [value.index, value.name, np.asarray(value)]
+        if is_instance(value, "pandas", "Index"):
+            return [list(value.names), np.asarray(value)]
+        # Data that lies elsewhere is not fetched.
+        if hasattr(type(value), "_of_each_chunk"):
+            return value._of_each_chunk(fingerprint)
+        if hasattr(type(value), "__dask_tokenize__"):
+            return value.__dask_tokenize__()
+        return None
+
+    def _function(self, function: types.FunctionType) -> object:
+        """What tells one function of a grid from another. The globals that it reads are checked apart."""
+        module = function.__globals__.get("__name__", "")
+        if is_library(module):
+            return [module.partition(".")[0], wrapped_by(function) or enclosed(function)]
+        node = definition(function)
+        modified = modified_names(node)
+        variables = {name: value for name, value in enclosed(function).items() if name not in modified}
+        code = digest(written_form(node) if node else compiled_form(function.__code__))
+        return [code, function.__defaults__, function.__kwdefaults__, variables]
+
+    def _pickled(self, value: Any, parents: Parents) -> Json:
+        try:
+            reducer = copyreg.dispatch_table.get(type(value))
+            recipe = reducer(value) if reducer else value.__reduce_ex__(4)
+        except Exception:
+            # Locks, open files and the like hold no data. Each refuses to be pickled in its own way.
+            self._unpicklable += 1
+            return None
+        if isinstance(recipe, str):
+            return recipe
+        if is_library(type(value).__module__) and (wrapped := wrapped_by(value)):
+            return self.described(wrapped, parents)
+        return self.described([list(part) if isinstance(part, Iterator) else part for part in recipe[1:5]], parents)
+
+
+def described(value: object) -> Json:
+    return Describer().described(value)
+
+
+def fingerprint(value: object) -> str:
+    return Describer().fingerprint(value)

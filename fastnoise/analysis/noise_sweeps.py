@@ -15,15 +15,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from .._core.aliases import Array, ArrayLike, Floats, Seed
+from .._core.aliases import Array, ArrayLike, Seed
 from .._core.arguments import as_integer, as_key
 from .._core.resources import require_memory
 from ..gradients.labels import as_labels
 from ..gradients.statistics import Moments
-from .fingerprints import fingerprint
+from .noise_resuming import Case, begin_file
 from .paths import as_points, moments_along
 from .simulation import run_batches
-from .sweep_file import SweepFile
+from .sweep_file import SweepFile, point_key
 from .swept_schemes import DEFAULT_MIX, SCHEMES, SWEPT, SchemeOptions, Summary, moments_summary
 from .table import Table
 from .tasks import Failure, Outcome, Task, failure_column, point_rng, require_executor, run_tasks, warn_of_failures
@@ -34,14 +34,6 @@ if TYPE_CHECKING:
 
 # A summary's data size, and its point and scheme unless it is the shared reading of the moments.
 Source = tuple[int] | tuple[int, int, str]
-
-
-class _Case(NamedTuple):
-    """One size of data."""
-
-    risk: Any
-    points: Floats
-    options: SchemeOptions
 
 
 class _Series(NamedTuple):
@@ -101,18 +93,12 @@ def _strata_of(risk: Any, strata: Any) -> Array:
     return labels
 
 
-def _opened(path: str | os.PathLike[str], cases: dict[int, _Case], sized: bool, options: dict[str, Any]) -> SweepFile:
-    """Each size has its own settings in the file, so that sizes can be added."""
-    settings = {"function": "fastnoise.noise_sweep", "use of sizes": sized, **options}
-    for n, case in cases.items():
-        parts = {"risk and its data": case.risk, "w": case.points, "strata": case.options.strata}
-        for name, value in parts.items():
-            if value is not None:
-                settings[f"{name} at n = {n}" if sized else name] = fingerprint(value)
-    return SweepFile(path, settings, set())
+def _case(risk: Any, w: ArrayLike, mix: float, strata: ArrayLike, stratified: bool) -> Case:
+    points = as_points(risk, w(risk) if callable(w) else w, "w")
+    return Case(risk, points, SchemeOptions(mix, _strata_of(risk, strata) if stratified else None))
 
 
-def _read_moments(case: _Case, keep_means: bool) -> dict[str, Any]:
+def _read_moments(case: Case, keep_means: bool) -> dict[str, Any]:
     found = moments_along(case.risk, case.points)
     summaries = [moments_summary(known) for known in found]
     if keep_means:
@@ -122,11 +108,11 @@ def _read_moments(case: _Case, keep_means: bool) -> dict[str, Any]:
     return {"points": summaries}
 
 
-def _read_for_scheme(case: _Case, point: int, summary: Callable[..., Summary]) -> Summary:
+def _read_for_scheme(case: Case, point: int, summary: Callable[..., Summary]) -> Summary:
     return summary(case.risk.gradients(case.points[point]), case.options)
 
 
-def _readings(cases: dict[int, _Case], names: list[str], measuring: bool) -> Iterator[tuple[Source, Task]]:
+def _readings(cases: dict[int, Case], names: list[str], measuring: bool) -> Iterator[tuple[Source, Task]]:
     for n, case in cases.items():
         if measuring or any(SWEPT[name].summary is None for name in names):
             yield (n,), Task({"point": {"n": n}}, partial(_read_moments, case, measuring))
@@ -135,6 +121,22 @@ def _readings(cases: dict[int, _Case], names: list[str], measuring: bool) -> Ite
                 for point in range(len(case.points)):
                     label = {"point": {"n": n, "point": point, "scheme": name}}
                     yield (n, point, name), Task(label, partial(_read_for_scheme, case, point, summary))
+
+
+def _reread(file: SweepFile, executor: Executor | None, case: Case) -> Iterator[tuple[Summary, Outcome]]:
+    names = [name for name in SCHEMES if case.options.strata is not None or not SWEPT[name].needs_strata]
+    tasks = [task for _, task in _readings({case.risk.n: case}, names, True) if point_key(task.label) in file.finished]
+    stored = [file.finished[point_key(task.label)].result for task in tasks]
+    return zip(stored, run_tasks(tasks, executor, None), strict=True)
+
+
+def _reusable(
+    file: SweepFile, readings: Iterable[Task], cases: dict[int, Case], names: list[str], counts: list[int]
+) -> int:
+    """How many of the readings and measured rows that a sweep needs are in the file."""
+    points, wanted = [record.label["point"] for record in file.finished.values()], set(counts)
+    measured = sum(p["n"] in cases and p.get("scheme") in names and p.get("batch_size") in wanted for p in points)
+    return measured + sum(point_key(task.label) in file.finished for task in readings)
 
 
 def _exact_series(n: int, point: int, name: str, batch_sizes: list[int], read: dict[Source, Outcome]) -> _Series:
@@ -146,7 +148,7 @@ def _exact_series(n: int, point: int, name: str, batch_sizes: list[int], read: d
     return _Series(n, point, name, *SWEPT[name].curve(summary, n, batch_sizes))
 
 
-def _measure(case: _Case, label: dict[str, Any], summary: Summary, batches: int, key: int) -> dict[str, Any]:
+def _measure(case: Case, label: dict[str, Any], summary: Summary, batches: int, key: int) -> dict[str, Any]:
     row = label["point"]
     g = case.risk.gradients(case.points[row["point"]])
     sampler = SWEPT[row["scheme"]].sampler(g, row["batch_size"], case.options, point_rng(key, label))
@@ -155,7 +157,7 @@ def _measure(case: _Case, label: dict[str, Any], summary: Summary, batches: int,
     return {"measured": found.second_moment, "error": found.second_moment_error}
 
 
-def _measurements(series: _Series, case: _Case, shared: Any, batches: int, key: int) -> Iterator[Task]:
+def _measurements(series: _Series, case: Case, shared: Any, batches: int, key: int) -> Iterator[Task]:
     for batch_size in () if series.failure else series.batch_sizes:
         label = {"point": {"n": series.n, "point": series.point, "scheme": series.scheme, "batch_size": batch_size}}
         yield Task(label, partial(_measure, case, label, shared["points"][series.point], batches, key))
@@ -214,8 +216,8 @@ def noise_sweep(
     or a function from the risk to them; by default the class labels).
 
     With `batches`, each row is also simulated on that many batches, which adds the column `measured` and its
-    standard `error`. `executor`, `path`, `rng` and failures are as for `sweep`, except that a file from other data,
-    points or options is refused too, and that a ValueError is raised if every row fails.
+    standard `error`. `executor`, `path`, `rng` and failures are as for `sweep`, except that a file is checked by its
+    data, points and options and not by a rerun, and that a ValueError is raised if every row fails.
     """
     names, counts = _scheme_names(schemes), _counts(batch_sizes, "batch_sizes")
     batches = None if batches is None else as_integer(batches, "batches", 1)
@@ -223,16 +225,19 @@ def noise_sweep(
     require_executor(executor)
     key = as_key(rng) if batches or rng is not None else 0
     stratified = any(SWEPT[name].needs_strata for name in names)
-    cases = {}
-    for one in _risks(risk, sizes):
-        points = as_points(one, w(one) if callable(w) else w, "w")
-        cases[one.n] = _Case(one, points, SchemeOptions(mix, _strata_of(one, strata) if stratified else None))
+    make = partial(_case, w=w, mix=mix, strata=strata, stratified=stratified)
+    cases = {case.risk.n: case for case in map(make, _risks(risk, sizes))}
     height = sum(len(case.points) for case in cases.values()) * len(names) * len(counts)
     require_memory((200.0 if batches else 16.0) * height, f"a table of {height} rows")
 
     options = {"batches": batches, "mix": mix, "seed": None if rng is None else key}
-    with contextlib.nullcontext() if path is None else _opened(path, cases, sizes is not None, options) as file:
+    with contextlib.nullcontext() if path is None else SweepFile(path) as file:
+        if file:
+            case_at = None if sizes is None else lambda n: make(*_risks(risk, n))
+            begin_file(file, cases, case_at, options, partial(_reread, file, executor))
         readings = dict(_readings(cases, names, batches is not None))
+        if file:
+            file.announce(_reusable(file, readings.values(), cases, names, counts))
         read = dict(zip(readings, run_tasks(list(readings.values()), executor, file), strict=True))
         all_series = [
             _exact_series(n, point, name, counts, read)

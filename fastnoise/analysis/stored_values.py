@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+# What `json` reads and writes. Its shape is known only to whoever wrote it.
+Json = Any
 _PLAIN = (type(None), bool, int, str)
 _ARRAY_KINDS = "biufcSU"
 # The same text for equal values, in whatever order their keys are.

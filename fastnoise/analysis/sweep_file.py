@@ -1,14 +1,19 @@
 """The JSON Lines file in which a sweep records each point as it ends."""
 
+import dataclasses
 import fcntl
 import json
+import math
 import os
+import sys
 import weakref
 from collections.abc import Mapping
-from typing import Any, BinaryIO, Self
+from typing import Any, BinaryIO, NoReturn, Self
 
-from .stored_values import decode, sorted_json
+from .stored_values import Json, decode, encode, sorted_json
 
+# The fields that identify a point: "point", and "repeat" for a replicate.
+Label = dict[str, Json]
 FORMAT = 1
 _HEADER = "fastnoise_sweep"
 _open_files: weakref.WeakSet[BinaryIO] = weakref.WeakSet()
@@ -28,36 +33,50 @@ def point_key(label: Mapping[str, Any]) -> str:
     return sorted_json([label["point"], label.get("repeat", 0)])
 
 
+def _label(line: dict[str, Json]) -> Label:
+    return {"point": line["point"]} | ({"repeat": line["repeat"]} if "repeat" in line else {})
+
+
+@dataclasses.dataclass
+class Record:
+    """A finished point."""
+
+    label: Label
+    result: dict[str, Any]
+    seconds: float = math.inf  # if the file does not say
+    was: Label | None = None  # an earlier label, from which it was seeded
+    group: int = 0
+    is_vouched: bool = False  # whether it was kept on the user's word after the function changed
+    reference: dict[str, Any] | None = None  # what the changed function gave
+
+    @property
+    def expected(self) -> dict[str, Any]:
+        """What running it again should give."""
+        return self.result if self.reference is None else self.reference
+
+    def relabelled(self, label: Label) -> Self:
+        return dataclasses.replace(self, label=label, was=self.label)
+
+
 class SweepFile:
-    """Locks, checks and reads the file at `path`, and then appends to it. A refused file is left as it was.
+    """Locks and reads the file at `path`. It stays as it was until `begin`, and is only appended to after that."""
 
-    `settings` must agree with those of the same names in the file; the `changeable` ones replace them. A file
-    without a finished point binds nobody, and starts afresh.
-    """
-
-    def __init__(
-        self, path: str | os.PathLike[str], settings: dict[str, Any], changeable: set[str], advice: str = ""
-    ) -> None:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
         if not isinstance(path, (str, os.PathLike)):
             raise TypeError(f"path must be a file's name, not {path!r:.60}")
         self.path = os.fspath(path)
-        self.finished: dict[str, dict[str, Any]] = {}
-        self._settings: dict[str, Any] = {}
+        self.finished: dict[str, Record] = {}
+        self.settings: dict[str, Json] = {}
+        self._is_resumed = False
         self._file = open(self.path, "a+b")  # noqa: SIM115
-        _open_files.add(self._file)
         try:
             self._lock()
-            intact = self._read()
-            is_news = not settings.items() <= self._settings.items()
-            if self.finished:
-                self._compare({name: value for name, value in settings.items() if name not in changeable}, advice)
-            elif is_news:
-                intact = 0
-            self._file.truncate(intact)
-            if not intact:
-                self.append({_HEADER: FORMAT, "settings": settings})
-            elif is_news:
-                self.append({"settings": settings})
+            _open_files.add(self._file)
+            self._intact = self._read()
+            self._length = self._file.tell()
+            if not self.finished:
+                # Without a finished point it binds nobody, and starts afresh.
+                self._intact, self.settings = 0, {}
         except BaseException:
             self._file.close()
             raise
@@ -66,7 +85,14 @@ class SweepFile:
         try:
             fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise ValueError(f"path {self.path!r} is being written by another sweep") from None
+            self._refuse_second_writer()
+        except OSError:
+            # Lustre and some NFS mounts have no locks. Another process is then noticed when it writes.
+            if any(not f.closed and os.path.sameopenfile(f.fileno(), self._file.fileno()) for f in list(_open_files)):
+                self._refuse_second_writer()
+
+    def _refuse_second_writer(self) -> NoReturn:
+        raise ValueError(f"path {self.path!r} is being written by another sweep") from None
 
     def _read(self) -> int:
         """Take in the records, and return the length of the file without a torn last line."""
@@ -91,21 +117,85 @@ class SweepFile:
                 raise ValueError(f"path {self.path!r} has format {version}; this fastnoise reads format {FORMAT}")
         return intact
 
-    def _take(self, record: dict[str, Any]) -> None:
-        if "settings" in record:
-            self._settings |= record["settings"]
-        elif "failure" not in record:
-            self.finished[point_key(record)] = dict(decode(record["result"]))
+    def _take(self, line: dict[str, Json]) -> None:
+        if "settings" in line:
+            self.settings |= line["settings"]
+            for record in self.finished.values() if line.get("function_changed") else ():
+                record.group, record.is_vouched, record.reference = 0, True, None
+            if (reference := line["settings"].get("reference")) and point_key(reference) in self.finished:
+                record = self.finished[point_key(reference)]
+                record.is_vouched, record.reference = False, dict(decode(reference["result"]))
+        elif "failure" not in line:
+            seconds, group = float(line.get("seconds", math.inf)), self.settings.get("group", 0)
+            record = Record(_label(line), dict(decode(line["result"])), seconds, line.get("was"), group)
+            if not record.was:
+                self.remember(record)
+            elif earlier := self.finished.get(point_key(record.was)):
+                self.remember(earlier.relabelled(record.label))
+            else:
+                self.finished.setdefault(point_key(record.label), record)
 
-    def _compare(self, settings: dict[str, Any], advice: str) -> None:
+    def remember(self, record: Record) -> None:
+        if record.was:
+            self.finished.pop(point_key(record.was), None)
+        self.finished[point_key(record.label)] = record
+
+    def refuse(self, reason: str, advice: str = "") -> NoReturn:
+        raise ValueError(f"path {self.path!r} belongs to another sweep: {reason}. Choose another path{advice}")
+
+    def require(self, settings: Mapping[str, Json], advice: str = "") -> None:
+        """Refuse the file if it has one of these settings with another value."""
         for name, value in settings.items():
-            if self._settings.get(name, value) != value:
-                remedy = f"Choose another path{'' if name == 'seed' else advice}"
-                raise ValueError(f"path {self.path!r} belongs to another sweep: they differ in {name}. {remedy}")
+            if self.settings.get(name, value) != value:
+                self.refuse(f"they differ in {name}", advice)
 
-    def append(self, record: dict[str, Any]) -> None:
-        self._file.write(json.dumps(record, allow_nan=False).encode() + b"\n")
-        self._file.flush()
+    def begin(self, settings: dict[str, Json], vouched: bool = False) -> None:
+        """Start writing. With `vouched`, the finished points are kept on the user's word."""
+        self._is_resumed = bool(self.finished)
+        if self._intact < self._length:
+            self._require_sole_writer()
+            self._length = self._file.truncate(self._intact)
+        if not self._intact:
+            self._write({_HEADER: FORMAT, "settings": settings})
+        elif vouched and self.finished:
+            self._write({"settings": settings | {"group": 0}, "function_changed": True})
+        else:
+            self.update({name: value for name, value in settings.items() if self.settings.get(name, ...) != value})
+
+    def announce(self, reused: int, total: int | None = None, remark: str = "") -> None:
+        """Say how much of the work is taken from the file, if it had any."""
+        if self._is_resumed:
+            count = f"{reused} of {total}" if total else str(reused)
+            noun = "point" if (total or reused) == 1 else "points"
+            print(f"fastnoise: reused {count} {noun} from {self.path!r}{remark}", file=sys.stderr)
+
+    def update(self, settings: dict[str, Json]) -> None:
+        if settings:
+            self._write({"settings": settings})
+
+    def add(self, record: Record) -> dict[str, Any]:
+        """Write a finished point, and return its result as a resumed sweep would read it."""
+        details = {"was": record.was} if record.was else {"seconds": record.seconds}
+        self._write({**record.label, "result": encode(record.result), **details})
+        return self.finished[point_key(record.label)].result
+
+    def add_failure(self, label: Label, summary: str, traceback: str) -> None:
+        self._write({**label, "failure": summary, "traceback": traceback})
+
+    def _require_sole_writer(self) -> None:
+        if os.fstat(self._file.fileno()).st_size != self._length:
+            self._refuse_second_writer()
+
+    def _write(self, line: dict[str, Json]) -> None:
+        text = json.dumps(line, allow_nan=False).encode() + b"\n"
+        self._require_sole_writer()
+        try:
+            self._file.write(text)
+        finally:
+            # Ctrl-C may come at any moment, and must not make this line look like another sweep's.
+            self._file.flush()
+            self._length = os.fstat(self._file.fileno()).st_size
+        self._take(line)
 
     def __enter__(self) -> Self:
         return self

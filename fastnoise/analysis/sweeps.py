@@ -1,6 +1,5 @@
 """A function over a grid of parameters, resumable and on any executor."""
 
-import contextlib
 import functools
 import itertools
 import math
@@ -13,8 +12,8 @@ from typing import Any
 from .._core.aliases import Seed
 from .._core.arguments import as_key
 from .._core.resources import require_memory
-from .fingerprints import described, function_parts
-from .sweep_file import SweepFile, point_key
+from .fingerprints import described
+from .sweep_file import Label, SweepFile, point_key
 from .table import Table
 from .tasks import Failure, Task, failure_column, point_rng, require_executor, run_tasks, warn_of_failures
 
@@ -79,9 +78,17 @@ def _evaluate(function: Callable[..., Any], point: dict[str, Any], seed: tuple[i
     return news
 
 
-def _opened(path: str | os.PathLike[str], function: Any, key: int | None, function_changed: bool) -> SweepFile:
-    parts, advice = function_parts(function), ", or pass function_changed=True if its finished points still hold"
-    return SweepFile(path, {"seed": key, **parts}, set(parts if function_changed else ()), advice)
+def _call(
+    function: Callable[..., Any], key: int | None, point: dict[str, Any], label: Label
+) -> Callable[[], dict[str, Any]]:
+    return functools.partial(_evaluate, function, point, None if key is None else (key, label))
+
+
+def _result_names(varying: Iterable[str] | str) -> set[str]:
+    names = list(varying) if isinstance(varying, Iterable) and not isinstance(varying, str) else [varying]
+    if not all(isinstance(name, str) for name in names):
+        raise TypeError(f"varying must be the name of a result or a list of names, not {varying!r:.60}")
+    return set(names)
 
 
 def sweep(
@@ -91,6 +98,7 @@ def sweep(
     executor: Executor | None = None,
     path: str | os.PathLike[str] | None = None,
     rng: Seed = None,
+    varying: Iterable[str] | str = (),
     function_changed: bool = False,
 ) -> Table:
     """Call `function(**point)` at each point of `grid`, and tabulate the points with the dicts that it returns.
@@ -99,24 +107,31 @@ def sweep(
     gets `rng=`, a NumPy Generator that depends only on that seed and the point's values. On an `executor`, each
     call gives fastnoise one thread.
 
-    Each point is appended to the JSON Lines file `path` as it ends, and a rerun computes only those that are new
-    or failed. A file from another seed or function is refused; after an edit that leaves the finished points
-    valid, say so with `function_changed=True`.
+    Each point is appended to the JSON Lines file `path` as it ends. A resume computes those that are new or failed,
+    and says how many it reused. It first compares the seed, the function's source and the values that it names, and
+    runs the quickest finished point again; a file from another experiment is refused. `varying` names results, such
+    as timings, that need not repeat. After an edit that leaves the finished points valid, pass `function_changed=True`.
 
     A point that raises does not stop the rest. The table then has a column `failure`, and a `SweepWarning` is given.
     """
     if not callable(function):
         raise TypeError(f"function must be callable, not {function!r:.60}")
     require_executor(executor)
+    varying = _result_names(varying)
     points = _points(grid, {"failure"} if rng is None else {"failure", "rng"})
     key = None if rng is None else as_key(rng)
     labels: list[dict[str, Any]] = [{}] * len(points) if key is None and path is None else _labels(points)
-    tasks = [
-        Task(label, functools.partial(_evaluate, function, point, None if key is None else (key, label)))
-        for point, label in zip(points, labels, strict=True)
-    ]
-    with contextlib.nullcontext() if path is None else _opened(path, function, key, function_changed) as file:
-        outcomes = run_tasks(tasks, executor, file)
+    caller = functools.partial(_call, function, key)
+    tasks = [Task(label, caller(point, label)) for point, label in zip(points, labels, strict=True)]
+    if path is None:
+        outcomes = run_tasks(tasks, executor, None)
+    else:
+        from .resuming import Resumption
+
+        with SweepFile(path) as file:
+            resumption = Resumption(file, function, caller, points, labels, executor, varying)
+            with resumption.running(key, function_changed):
+                outcomes = run_tasks(tasks, executor, file)
     failures, rows = [], []
     for point, outcome in zip(points, outcomes, strict=True):
         if isinstance(outcome, Failure):

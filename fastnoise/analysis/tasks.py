@@ -7,6 +7,7 @@ import functools
 import importlib.util
 import os
 import sys
+import time
 import traceback
 import warnings
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -16,8 +17,7 @@ import numpy as np
 
 from .._core.config import threads
 from .fingerprints import digest
-from .stored_values import decode, encode
-from .sweep_file import SweepFile, point_key
+from .sweep_file import Label, Record, SweepFile, point_key
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor, Future
@@ -31,7 +31,7 @@ class SweepWarning(UserWarning):
 
 
 class Task(NamedTuple):
-    label: dict[str, Any]  # the fields that identify the point in a file
+    label: Label
     call: Callable[[], dict[str, Any]]
 
 
@@ -47,47 +47,50 @@ class Failure(NamedTuple):
 
 
 Outcome = dict[str, Any] | Failure
+# With the seconds that it took.
+Timed = tuple[Outcome, float]
 
 
-def point_rng(key: int, label: dict[str, Any]) -> Any:
+def point_rng(key: int, label: Label) -> np.random.Generator:
     """A generator that depends only on the sweep's key and the point."""
     return np.random.default_rng([key, int(digest(point_key(label)), 16)])
 
 
-def _attempt(call: Callable[[], dict[str, Any]]) -> Outcome:
+def _attempt(call: Callable[[], dict[str, Any]]) -> Timed:
+    start = time.perf_counter()
     try:
-        return call()
+        return call(), time.perf_counter() - start
     except Exception as error:
-        return Failure.of(error)
+        return Failure.of(error), 0.0
 
 
-def _on_worker(call: Callable[[], dict[str, Any]], nonce: str) -> Outcome:
+def _on_worker(call: Callable[[], dict[str, Any]], nonce: str) -> Timed:
     # The executor already runs a task on each core. The nonce keeps Dask from reusing an equal task's result.
     with threads(1):
         return _attempt(call)
 
 
-def _outcome_of(future: Future[Outcome]) -> Outcome:
+def _outcome_of(future: Future[Timed]) -> Timed:
     try:
         return future.result()
     except Exception as error:
-        return Failure.of(error)
+        return Failure.of(error), 0.0
 
 
-def _in_turn(tasks: dict[int, Task]) -> Generator[tuple[int, Outcome]]:
+def _in_turn(tasks: dict[int, Task]) -> Generator[tuple[int, Timed]]:
     return ((place, _attempt(task.call)) for place, task in tasks.items())
 
 
-def _as_they_end(tasks: dict[int, Task], executor: Executor) -> Generator[tuple[int, Outcome]]:
+def _as_they_end(tasks: dict[int, Task], executor: Executor) -> Generator[tuple[int, Timed]]:
     from concurrent.futures import BrokenExecutor, as_completed
 
-    pending: dict[Future[Outcome], int] = {}
+    pending: dict[Future[Timed], int] = {}
     try:
         for place, task in tasks.items():
             try:
                 pending[executor.submit(functools.partial(_on_worker, task.call), os.urandom(16).hex())] = place
             except BrokenExecutor as error:
-                yield place, Failure.of(error)
+                yield place, (Failure.of(error), 0.0)
         for future in as_completed(pending):
             yield pending.pop(future), _outcome_of(future)
     finally:
@@ -107,16 +110,14 @@ def _progress(done: int, total: int) -> Iterator[Callable[[], object]]:
         yield bar.update
 
 
-def _recorded(file: SweepFile, task: Task, outcome: Outcome) -> Outcome:
+def _recorded(file: SweepFile, task: Task, outcome: Outcome, seconds: float) -> Outcome:
     """Write the outcome, and return it as a resumed sweep would read it."""
     if not isinstance(outcome, Failure):
         try:
-            stored = encode(outcome)
-            file.append({**task.label, "result": stored})
-            return dict(decode(stored))
+            return file.add(Record(task.label, outcome, float(f"{seconds:.3g}")))
         except (TypeError, ValueError, RecursionError) as error:
             outcome = Failure.of(error)
-    file.append({**task.label, "failure": outcome.summary, "traceback": outcome.traceback})
+    file.add_failure(task.label, *outcome)
     return outcome
 
 
@@ -134,14 +135,15 @@ def require_executor(executor: Any) -> None:
 def run_tasks(tasks: Sequence[Task], executor: Executor | None, file: SweepFile | None) -> list[Outcome]:
     """Each task's outcome, in order. Those that the file has finished are not run again."""
     finished = file.finished if file else {}
-    outcomes: list[Any] = [finished.get(point_key(task.label)) if finished else None for task in tasks]
+    records = (finished.get(point_key(task.label)) if finished else None for task in tasks)
+    outcomes: list[Any] = [record and record.result for record in records]
     waiting = {place: task for place, task in enumerate(tasks) if outcomes[place] is None}
     with (
         _progress(len(tasks) - len(waiting), len(tasks)) as advance,
         contextlib.closing(_in_turn(waiting) if executor is None else _as_they_end(waiting, executor)) as ended,
     ):
-        for place, outcome in ended:
-            outcomes[place] = _recorded(file, tasks[place], outcome) if file else outcome
+        for place, (outcome, seconds) in ended:
+            outcomes[place] = _recorded(file, tasks[place], outcome, seconds) if file else outcome
             advance()
     return outcomes
 
