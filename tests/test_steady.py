@@ -108,8 +108,10 @@ def test_first_order_is_the_limit_of_the_exact_state():
     # No error here reaches Huber's threshold, so only the method differs.
     huber = fn.LinearRisk(RIDGE.X, RIDGE.y, "huber", l2=0.5, huber_delta=100)
     state = fn.steady_state(huber, fn.WithReplacement(4, 1), 0.1)
-    assert (state.msd, state.max_step, state.method) == (pytest.approx(91 / 1250), None, "first_order")
+    assert (state.msd, state.max_step, state.method) == (pytest.approx(91 / 1250), pytest.approx(5 / 9), "first_order")
     assert state.excess_risk == pytest.approx(0.1 / 4 * 91 / 25)
+    longer, exact = (fn.steady_state(risk, fn.WithReplacement(4, 1), 0.3) for risk in (huber, RIDGE))
+    assert (longer.msd, longer.method) == (pytest.approx(exact.msd), "linearized")
 
 
 def _first_order_risk(loss):

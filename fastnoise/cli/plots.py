@@ -205,7 +205,8 @@ def plot_sgd(
     ax, keys = _axes(ax, "steps", QUANTITIES[quantity]), {}
     for (label, curve), colour in zip(curves.items(), itertools.cycle(CURVE_COLOURS)):
         values = _drawable(getattr(curve, quantity))
-        label_shown = f"{label} (diverged)" if curve.diverged.any() else label
+        is_unstable = label in levels and getattr(levels[label], quantity) == math.inf
+        label_shown = label + (" (diverged)" if curve.diverged.any() else " (unstable)" if is_unstable else "")
         keys[label_shown] = {"color": colour, "linewidth": 1.3}
         ax.plot(curve.steps, values, label=label, **keys[label_shown])
         if quantity == "msd":
@@ -213,7 +214,7 @@ def plot_sgd(
             ax.fill_between(curve.steps, _drawable(values - band), values + band, color=colour, alpha=0.2, linewidth=0)
         if label in levels and 0 < (level := getattr(levels[label], quantity)) < math.inf:
             ax.plot(curve.steps[[0, -1]], [level, level], color=colour, linestyle="--", linewidth=1)
-    if levels:
+    if any(0 < getattr(level, quantity) < math.inf for level in levels.values()):
         keys["predicted steady state"] = {"color": "0.3", "linestyle": "--", "linewidth": 1}
     ax.margins(x=0)
     return _finish(ax, keys, None)

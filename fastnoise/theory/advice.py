@@ -57,12 +57,12 @@ class Landscape(NamedTuple):
     row_smoothness: float
 
 
-def _quadratic_row_smoothness(risk: LinearRisk, spectrum: Spectrum) -> float:
+def _quadratic_row_smoothness(risk: LinearRisk, best: Floats, spectrum: Spectrum) -> float:
     """The least r with mean(H_i²) <= r H, which an outlying row raises far less than it raises delta."""
-    sums, curvatures = row_sums(risk, spectrum), spectrum.values
+    sums, curvatures = row_sums(risk, best, spectrum), spectrum.values
     # A row's a a' a a' is ‖a‖² a a'.
     lengths = np.concatenate([sums.design.squared_lengths(rows) for rows in sums.design.blocks()])
-    squares = sums.outer_products(sums.features.weight * lengths / risk.n)
+    squares = sums.hessian_sum(sums.features.weight * lengths / risk.n)
     # With D the penalty's Hessian, the rest of mean(H_i²) is H D + D H - D².
     squares += sums.penalty() * (curvatures + curvatures[:, None] - 2 * risk.l2)
     roots = np.sqrt(curvatures)
@@ -84,7 +84,7 @@ def _landscape(risk: Risk, constants: Constants, best: Floats, spectrum: Spectru
     variances[0] += max(np.trace(covariance) - variances.sum(), 0)
     smoothness = _global_row_smoothness(constants)
     if is_quadratic(risk):
-        smoothness = min(smoothness, _quadratic_row_smoothness(risk, spectrum))
+        smoothness = min(smoothness, _quadratic_row_smoothness(risk, best, spectrum))
     return Landscape(spectrum.values, variances, smoothness)
 
 

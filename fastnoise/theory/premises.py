@@ -47,11 +47,14 @@ def hessian_spectrum(risk: Risk, w: Floats) -> Spectrum:
     return quadratic_spectrum(risk, hessian) if is_quadratic(risk) else positive_spectrum(hessian)
 
 
+def undisturbed(risk: Risk) -> Any:
+    """The risk that has the loss, which for `AdditiveNoise` is the one inside it."""
+    return getattr(risk, "risk", risk)
+
+
 def require_smooth(risk: Risk, caller: str) -> None:
     require_risk(risk)
-    # `AdditiveNoise` has the loss of the risk that it disturbs.
-    plain: Any = getattr(risk, "risk", risk)
-    if risk.l1 or plain._spec.jump:
+    if risk.l1 or undisturbed(risk)._spec.jump:
         raise ValueError(
             f"{caller} needs a smooth risk, but this one has kinks, from its loss or from l1; use bound and sgd"
         )

@@ -1,23 +1,25 @@
-"""Sums over the rows of a quadratic risk, in the eigenbasis of its Hessian.
+"""Sums over the rows of a risk, in the eigenbasis of its Hessian at one point.
 
-Row i has the Hessian a a' + D, with `a` its scaled features and D the penalty's.
+Row i has the Hessian A + D, where D is the penalty's. With one margin, A = a a' for the row's scaled features `a`.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from functools import cached_property
 
 import numpy as np
 
 from .._core import products
-from .._core.aliases import Floats
+from .._core.aliases import Floats, Indices
 from .._core.config import threads
+from .._core.resources import require_memory
 from ..gradients.cloud import Cloud, PerRow, part
 from ..risks.background import product
+from ..risks.curvature import loss_curvatures
 from ..risks.design import Design
 from ..risks.linear import LinearRisk
-from ..risks.spectra import Spectrum, dense_blocks, hessian_rows, is_well_conditioned
+from ..risks.spectra import BLOCK_NUMBERS, Spectrum, dense_blocks, hessian_rows, is_well_conditioned
 
 # Rotated rows are kept between iterations up to this many numbers, and are otherwise made again.
 KEPT_NUMBERS = 1 << 24
@@ -28,8 +30,8 @@ SHORT_PASS = 1 << 25
 
 
 class RowSums(ABC):
-    def __init__(self, risk: LinearRisk, basis: Floats) -> None:
-        self.design, self.features, self.basis = Design(risk), hessian_rows(risk), basis
+    def __init__(self, design: Design, features: Cloud, basis: Floats) -> None:
+        self.design, self.features, self.basis = design, features, basis
         self.intercepts = basis[~self.design.penalised]
 
     def times_penalty(self, S: Floats) -> Floats:
@@ -39,17 +41,21 @@ class RowSums(ABC):
     def penalty(self) -> Floats:
         return self.times_penalty(np.eye(self.basis.shape[1]))
 
-    def outer_products(self, weights: PerRow) -> Floats:
-        """The weighted sum of a a'."""
-        return self.scatter(self.features._replace(weight=self.features.weight * weights))
+    def _chosen(self, weights: PerRow, rows: Indices | None) -> Cloud:
+        own = self.features.weight
+        return Cloud(self.features.g, rows, weights * (own if rows is None or isinstance(own, float) else own[rows]))
 
-    @abstractmethod
+    def hessian_sum(self, weights: PerRow, rows: Indices | None = None) -> Floats:
+        """The weighted sum of A, over some or all rows."""
+        return self.scatter(self._chosen(weights, rows))
+
     def scatter(self, cloud: Cloud) -> Floats:
-        """That of any cloud of the same width."""
+        """That of any cloud as wide as w."""
+        return product(self.basis.T, cloud.scatter(), self.basis)
 
     @abstractmethod
     def sandwich(self, S: Floats, weights: PerRow) -> Floats:
-        """The weighted sum of a a' S a a'."""
+        """The weighted sum of A S A."""
 
 
 class RotatedFirst(RowSums):
@@ -76,9 +82,6 @@ class RotatedFirst(RowSums):
 class RotatedLast(RowSums):
     """The core sums the rows where they lie, sparse ones by their stored entries. It loses the condition number."""
 
-    def scatter(self, cloud: Cloud) -> Floats:
-        return product(self.basis.T, cloud.scatter(), self.basis)
-
     def sandwich(self, S: Floats, weights: PerRow) -> Floats:
         design, unrotated = self.design, product(self.basis, S, self.basis.T)
         weights = weights * self.features.weight**2
@@ -94,9 +97,60 @@ class RotatedLast(RowSums):
         return product(self.basis.T, gram, self.basis)
 
 
-def row_sums(risk: LinearRisk, spectrum: Spectrum) -> RowSums:
-    span = len(spectrum.basis)
-    suits_core = span <= NARROW or products.is_mostly_zero(risk._model)
+class ClassSums(RowSums):
+    """With several classes, A is the Kronecker product of diag(p) - p p' for the row's probabilities, and a a'."""
+
+    def __init__(self, design: Design, features: Cloud, basis: Floats, probabilities: Floats) -> None:
+        super().__init__(design, features, basis)
+        self.probabilities = probabilities
+
+    def _blocks(self, cloud: Cloud) -> Iterator[tuple[slice, Floats, Floats]]:
+        """Each block's place, its vectors a, and its matrices over the classes."""
+        classes, span = self.design.classes, self.design.span
+        chosen = self.probabilities if cloud.rows is None else self.probabilities[np.asarray(cloud.rows)]
+        for place, piece in cloud.pieces(max(4 * BLOCK_NUMBERS // (classes * classes * span), span // classes, 1)):
+            p, each = chosen[place], np.arange(classes)
+            over_classes = -p[:, :, None] * p[:, None]
+            # Summing the rivals keeps the digits of p (1 - p) where p is nearly 1.
+            over_classes[:, each, each] = 0
+            over_classes[:, each, each] = -over_classes.sum(2)
+            with threads(1):
+                a = piece.matrix()
+            yield place, a, over_classes
+
+    def _kronecker_sum(self, terms: Iterable[tuple[Floats, Floats]]) -> Floats:
+        classes, span = self.design.classes, self.design.span
+        total = np.zeros((span, classes * classes * span))
+        for a, over_classes in terms:
+            total += product(a.T, (over_classes[..., None] * a[:, None, None]).reshape(len(a), -1))
+        matrix = total.reshape(span, classes, classes * span).swapaxes(0, 1).reshape(classes * span, -1)
+        return product(self.basis.T, matrix, self.basis)
+
+    def hessian_sum(self, weights: PerRow, rows: Indices | None = None) -> Floats:
+        return self._kronecker_sum((a, P) for _, a, P in self._blocks(self._chosen(weights, rows)))
+
+    def sandwich(self, S: Floats, weights: PerRow) -> Floats:
+        classes, span = self.design.classes, self.design.span
+        by_column = product(self.basis, S, self.basis.T).reshape(classes, span, -1).swapaxes(0, 1).reshape(span, -1)
+
+        def terms() -> Iterator[tuple[Floats, Floats]]:
+            for place, a, P in self._blocks(self.features):
+                margins = np.einsum("ijkm,im->ijk", product(a, by_column).reshape(*P.shape, span), a)
+                yield a, np.reshape(part(weights, place), (-1, 1, 1)) * (P @ margins @ P)
+
+        return self._kronecker_sum(terms())
+
+
+def row_sums(risk: LinearRisk, w: Floats, spectrum: Spectrum) -> RowSums:
+    design, features = Design(risk), hessian_rows(risk)
+    if not risk._spec.affine:
+        require_memory(2.0 * design.classes * risk.n, "the curvatures of the rows")
+        curvatures = np.hstack([loss_curvatures(design, w.ravel(), rows) for rows in design.blocks()])
+        if design.classes > 1:
+            weights = 1.0 if risk.sample_weight is None else risk.sample_weight
+            return ClassSums(design, design.cloud(None, weights), spectrum.basis, curvatures.T)
+        features = design.cloud(None, curvatures[0])
+    suits_core = design.span <= NARROW or products.is_mostly_zero(risk._model)
     # Rotating a matrix there and back costs as much as two rows for each column.
-    last = suits_core and risk.n > 2 * span and is_well_conditioned(spectrum.values)
-    return (RotatedLast if last else RotatedFirst)(risk, spectrum.basis)
+    last = suits_core and risk.n > 2 * design.span and is_well_conditioned(spectrum.values)
+    return (RotatedLast if last else RotatedFirst)(design, features, spectrum.basis)

@@ -1,6 +1,7 @@
 """Where SGD with a constant step settles."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -11,8 +12,14 @@ from .._core.arguments import as_real
 from .._core.resources import TooLargeError
 from .._core.results import Result
 from ..analysis.exact import noise
+from ..risks.background import product
+from ..risks.gaussian import GaussianClassification
+from ..risks.linear import LinearRisk
 from ..risks.spectra import Spectrum
+from ..sampling.bound_law import Weighting
 from ..sampling.sampler import Sampler
+from .fluctuations import RowFluctuation, StreamFluctuation
+from .linearization import objection
 from .premises import Risk, analysed, hessian_spectrum, is_quadratic, require_smooth
 from .quadratic import ErrorRecursion
 
@@ -20,20 +27,25 @@ from .quadratic import ErrorRecursion
 MOST_WEIGHTS = 4096
 # A smaller share of the noise along flat directions is rounding.
 FLAT_NOISE = 1e-6
+# The leading term serves while the linearised recursion exceeds it by less than this factor.
+FIRST_ORDER_FACTOR = 1.25
+# An approximation is not worth solving to the last digit.
+LINEARIZED_TOLERANCE = 1e-7
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class SteadyState(Result):
     """The limits of E‖w - w*‖² (`msd`) and of the expected risk less its minimum (`excess_risk`).
 
-    Both are infinite from `max_step` on, which is None where it is not known. `method` is "exact", or
-    "first_order" for the leading term at small steps.
+    Both are infinite from `max_step` on, where the recursion at the minimiser diverges in the mean square. `method`
+    is "exact" for a quadratic risk. For others it is "first_order", the leading term at small steps, or
+    "linearized" where that term is too low, and the recursion is solved with each row's Hessian at the minimiser.
     """
 
     msd: float
     excess_risk: float
-    max_step: float | None
-    method: Literal["exact", "first_order"]
+    max_step: float
+    method: Literal["exact", "first_order", "linearized"]
 
 
 def first_order_variances(spectrum: Spectrum, noise_covariance: Floats, step: float) -> Floats:
@@ -46,11 +58,47 @@ def _from_modes(curvatures: Floats, variances: Floats) -> tuple[float, float]:
     return float(variances.sum()), float(np.sum(curvatures * variances) / 2)
 
 
-def steady_state(risk: Risk, sampler: Sampler, step: float) -> SteadyState:
-    """Where SGD settles under this constant step: exactly for a quadratic risk, and otherwise to first order.
+def _fluctuation(
+    risk: Risk, sampler: Sampler, weighting: Weighting, best: Floats, spectrum: Spectrum
+) -> Callable[[Floats], Floats]:
+    if isinstance(risk, LinearRisk):
+        return RowFluctuation(risk, best, spectrum, weighting)
+    if isinstance(risk, GaussianClassification):
+        return StreamFluctuation(risk, best, spectrum, sampler.batch_size)
+    # Under additive noise, every batch has the same Hessian.
+    return lambda S: spectrum.values * S * spectrum.values[:, None]
 
-    The risk must be smooth, with at most 4096 weights, and the batches independent, which rules out `Reshuffling`.
-    If there are many minimisers, `msd` is to the nearest.
+
+def _approximate(
+    risk: Risk, sampler: Sampler, step: float, weighting: Weighting, best: Floats, spectrum: Spectrum
+) -> SteadyState:
+    curvatures, basis = spectrum
+    covariance = np.asarray(noise(risk.gradients(best), sampler, covariance=True).covariance)
+    first_order = _from_modes(curvatures, first_order_variances(spectrum, covariance, step))
+    if len(curvatures) < best.size and first_order[1] < (1 - FLAT_NOISE) * step / 4 * np.trace(covariance):
+        raise ValueError("the risk is flat at its minimiser in a direction that has noise; add to l2")
+    recursion = ErrorRecursion(curvatures, _fluctuation(risk, sampler, weighting, best, spectrum), LINEARIZED_TOLERANCE)
+    max_step = recursion.max_step()
+    if step >= max_step:
+        return SteadyState(math.inf, math.inf, max_step, "linearized")
+    S = recursion.covariance(step, product(basis.T, covariance, basis))
+    if reason := objection(risk, sampler, step, max_step, best, spectrum, S):
+        raise ValueError(
+            f"step is {step:.6g}, too long for a prediction, though below max_step = {max_step:.6g}: {reason}; "
+            "take a shorter step or a larger batch, or measure it with sgd"
+        )
+    linearized = _from_modes(curvatures, np.maximum(S.diagonal(), 0))
+    if all(full <= FIRST_ORDER_FACTOR * leading for full, leading in zip(linearized, first_order, strict=True)):
+        return SteadyState(*first_order, max_step, "first_order")
+    return SteadyState(*linearized, max_step, "linearized")
+
+
+def steady_state(risk: Risk, sampler: Sampler, step: float) -> SteadyState:
+    """Where SGD settles under this constant step: exactly for a quadratic risk, and otherwise approximately.
+
+    A step is refused if runs would leave the region where the approximation holds. The risk must be smooth, with at
+    most 4096 weights, and the batches independent, which rules out `Reshuffling`. If there are many minimisers,
+    `msd` is to the nearest.
     """
     require_smooth(risk, "steady_state")
     weighting, step = analysed(risk, sampler)._weighting(), as_real(step, "step", True)
@@ -61,17 +109,16 @@ def steady_state(risk: Risk, sampler: Sampler, step: float) -> SteadyState:
             f"risk has {size} weights, but steady_state takes at most {MOST_WEIGHTS}; measure it with sgd"
         )
     best = risk.minimize()
-    spectrum, g = hessian_spectrum(risk, best), risk.gradients(best)
+    spectrum = hessian_spectrum(risk, best)
     curvatures = spectrum.values
     if not len(curvatures):
         raise ValueError("the risk has no curvature at its minimiser, so SGD has no steady state; add to l2")
-    if is_quadratic(risk):
-        recursion = ErrorRecursion(risk, weighting, spectrum)
-        max_step = recursion.max_step()
-        variances = recursion.variances(step, g) if step < max_step else np.full(len(curvatures), np.inf)
-        return SteadyState(*_from_modes(curvatures, variances), max_step, "exact")
-    covariance = np.asarray(noise(g, sampler, covariance=True).covariance)
-    msd, excess_risk = _from_modes(curvatures, first_order_variances(spectrum, covariance, step))
-    if len(curvatures) < size and excess_risk < (1 - FLAT_NOISE) * step / 4 * np.trace(covariance):
-        raise ValueError("the risk is flat at its minimiser in a direction that has noise; add to l2")
-    return SteadyState(msd, excess_risk, None, "first_order")
+    if not is_quadratic(risk):
+        return _approximate(risk, sampler, step, weighting, best, spectrum)
+    fluctuation = RowFluctuation(risk, best, spectrum, weighting)
+    recursion = ErrorRecursion(curvatures, fluctuation)
+    max_step = recursion.max_step()
+    if step >= max_step:
+        return SteadyState(math.inf, math.inf, max_step, "exact")
+    variances = recursion.variances(step, fluctuation.noise_covariance(risk.gradients(best)))
+    return SteadyState(*_from_modes(curvatures, variances), max_step, "exact")
