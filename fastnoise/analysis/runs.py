@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -31,6 +32,8 @@ class Runs(Result):
     averages: Floats | None = None
     _risk: Any = None
     _iterates: Floats | None = None
+    # Why there are no distances, if the iterates were not kept.
+    _refusal: str | None = None
 
     @cached_property
     def _minimizer(self) -> Floats:
@@ -39,11 +42,14 @@ class Runs(Result):
 
     @cached_property
     def _distances(self) -> Floats:
-        return read_only(_distances(self._minimizer, self._iterates))
+        if self._iterates is None:
+            raise ValueError(self._refusal)
+        measure = _measure(self._risk, self._minimizer, self._iterates)
+        return read_only(_distances(measure, self._iterates))
 
     @property
     def msd(self) -> Floats:
-        """The mean over runs of ‖w - w*‖², at each recorded step."""
+        """The mean over runs of ‖w - w*‖², at each recorded step. Of many minimisers, w* is the nearest to w."""
         return self._distances[0, :]
 
     @property
@@ -70,10 +76,16 @@ def _value_or_infinity(risk: Any, w: Floats) -> float:
         return math.inf
 
 
+def _measure(risk: Any, best: Floats, first: Floats) -> Callable[[Floats], Floats]:
+    from ..risks.minimizer_set import distances_to_minimizers
+
+    return distances_to_minimizers(risk, best, first[0, 0])
+
+
 @np.errstate(over="ignore", invalid="ignore")
-def _distances(best: Floats, iterates: Any) -> Floats:
+def _distances(measure: Callable[[Floats], Floats], iterates: Floats) -> Floats:
     """The MSD and its error, from iterates with shape (runs, records, M)."""
-    squares = np.sum((iterates - best.ravel()) ** 2, axis=2)
+    squares = measure(iterates.reshape(-1, iterates.shape[2])).reshape(iterates.shape[:2])
     spread = squares.std(0, ddof=1) if len(squares) > 1 else np.full(squares.shape[1], np.inf)
     return without_nan(np.array([squares.mean(0), spread / math.sqrt(len(squares))]))
 
@@ -84,12 +96,23 @@ def _excess_risks(risk: Any, best: Floats, iterates: Floats) -> Floats:
     return without_nan(np.maximum(values.mean(0) - risk.value(best), 0))
 
 
-def curves_of_blocks(risk: Any, blocks: Iterable[Floats]) -> dict[str, Floats]:
+def curves_of_blocks(risk: Any, blocks: Iterator[Floats]) -> dict[str, Any]:
     """What `Runs` would compute from the iterates, from blocks of them that are not kept."""
-    best = risk.minimize()
-    pieces = [np.vstack([_distances(best, block), _excess_risks(risk, best, block)]) for block in blocks]
-    curves = read_only(np.concatenate(pieces, axis=1))
-    return {"_distances": curves[:2], "excess_risk": curves[2]}
+    best, first = risk.minimize(), next(blocks)
+    curves: dict[str, Any] = {}
+    try:
+        measure = _measure(risk, best, first)
+    except ValueError as error:
+        # The runs are worth having without their distances.
+        measure, curves["_refusal"] = None, str(error)
+    distances, excess_risks = [], []
+    for block in itertools.chain([first], blocks):
+        excess_risks.append(_excess_risks(risk, best, block))
+        if measure:
+            distances.append(_distances(measure, block))
+    if distances:
+        curves["_distances"] = read_only(np.concatenate(distances, axis=1))
+    return curves | {"excess_risk": read_only(np.concatenate(excess_risks))}
 
 
 def without_nan(values: Floats) -> Floats:

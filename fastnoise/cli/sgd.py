@@ -46,26 +46,33 @@ def _small_step(risk: LinearRisk, batch_size: int) -> float:
     return STEP_SHARE / smoothness
 
 
-def _curve(runs: Runs, risk: LinearRisk) -> Row:
+def _curve(runs: Runs, risk: LinearRisk, output: Output) -> Row:
     """The records. The excess risk is NaN at those that would make it cost far more than the steps."""
     affordable = VALUE_WORK / (len(runs.w) * risk.n * (risk._model.rows.entries_per_row + 1) * risk._model.classes)
     chosen = np.arange(len(runs.steps))[:: -math.ceil(len(runs.steps) / max(affordable, 1))]
     excess_risk = np.full(len(runs.steps), np.nan)
     excess_risk[chosen] = runs._excess_risk_at(chosen)
-    return {"steps": runs.steps, "msd": runs.msd, "msd_error": runs.msd_error, "excess_risk": excess_risk}
+    try:
+        msd, msd_error = runs.msd, runs.msd_error
+    except ValueError as error:
+        output.note(f"no msd: {error}")
+        msd = msd_error = np.full(len(runs.steps), np.nan)
+    return {"steps": runs.steps, "msd": msd, "msd_error": msd_error, "excess_risk": excess_risk}
 
 
 def _summary(curve: Row) -> Row:
     late = curve["steps"] >= 0.75 * curve["steps"][-1]
     # However the records are correlated, the error of their mean is no larger than the mean of their errors.
-    return {name: float(np.nanmean(curve[name][late])) for name in ("msd", "msd_error", "excess_risk")}
+    known = {name: curve[name][late & ~np.isnan(curve[name])] for name in ("msd", "msd_error", "excess_risk")}
+    return {name: float(values.mean()) if len(values) else None for name, values in known.items()}
 
 
-def _is_drifting(runs: Runs) -> bool:
+def _is_drifting(curve: Row) -> bool:
     """Whether the last quarter of the steps lies clearly above or below the quarter before."""
-    before, late = (runs.steps >= share * runs.steps[-1] for share in (0.5, 0.75))
+    steps, msd = curve["steps"], curve["msd"]
+    before, late = (steps >= share * steps[-1] for share in (0.5, 0.75))
     before &= ~late
-    return bool(before.any() and abs(runs.msd[before].mean() - runs.msd[late].mean()) > 2 * runs.msd_error[late].mean())
+    return bool(before.any() and abs(msd[before].mean() - msd[late].mean()) > 2 * curve["msd_error"][late].mean())
 
 
 def _predicted(steady: SteadyState | None) -> Row:
@@ -73,8 +80,8 @@ def _predicted(steady: SteadyState | None) -> Row:
     return {column: getattr(steady, name, None) for column, name in fields.items()}
 
 
-def _add_warnings(output: Output, all_runs: Collection[Runs]) -> None:
-    if any(_is_drifting(runs) for runs in all_runs if not runs.diverged.any()):
+def _add_warnings(output: Output, all_runs: Collection[Runs], curves: list[Row]) -> None:
+    if any(_is_drifting(curve) for runs, curve in zip(all_runs, curves, strict=True) if not runs.diverged.any()):
         output.note("some runs have not settled; raise --steps or --l2, rescale the features, or start at --minimize")
     if any(runs.diverged.any() for runs in all_runs):
         output.note("some runs diverged; lower --step")
@@ -95,16 +102,21 @@ def run(options: argparse.Namespace) -> int:
         )
         try:
             predictions[label] = steady_state(risk, sampler, step)
+            if step >= (limit := predictions[label].max_step):
+                output.note(
+                    f"{scheme} at B = {sampler.batch_size:g} is unstable from the step {limit:.3g} on; lower --step"
+                )
         except ValueError as error:
             output.note(f"no prediction for {scheme}: {error}")
-        curves.append(_curve(runs, risk))
+        curves.append(_curve(runs, risk, output))
         case: Row = {"scheme": scheme, "batch_size": int(sampler.batch_size)} | _summary(curves[-1])
         rows.append(case | {"diverged": int(runs.diverged.sum())} | _predicted(predictions.get(label)))
-    _add_warnings(output, all_runs.values())
+    _add_warnings(output, all_runs.values(), curves)
     output.table("Means over the last quarter of the steps, and the steady state; msd is |w - w*|^2", rows)
     output.fields |= {"seed": options.seed, "steps": options.steps}
     output.fields["results"] = [row | {"curve": curve} for row, curve in zip(rows, curves, strict=True)]
     output.show(options.json)
     if options.plot:
-        save(options.plot, plot_sgd, all_runs, predictions)
+        quantity = "excess_risk" if any(row["msd"] is None for row in rows) else "msd"
+        save(options.plot, plot_sgd, all_runs, predictions, quantity=quantity)
     return int(any(row["diverged"] for row in rows))
