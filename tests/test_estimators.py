@@ -136,3 +136,63 @@ def test_bad_input():
             estimator.update(norm, 1)
     found = estimator.estimate()
     assert (found.count, found.low, found.value, found.high) == pytest.approx((1, 0, 2, math.inf))
+
+
+def accumulated(q, steps, seed=0, nested=True):
+    """Each step's mean squared norm of 8 batches of 4 rows, and the squared norm of a batch of 32."""
+    means = q[np.random.default_rng(seed).integers(len(q), size=(steps, 9, 4))].mean(2)
+    squares = (means**2).sum(2)
+    return squares[:, 1:].mean(1) if nested else squares[:, 0], (means[:, 1:].mean(1) ** 2).sum(1)
+
+
+MISTAKES = {
+    "divided by the accumulation count": (lambda small, big: (small / 64, big), "accumulation count"),
+    "summed after that": (lambda small, big: (small / 8, big), "accumulation count"),
+    "swapped": (lambda small, big: (big, small), "in order"),
+    "a sum for the big batch": (lambda small, big: (small, 64 * big), "no sum"),
+    "sums for the small batches": (lambda small, big: (16 * small, big), "not their sum"),
+    "a sum of squared norms": (lambda small, big: (8 * small, big), "not their sum"),
+}
+
+
+@pytest.mark.parametrize("mistake", MISTAKES)
+@pytest.mark.parametrize(("half_life", "shrinkage"), [(None, 1), (2, 1), (None, 0.7)])
+def test_impossible_norms_are_refused(mistake, half_life, shrinkage):
+    spoiled, message = MISTAKES[mistake]
+    estimator = fn.NoiseScaleEstimator(4, 32, half_life=half_life)
+    norms = np.transpose(spoiled(*accumulated(population(40, 10), 60))) * shrinkage ** np.arange(60)[:, None]
+    with pytest.raises(ValueError, match=message):
+        for pair in norms:
+            estimator.update(*pair)
+            found = estimator.estimate()
+            assert found.low < found.high
+
+
+AWKWARD = {
+    "no signal": lambda: population(1, math.inf),
+    "long tails": lambda: 3 + np.random.default_rng(0).standard_t(2.5, (1000, 2)),
+    "mostly zero": lambda: (np.arange(1000)[:, None] < 20) * 1.0,
+}
+
+
+@pytest.mark.parametrize("name", [*POPULATIONS, *AWKWARD])
+@pytest.mark.parametrize("nested", [True, False])
+def test_honest_norms_are_never_refused_nor_given_a_sure_zero(name, nested):
+    q = (POPULATIONS | AWKWARD)[name]()
+    for seed in range(20):
+        estimator = fn.NoiseScaleEstimator(4, 32, half_life=[None, 3][seed % 2])
+        for pair in zip(*accumulated(q, 80, seed, nested), strict=True):
+            estimator.update(*pair)
+            found = estimator.estimate()
+            assert found.low < found.high
+
+
+def test_norms_without_noise_may_differ_by_rounding():
+    estimator = fn.NoiseScaleEstimator(4, 32)
+    for _ in range(50):
+        estimator.update(1.0, 1 + 1e-7)
+    assert estimator.estimate().high == 0
+
+
+def test_a_subsample_of_zero_gradients_shows_nothing():
+    assert fn.estimate_noise_scale(np.zeros((50, 2))).high == math.inf

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,6 +17,12 @@ from ..sampling.without_replacement import subset_factor
 from .groups import Groups, random_groups
 
 FEWEST_ROWS = 4
+# Norms are impossible if they are out of order by this share, and so steadily that chance would do it this rarely.
+DISORDER, CHANCE, FEWEST_UPDATES = 0.01, 1e-9, 5
+# The least that an update's weight in that test is multiplied by with each later one, and the same for their size.
+TEST_DECAY, SIZE_DECAY = 0.99, 0.5
+# A smaller share of the squared mean is the rounding of float32 norms.
+ROUNDING = 1e-6
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -132,6 +138,9 @@ def estimate_noise_scale(
     observed = squared_norm(groups.mean)
     if not math.isfinite(observed):
         raise ValueError("the squared mean of the gradients overflows float64; rescale them")
+    if n != population and groups.scatter == observed == 0:
+        # Any rows that the subsample missed decide the scale alone.
+        return NoiseScaleEstimate(0.0, 0.0, math.inf, level, 0.0, 0.0, n)
     if n == population or groups.scatter == 0:
         exact = _ratio(groups.scatter / n, observed)
         return NoiseScaleEstimate(exact, exact, exact, level, groups.scatter / n, observed, n)
@@ -142,6 +151,40 @@ def estimate_noise_scale(
     return NoiseScaleEstimate(value, min(low, value), max(high, value), level, variance, squared_mean, n)
 
 
+class _Order(NamedTuple):
+    """A running t-test of whether one sequence of numbers is on average no larger than another.
+
+    Norms change by orders of magnitude during training, so each gap is divided by the size of the pairs before it.
+    """
+
+    updates: int = 0
+    size: float = 0.0
+    weight: float = 0.0
+    squared_weight: float = 0.0
+    mean: float = 0.0
+    scatter: float = 0.0
+
+    def updated(self, lesser: float, greater: float, decay: float) -> _Order:
+        # No wrong factor gives an exact 0, but rows that seldom have a gradient do.
+        if not greater:
+            return self
+        own = max(lesser, greater)
+        size, weight = self.size or own, decay * self.weight + 1
+        # The cap favours honest norms, and keeps a gross mistake from hiding in its own scatter.
+        gap = min(max((lesser - greater) / size, -1e100), 0.5) - self.mean
+        scatter = decay * self.scatter + (1 - 1 / weight) * gap * gap
+        size = SIZE_DECAY * size + (1 - SIZE_DECAY) * own
+        return _Order(
+            self.updates + 1, size, weight, decay**2 * self.squared_weight + 1, self.mean + gap / weight, scatter
+        )
+
+    def is_broken(self) -> bool:
+        if self.updates < FEWEST_UPDATES or self.mean <= DISORDER:
+            return False
+        degrees = self.weight**2 / self.squared_weight - 1
+        return self.mean > _student(degrees, 1 - CHANCE) * math.sqrt(self.scatter / (self.weight * degrees))
+
+
 class NoiseScaleEstimator:
     """Estimates the noise scale inside a training loop, from the squared norms of two batch sizes' mean gradients.
 
@@ -150,6 +193,9 @@ class NoiseScaleEstimator:
     `population` rows. With `half_life`, an update's weight halves after that many more, which tracks a model
     that is still changing.
     """
+
+    # Whether the variance, and the squared mean, come out as at least 0.
+    _orders = _Order(), _Order()
 
     def __init__(
         self,
@@ -187,11 +233,33 @@ class NoiseScaleEstimator:
         self._unit, self._mean, self._scatter = unit, (mean_u + u / weight, mean_v + v / weight), scatter
         self._count, self._weight = self._count + 1, weight
         self._squared_weight = self._decay**2 * self._squared_weight + 1
+        (of_variance, of_mean), decay = self._orders, max(decay, TEST_DECAY)
+        self._orders = of_variance.updated(big, small, decay), of_mean.updated(second / first * small, big, decay)
+
+    def _require_possible(self) -> None:
+        (variance, squared_mean), (of_variance, of_mean) = self._mean, self._orders
+        if variance < 0 and of_variance.is_broken():
+            raise ValueError(
+                "the small batches' squared norms are steadily below the big ones', which is impossible for mean "
+                "gradients. If each loss was divided by the accumulation count, multiply small_squared_norm by that "
+                "count squared; also check that the arguments are in order, and that the big batch's gradient is no sum"
+            )
+        if squared_mean < 0 and of_mean.is_broken():
+            raise ValueError(
+                f"the small batches' squared norms are steadily over {self._factors[0] / self._factors[1]:.6g} times "
+                "the big ones', which is impossible for mean gradients of these sizes. Pass the mean of the small "
+                "batches' squared norms, not their sum; also check the sizes, and that the big gradient is not clipped"
+            )
 
     def estimate(self) -> NoiseScaleEstimate:
-        """The ratio of the averages so far, with Fieller's interval. After one update that is 0 to infinity."""
+        """The ratio of the averages so far, with Fieller's interval.
+
+        That is 0 to infinity after one update, and while the norms look impossible for mean gradients. Once they
+        clearly are, as when the small batches' were divided by the accumulation count, this raises a ValueError.
+        """
         if not self._count:
             raise ValueError("there is nothing to estimate from before the first update")
+        self._require_possible()
         variance, squared_mean = self._mean
         value, low, high = _ratio(variance, squared_mean), 0.0, math.inf
         if self._count > 1:
@@ -203,6 +271,10 @@ class NoiseScaleEstimator:
             root = b + math.sqrt(max(b * b - a * c, 0))
             low = min(_ratio(c, root), value)
             high = max(_ratio(root, a), value) if a > 0 and squared_mean > 0 else math.inf
+            # An average below 0 by more than its error fits no scale, and must not pass for a sure 0 or infinity.
+            is_rounding = -variance * (self._factors[0] - self._factors[1]) < ROUNDING * squared_mean
+            if (variance < 0 < c and not is_rounding) or squared_mean < 0 < a or variance == squared_mean == 0:
+                low, high = 0.0, math.inf
         return NoiseScaleEstimate(
             value, low, high, self._level, variance * self._unit, squared_mean * self._unit, self._count
         )
