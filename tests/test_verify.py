@@ -27,8 +27,9 @@ def rising(n):
 
 
 def failures(report):
-    assert report.passed == bool(report) == all(check.status != "failed" for check in report.checks)
-    return {check.name for check in report.checks if check.status == "failed"}
+    failed = {check.name for check in report.checks if check.status == "failed"}
+    assert report.passed == bool(report) and not (failed and report.passed)
+    return failed
 
 
 @pytest.mark.parametrize("method", SIZES)
@@ -182,7 +183,7 @@ def test_the_units_of_the_gradients_do_not_matter(scale):
 
 
 def test_reshuffling_with_huge_batches():
-    assert fn.verify(rising(600_000), fn.Reshuffling(600_000, 300_000, rng=0), batches=2).passed
+    assert not failures(fn.verify(rising(600_000), fn.Reshuffling(600_000, 300_000, rng=0), batches=2))
 
 
 def test_an_undrawable_row_is_named_as_bias():
@@ -199,7 +200,31 @@ def test_it_is_inconclusive_when_the_batches_cannot_tell(cause, monkeypatch):
     q[17] *= 1e6 if cause == "one huge gradient" else 1
     weights[17] = 1e-12 if cause == "one tiny weight" else 1
     report = fn.verify(q, fn.Importance(weights, 2, rng=0), batches=10 if cause == "few batches" else None)
-    assert report.passed and report["importance-variance"].status == "inconclusive"
+    assert report["importance-variance"].status == "inconclusive"
+    assert report.passed == (report["unbiased"].status == "passed") == (cause == "one huge gradient")
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_a_report_that_measured_nothing_has_not_passed(scheme):
+    report = fn.verify(rising(2000), SCHEMES[scheme](2000, 8, 0), batches=10)
+    assert [check.status for check in report.checks[:2]] == ["inconclusive"] * 2
+    assert not failures(report) and not report.passed
+
+
+def test_reports_of_no_check_or_of_one_side_check():
+    assert not fn.Report(())
+    assert fn.verify_all("epoch-sum-zero")
+
+
+@pytest.mark.parametrize("fourth_moment_work", [0, 1e10])
+@pytest.mark.parametrize(("limit", "value"), [("MOST_BATCHES", 2000), ("SIMULATION_WORK", 2e6)])
+def test_it_draws_more_before_giving_up(limit, value, fourth_moment_work, monkeypatch):
+    monkeypatch.setattr(verification, limit, value)
+    monkeypatch.setattr(verification, "FOURTH_MOMENT_WORK", fourth_moment_work)
+    q, sampler = rising(6000), fn.WithReplacement(6000, 1, rng=0)
+    q[:30] *= 15
+    assert fn.verify(q, sampler, batches=35_000)["with-replacement-variance"].status == "inconclusive"
+    assert {check.status for check in fn.verify(q, sampler).checks} == {"passed"}
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
@@ -212,4 +237,4 @@ def test_correct_code_never_fails(scheme):
         sampler = SCHEMES[scheme](n, int(rng.integers(3, min(n, 40))), seed)
         sampler.seek(int(rng.integers(100)))
         report = fn.verify(q, sampler, batches=int(rng.choice([2, 30, 2000])))
-        assert report.passed, (seed, report)
+        assert not failures(report), (seed, report)

@@ -5,19 +5,23 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from .._core.aliases import Floats, Indices
+from .._core.aliases import Array, Floats, Indices
 from .._core.batches import Batches
 from .._core.estimates import batch_sums
 from .._core.resources import require_memory
 from .._core.schemes import Sequence
 from .._core.small_sums import squared_norm
-from ..gradients.cloud import Cloud
+from ..gradients.cloud import Cloud, PerRow, part
 from ..gradients.lazy import Gradients, as_gradients
-from ..gradients.statistics import Moments
+from ..gradients.statistics import Moments, centred_cloud
 from ..sampling.sampler import Sampler, as_batches
+from ..sampling.streaming import STREAM_ROWS
 
 BLOCK_ROWS = 1 << 18
 BLOCK_NUMBERS = 1 << 20
+# A batch's sum this many times longer than a row's deviation has lost half of the noise's digits.
+SWAMPING = 1e8
+EPSILON = 2.0**-52
 
 
 def checked_repeats(sampler: Sampler, count: int) -> Sampler:
@@ -29,6 +33,20 @@ def checked_repeats(sampler: Sampler, count: int) -> Sampler:
     if scheme.capacity > BLOCK_ROWS and not isinstance(scheme, Sequence):
         require_memory(scheme.mean_size(), "the row numbers of one batch")
     return repeats
+
+
+def _longest(squares: Floats, factors: PerRow) -> float:
+    """The largest norm among vectors of these squared norms, each times its factor."""
+    return float(np.max(np.sqrt(squares.max() if isinstance(factors, float) else squares) * factors))
+
+
+def largest_term(g: Gradients, known: Moments, sampler: Sampler) -> float:
+    """The most that one row can add to a batch's squared noise; 0 for a stream, which has no rare rows."""
+    if g.shape[0] == STREAM_ROWS:
+        return 0.0
+    corrections = sampler._largest_corrections()
+    cloud = centred_cloud(g, None, known) if sampler._balanced else Cloud(g, share=1.0, offset=g._penalty)
+    return max(_longest(piece.squares(), part(corrections, place)) for place, piece in cloud.pieces(BLOCK_ROWS)) ** 2
 
 
 class Block(NamedTuple):
@@ -53,22 +71,29 @@ def _sparse_block(cloud: Cloud, shift: Floats) -> Block:
     return Block(total, squares, cloud.squares(), cloud)
 
 
+def _dense_block(vectors: Floats) -> Block:
+    entries = vectors * vectors
+    return Block(vectors.sum(0), entries.sum(0), entries.sum(1), Cloud(as_gradients(vectors)))
+
+
 class BatchNoise:
     """Subtracts the full gradient from the estimates that a sampler's corrections give."""
 
     def __init__(self, g: Gradients, known: Moments, sampler: Sampler) -> None:
         # Draws and corrections must come from the same weights, whatever other threads do to the sampler.
-        self.g, self.sampler = g, sampler.__copy__()
+        self.g, self.known, self.sampler = g, known, sampler.__copy__()
         shift, drift, _ = known._split_mean()
         self.data_mean = shift + drift
         # The corrections weight the penalty too, so it stays in the noise unless they add up to 1.
         self.penalty = None if sampler._balanced else g._penalty
         model = g._model
         batch_entries = sampler.batch_size * (model.rows.entries_per_row + 1) * model.classes
-        self.sparse = model.rows.sparse and model.size > 256 + 50 * batch_entries
+        self.centres_rows = squared_norm(self.data_mean) * sampler.batch_size > SWAMPING**2 * known.variance
+        self.sparse = model.rows.sparse and model.size > 256 + 50 * batch_entries and not self.centres_rows
         # Counted in entries of a dense X.
         self.work_per_batch = (1 + model.rows.sparse) * (batch_entries + 40 * sampler.batch_size * model.classes)
         self.work_per_batch += 200 * batch_entries if self.sparse else 4 * model.size
+        self.work_per_batch += 10 * sampler.batch_size * model.size * self.centres_rows
         by_output = 4 * BLOCK_NUMBERS / batch_entries if self.sparse else max(BLOCK_NUMBERS / model.size, 16)
         self.batches_per_block = max(1, int(min(by_output, BLOCK_ROWS / max(sampler.batch_size, 1))))
 
@@ -78,12 +103,29 @@ class BatchNoise:
 
     def _block(self, batches: Batches, keep: bool) -> Block:
         g, factors = self.g, self.sampler.correction(batches)
+        if self.centres_rows:
+            return _dense_block(self._of_centred_rows(batches, factors))
         if self.sparse:
             return _sparse_block(self._sparse_cloud(batches, factors), self.data_mean)
         total, entry_squares, squares, vectors = batch_sums(
             g._model, g._point, g._anchor, batches.indices, batches.offsets, factors, self.data_mean, self.penalty, keep
         )
         return Block(total, entry_squares, squares, None if vectors is None else Cloud(as_gradients(vectors)))
+
+    def _of_centred_rows(self, batches: Batches, factors: Floats) -> Floats:
+        """Slower, but a column's large offset costs no digits."""
+        vectors, sizes = np.zeros((len(batches), len(self.data_mean))), np.diff(batches.offsets)
+        owners = np.repeat(np.arange(len(batches)), sizes)
+        deviations = centred_cloud(self.g, batches.indices, self.known)._replace(weight=1.0)
+        for place, piece in deviations.pieces(max(BLOCK_NUMBERS // vectors.shape[1], 1)) if len(owners) else ():
+            present, starts = np.unique(owners[place], return_index=True)
+            vectors[present] += np.add.reduceat(piece.matrix() * factors[place, None], starts)
+        return vectors + self._unbalanced(np.bincount(owners, factors, len(batches)), sizes)
+
+    def _unbalanced(self, totals: Array, sizes: Indices) -> Floats:
+        """What corrections that add up to `totals` leave of the mean gradient, beyond the rounding of their sum."""
+        excess = np.where(np.abs(totals - 1) > EPSILON * sizes, totals - 1, 0)
+        return np.outer(excess, self.data_mean if self.penalty is None else self.data_mean + self.penalty)
 
     def _sparse_cloud(self, batches: Batches, factors: Floats) -> Cloud:
         from scipy.sparse import csr_array
@@ -110,14 +152,12 @@ class BatchNoise:
 
     def _of_huge(self, repeats: Sampler) -> Block:
         """One batch, in pieces. Only a scheme that must know the whole batch holds all its row numbers."""
-        vector: Floats = -self.data_mean
-        excess = -1.0
+        deviations = centred_cloud(self.g, None, self.known)
+        vector, total, size = np.zeros(len(self.data_mean)), 0.0, 0
         for rows, factors in _pieces(repeats, self.sampler._largest_corrections()):
-            vector = vector + Cloud(self.g, rows, scale=factors).sums()[0]
-            excess += factors.sum()
-        if self.penalty is not None:
-            vector += excess * self.penalty
-        return Block(vector, vector * vector, np.array([squared_norm(vector)]), Cloud(as_gradients(vector[None])))
+            vector += deviations._replace(rows=rows, weight=factors).sums()[0]
+            total, size = total + factors.sum(), size + len(rows)
+        return _dense_block(vector + self._unbalanced(np.array([total]), np.array([size])))
 
 
 def _pieces(sampler: Sampler, factors: float | Floats) -> Iterator[tuple[Indices, Floats]]:

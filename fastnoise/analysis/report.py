@@ -8,6 +8,8 @@ from .._core.results import format_table
 Status = Literal["passed", "failed", "inconclusive"]
 # A check that would overlook an error of this share of the expected value has shown nothing.
 LOOSEST_TOLERANCE = 0.25
+# These look at which rows the batches hold. They pass however little was learnt about the noise.
+SIDE_CHECKS = frozenset({"no-row-twice", "draws-follow-the-law", "epoch-sum-zero"})
 
 
 @dataclass(frozen=True)
@@ -55,8 +57,10 @@ class Report:
 
     @property
     def passed(self) -> bool:
-        """Whether no check failed. Inconclusive checks do not count against it."""
-        return all(check.status != "failed" for check in self.checks)
+        """Whether no check failed and one passed. Beside inconclusive checks, that one must measure the noise."""
+        statuses = {check.status for check in self.checks}
+        is_measured = any(check.status == "passed" and check.name not in SIDE_CHECKS for check in self.checks)
+        return "failed" not in statuses and (is_measured or statuses == {"passed"})
 
     def __bool__(self) -> bool:
         return self.passed

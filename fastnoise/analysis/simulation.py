@@ -1,6 +1,7 @@
 """The noise, measured on real batches."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,16 +14,21 @@ from .._core.small_sums import is_finite, power_sums
 from ..gradients.lazy import Gradients
 from ..gradients.statistics import Moments, moments
 from ..sampling.sampler import Sampler
-from .batch_noise import BatchNoise, checked_repeats
+from .batch_noise import BatchNoise, checked_repeats, largest_term
 from .exact import checked_gradients
+
+# A second moment this many of its own standard errors below the exact one has missed rare rows.
+SHORTFALL = 3
+# Corrections this many times the usual one belong to rows that are rarely drawn.
+LOPSIDED = 100
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Simulation(Result):
     """The fields of `Noise`, measured on `batches` batches, each with its standard error, entry by entry.
 
-    The errors are those of the sample. They are too low if rows too rare to be drawn dominate the noise, and
-    infinite for one batch.
+    The errors are those of the sample, and infinite for one batch. Where the batches missed rare rows that matter,
+    the errors are widened by what those rows would add.
     """
 
     batches: int
@@ -95,13 +101,33 @@ def run_batches(
     return Simulation._built(batches=batches, mean=mean, mean_error=mean_error, **fields)
 
 
+def _with_rare_rows(found: Simulation, g: Gradients, known: Moments, sampler: Sampler) -> Simulation:
+    """A sample's errors know nothing of the rows that it missed, but the exact noise shows how much those hold."""
+    most = found.second_moment + SHORTFALL * found.second_moment_error
+    # The exact noise can cost a pass, so a sample that is as noisy as uniform batches needs another ground for doubt.
+    if most >= known.variance * getattr(sampler, "variance_factor", 1 / sampler.batch_size) and (
+        sampler._balanced or np.max(sampler._largest_corrections()) * sampler.batch_size < LOPSIDED
+    ):
+        return found
+    exact = sampler._noise(g, False, False).second_moment
+    if most >= exact:
+        return found
+    # The missing share comes in terms of at most `jump`, which are drawn rarely and independently.
+    jump, of_mean = largest_term(g, known, sampler), math.sqrt((exact - found.second_moment) / found.batches)
+    of_second = math.sqrt(jump) * of_mean
+    added = {"mean_error": of_mean, "second_moment_error": of_second, "covariance_error": of_second}
+    added["fourth_moment_error"] = jump * of_second
+    errors: dict[str, Any] = {name: getattr(found, name) for name in added}
+    return replace(found, **{name: error + added[name] for name, error in errors.items() if error is not None})
+
+
 def simulate(
     g: Gradients | ArrayLike, sampler: Sampler, *, batches: int, covariance: bool = False, fourth: bool = False
 ) -> Simulation:
     """Measure the noise on the sampler's next `batches` batches. The sampler stays put.
 
     For `Reshuffling`, every batch is drawn afresh from the rows that the epoch has not used yet, as `noise`
-    assumes. A batch's noise is a difference of two means, so it is rounded at the size of the gradients.
+    assumes.
     """
     gradients = checked_gradients(g, sampler)
     batches = as_integer(batches, "batches", 1)
@@ -109,4 +135,6 @@ def simulate(
     if covariance:
         size = gradients.shape[1]
         require_memory(8.0 * size * size, f"a measured {size} x {size} covariance and its errors")
-    return run_batches(gradients, moments(gradients), sampler, batches, covariance, fourth)
+    known = moments(gradients)
+    found = run_batches(gradients, known, sampler, batches, covariance, fourth)
+    return _with_rare_rows(found, gradients, known, sampler)

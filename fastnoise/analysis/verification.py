@@ -12,33 +12,30 @@ from .._core.aliases import Array, ArrayLike, Floats
 from .._core.arguments import as_integer
 from .._core.batches import Batches
 from .._core.small_sums import squared_norm
-from ..gradients.cloud import Cloud, PerRow, part
-from ..gradients.lazy import BLOCK_NUMBERS, Gradients
+from ..gradients.cloud import Cloud
+from ..gradients.lazy import Gradients
 from ..gradients.statistics import Moments, centred_cloud, moments
 from ..sampling.sampler import Sampler, as_batches
 from ..sampling.streaming import STREAM_ROWS
-from .batch_noise import BLOCK_ROWS, BatchNoise, checked_repeats
+from .batch_noise import BLOCK_ROWS, BatchNoise, checked_repeats, largest_term
 from .exact import checked_gradients
-from .report import Check, Report, judged
+from .report import LOOSEST_TOLERANCE, Check, Report, judged
 from .simulation import run_batches
 
 MOST_ENUMERATED = 5000
 # Correct code strays this many standard errors once in hundreds of millions of checks.
 STANDARD_ERRORS = 6
-AIMED_TOLERANCE = 0.04
+AIMED_TOLERANCE, CONCLUSIVE_TOLERANCE = 0.04, 0.96 * LOOSEST_TOLERANCE
 FEWEST_BATCHES, MOST_BATCHES = 200, 2_000_000
 # In entries of X, and in multiplications for an exact fourth moment: about a second each.
 SIMULATION_WORK, FOURTH_MOMENT_WORK = 2e9, 2e10
+# A check that would be inconclusive may take this many times the work.
+PATIENCE = 10
 EPSILON = 2.0**-52
 
 
 def norm(vector: Floats) -> float:
     return math.sqrt(squared_norm(vector))
-
-
-def _longest(squares: Floats, factors: PerRow) -> float:
-    """The largest norm among vectors of these squared norms, each times its factor."""
-    return float(np.max(np.sqrt(squares.max() if isinstance(factors, float) else squares) * factors))
 
 
 class Observation(NamedTuple):
@@ -87,15 +84,6 @@ class Experiment:
             mean, second = mean + sums[0], second + sums[1]
         return Observation(f"enumeration of {count} batches", mean, second)
 
-    def _largest_term(self) -> float:
-        """The most that one row can add to a batch's squared noise."""
-        g, corrections = self.g, self.sampler._largest_corrections()
-        if g.shape[0] == STREAM_ROWS:
-            return 0.0
-        cloud = centred_cloud(g, None, self.known) if self.sampler._balanced else Cloud(g, share=1.0, offset=g._penalty)
-        pieces = cloud.pieces(BLOCK_NUMBERS)
-        return max(_longest(piece.squares(), part(corrections, place)) for place, piece in pieces) ** 2
-
     def _exact_spread(self) -> float | None:
         """The standard deviation of the squared noise, if its exact value is cheap and within float64's range."""
         if not 1e-140 < (self.exact.second_moment or 1) < 1e140:
@@ -107,27 +95,46 @@ class Experiment:
         fourth, second = self.sampler._noise(self.g, False, True).fourth_moment or 0.0, self.exact.second_moment
         return math.sqrt(max(fourth - second * second, 0))
 
+    def _tolerances(self, count: int, spread: float, jump: float) -> tuple[float, float]:
+        """For the mean and the second moment of `count` batches."""
+        second = self.exact.second_moment
+        if not second:
+            return 0.0, 0.0
+        # Bernstein's inequality: a rare large term is not covered by the standard error, so it counts in full.
+        rare = STANDARD_ERRORS**2 / 3 / count
+        return (
+            STANDARD_ERRORS * math.sqrt(second / count) + rare * math.sqrt(jump),
+            STANDARD_ERRORS * spread / math.sqrt(count) + rare * max(jump, 2 * spread),
+        )
+
     def _enough_batches(self, spread: float, jump: float) -> int:
-        allowed = AIMED_TOLERANCE * self.exact.second_moment or math.inf
+        second = self.exact.second_moment
+        allowed = AIMED_TOLERANCE * second or math.inf
         wanted = max((STANDARD_ERRORS * spread / allowed) ** 2, 50 * jump / allowed, 5000)
         affordable = SIMULATION_WORK / BatchNoise(self.g, self.known, self.sampler).work_per_batch
-        return int(max(min(wanted, affordable, MOST_BATCHES), FEWEST_BATCHES))
+        usual = max(min(wanted, affordable, MOST_BATCHES), FEWEST_BATCHES)
+        most = max(min(PATIENCE * affordable, 5 * PATIENCE * MOST_BATCHES), usual)
+        # More batches are drawn only if they settle something: the second moment, or else the mean.
+        for which, scale in ((1, second), (0, 2 * math.sqrt(second))):
+            count = usual
+            while count <= most:
+                if self._tolerances(int(count), spread, jump)[which] <= CONCLUSIVE_TOLERANCE * scale:
+                    return int(count)
+                count *= 1.25
+        return int(usual)
 
     def _simulate(self) -> Observation:
-        second, spread, jump = self.exact.second_moment, self._exact_spread(), self._largest_term()
-        count = self.batches or self._enough_batches(2 * second if spread is None else spread, jump)
+        spread, jump = self._exact_spread(), largest_term(self.g, self.known, self.sampler)
+        count = self.batches or self._enough_batches(2 * self.exact.second_moment if spread is None else spread, jump)
         found = run_batches(self.g, self.known, self.sampler, count)
         if spread is None:
             spread = found.second_moment_error * math.sqrt(count)
-        # Bernstein's inequality: a rare large term is not covered by the standard error, so it counts in full.
-        rare = STANDARD_ERRORS**2 / 3 / count
-        mean_tolerance = STANDARD_ERRORS * math.sqrt(second / count) + rare * math.sqrt(jump)
-        second_tolerance = STANDARD_ERRORS * spread / math.sqrt(count) + rare * max(jump, 2 * spread)
-        if not second:
-            mean_tolerance = second_tolerance = 0.0
-        return Observation(
-            f"simulation of {count} batches", found.mean, found.second_moment, mean_tolerance, second_tolerance
-        )
+            is_loose = self._tolerances(count, spread, jump)[1] > LOOSEST_TOLERANCE * self.exact.second_moment
+            if is_loose and not self.batches and (needed := self._enough_batches(spread, jump)) > count:
+                count, found = needed, run_batches(self.g, self.known, self.sampler, needed)
+                spread = found.second_moment_error * math.sqrt(count)
+        tolerances = self._tolerances(count, spread, jump)
+        return Observation(f"simulation of {count} batches", found.mean, found.second_moment, *tolerances)
 
     def mean_check(self, name: str, expected: Floats) -> Check:
         seen, scale = self.observed, math.sqrt(self.exact.second_moment)
@@ -236,6 +243,7 @@ def verify(g: Gradients | ArrayLike, sampler: Sampler, *, batches: int | None = 
     If there are at most 5000 possible batches, all are listed, and real draws are tested against their
     probabilities. Otherwise `batches` real batches are drawn: by default enough to notice an error of 4%, within
     about a second. A check is inconclusive if it could overlook an error of 25%, as when rare rows dominate.
+    By default up to ten times the work is spent where that avoids it. A report that settles nothing has not passed.
     """
     gradients = checked_gradients(g, sampler)
     count = None if batches is None else as_integer(batches, "batches", 2)

@@ -10,7 +10,9 @@ from ..analysis.simulation import simulate
 from ..analysis.swept_schemes import SCHEMES
 from ..analysis.table import Table
 from ..analysis.verification import verify
+from ..gradients.lazy import Gradients
 from ..gradients.statistics import Moments, moments
+from ..sampling.sampler import Sampler
 from .arguments import add_plot, add_point, add_problem, add_schemes, counts, several
 from .output import Output, Row
 from .problem import load_points, load_risk
@@ -18,7 +20,7 @@ from .remembering import RememberingGradients
 from .schemes import Samplers
 
 BATCH_SIZES = (4, 16, 64, 256)
-BATCHES, FEWEST_BATCHES = 2000, 50
+BATCHES, QUICK_BATCHES, FEWEST_BATCHES = 2000, 300, 50
 # Each batch's noise is as long as w, so by default a very long w gets fewer batches.
 MEASURED_NUMBERS = 1e8
 
@@ -41,8 +43,17 @@ def _add_checks(output: Output, checks: list[Row], sizes: list[int]) -> None:
     if doubtful := [check for check in checks if check["status"] != "passed"]:
         output.table("Checks that did not pass", doubtful)
     if any(check["status"] == "inconclusive" for check in doubtful):
-        output.note("where a check is inconclusive, rare rows may make `measured` and `error` too low; raise --batches")
+        output.note("an inconclusive check had too few batches to tell, as when rare rows dominate; raise --batches")
     output.fields["checks"] = checks
+
+
+def _verified(g: Gradients, sampler: Sampler, batches: int | None, is_long: bool) -> Report:
+    """A very long w gets a quick look first, and as many batches as `verify` wants only if that settles nothing."""
+    if is_long and not batches:
+        quick = verify(g, sampler, batches=QUICK_BATCHES)
+        if quick or any(check.status == "failed" for check in quick.checks):
+            return quick
+    return verify(g, sampler, batches=batches)
 
 
 def _add_gradient(output: Output, known: Moments) -> None:
@@ -64,22 +75,21 @@ def run(options: argparse.Namespace) -> int:
     _add_gradient(output, moments(g))
     sizes = options.batch_sizes or [size for size in BATCH_SIZES if size <= risk.n] or [risk.n]
     batches = options.batches or int(min(max(MEASURED_NUMBERS / w.size, FEWEST_BATCHES), BATCHES))
-    checked_batches = batches if options.batches or batches < BATCHES else None
-    rows, checks = [], []
+    rows, checks, reports = [], [], []
     for scheme, sampler in samplers.each(options.schemes, sizes, output):
         case: Row = {"scheme": scheme, "batch_size": int(sampler.batch_size)}
         exact, found = noise(g, sampler).second_moment, simulate(g, sampler, batches=batches)
         rows.append(case | {"exact": exact, "measured": found.second_moment, "error": found.second_moment_error})
-        checks += [(case, check) for check in verify(g, sampler, batches=checked_batches).checks]
+        reports.append(_verified(g, sampler, options.batches, batches < BATCHES))
+        checks += [(case, check) for check in reports[-1].checks]
     output.table(f"Mean squared norm of the noise, measured on {batches:,} batches with its standard error", rows)
     output.fields |= {"seed": options.seed, "batches": batches, "noise": rows}
     _add_checks(output, [case | dataclasses.asdict(check) for case, check in checks], sizes)
-    report = Report(tuple(check for _, check in checks))
-    output.blocks.append(report.summary())
-    output.fields["passed"] = report.passed
+    output.blocks.append(Report(tuple(check for _, check in checks)).summary())
+    output.fields["passed"] = passed = all(reports)
     output.show(options.json)
     if options.plot:
         from .plots import plot_noise, save
 
         save(options.plot, plot_noise, Table.from_rows(rows))
-    return 0 if report.passed else 1
+    return 0 if passed else 1
