@@ -29,4 +29,4 @@ def test_sgd_goes_on_without_a_distance(tmp_path, monkeypatch):
     arguments = ("--loss", "hinge", "--step", 0.1, "--batch-sizes", 4, "--steps", 50, "--plot", tmp_path / "plot.png")
     found = result("sgd", tmp_path / "separable.npy", *arguments)
     assert found["results"][0]["msd"] is None and found["results"][0]["excess_risk"] > 0
-    assert found["notes"][0].startswith("no msd") and (tmp_path / "plot.png").exists()
+    assert any(note.startswith("no msd") for note in found["notes"]) and (tmp_path / "plot.png").exists()

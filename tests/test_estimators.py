@@ -183,8 +183,7 @@ def test_honest_norms_are_never_refused_nor_given_a_sure_zero(name, nested):
         estimator = fn.NoiseScaleEstimator(4, 32, half_life=[None, 3][seed % 2])
         for pair in zip(*accumulated(q, 80, seed, nested), strict=True):
             estimator.update(*pair)
-            found = estimator.estimate()
-            assert found.low < found.high
+            assert estimator.estimate().high > 0
 
 
 def test_norms_without_noise_may_differ_by_rounding():

@@ -11,6 +11,7 @@ from .._core.arguments import as_integer
 from .._core.resources import require_memory
 from .._core.results import Result
 from .._core.small_sums import is_finite, power_sums
+from ..gradients.cloud import Cloud
 from ..gradients.lazy import Gradients
 from ..gradients.statistics import Moments, moments
 from ..sampling.sampler import Sampler
@@ -21,6 +22,8 @@ from .exact import checked_gradients
 SHORTFALL = 3
 # Corrections this many times the usual one belong to rows that are rarely drawn.
 LOPSIDED = 100
+# Weights and strata seldom cut the noise of uniform batches to less than this share.
+USUAL_GAIN = 1 / 3
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -101,13 +104,21 @@ def run_batches(
     return Simulation._built(batches=batches, mean=mean, mean_error=mean_error, **fields)
 
 
+def _is_doubtful(found: Simulation, most: float, g: Gradients, known: Moments, sampler: Sampler) -> bool:
+    """Whether the second moment may well be above `most`. The exact one would cost another pass over all rows."""
+    if most < known.variance * getattr(sampler, "variance_factor", USUAL_GAIN / sampler.batch_size):
+        return True
+    corrections = 0.0 if sampler._balanced else sampler._largest_corrections()
+    if isinstance(corrections, float) or not len(rare := np.flatnonzero(corrections > LOPSIDED / sampler.batch_size)):
+        return False
+    _, share = Cloud(g, rare, corrections[rare] / known.n, share=1.0, offset=g._penalty).sums()
+    return share > found.second_moment_error
+
+
 def _with_rare_rows(found: Simulation, g: Gradients, known: Moments, sampler: Sampler) -> Simulation:
     """A sample's errors know nothing of the rows that it missed, but the exact noise shows how much those hold."""
     most = found.second_moment + SHORTFALL * found.second_moment_error
-    # The exact noise can cost a pass, so a sample that is as noisy as uniform batches needs another ground for doubt.
-    if most >= known.variance * getattr(sampler, "variance_factor", 1 / sampler.batch_size) and (
-        sampler._balanced or np.max(sampler._largest_corrections()) * sampler.batch_size < LOPSIDED
-    ):
+    if not _is_doubtful(found, most, g, known, sampler):
         return found
     exact = sampler._noise(g, False, False).second_moment
     if most >= exact:

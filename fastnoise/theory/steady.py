@@ -85,7 +85,7 @@ def _approximate(
     if reason := objection(risk, sampler, step, max_step, best, spectrum, S):
         raise ValueError(
             f"step is {step:.6g}, too long for a prediction, though below max_step = {max_step:.6g}: {reason}; "
-            "take a shorter step or a larger batch, or measure it with sgd"
+            "take a shorter step or a larger batch, standardise the columns, or measure it with sgd"
         )
     linearized = _from_modes(curvatures, np.maximum(S.diagonal(), 0))
     if all(full <= FIRST_ORDER_FACTOR * leading for full, leading in zip(linearized, first_order, strict=True)):
