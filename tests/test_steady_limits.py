@@ -105,6 +105,16 @@ def test_rows_that_the_minimiser_does_not_feel(loss):
     assert fn.sgd(risk, risk.minimize(), sampler, step, steps=5000, runs=64).excess_risk[-1] > 3 * leading
 
 
+def test_raw_columns_move_the_centre_of_the_runs():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(1000, 3)) * [30, 1, 1] + np.array([0, 0, 2])
+    risk = fn.LinearRisk(X, X @ [0.03, 1, 1] - 2 + rng.logistic(size=1000) > 0, "logistic", intercept=True)
+    sampler, best = fn.WithReplacement(1000, 1, rng=0), risk.minimize()
+    state, leading = fn.steady_state(risk, sampler, 1e-3), 1e6 * fn.steady_state(risk, sampler, 1e-9).msd
+    runs = fn.sgd(risk, best, sampler, 1e-3, steps=300_000, runs=16, record_every=10_000)
+    assert 5 * leading < state.msd == pytest.approx(runs.msd[20:].mean(), rel=0.25)
+
+
 def test_a_stream_far_from_its_minimiser():
     risk = fn.GaussianClassification(np.ones(3), 1.0, loss="squared_hinge")
     with pytest.raises(ValueError, match="too long for a prediction"):

@@ -1,4 +1,4 @@
-"""Tests whether SGD stays where the gradients are about linear in the error, as a predicted steady state assumes.
+"""The steady state of the linearised recursion, once SGD is seen to stay where gradients are about linear in the error.
 
 The recursion at the minimiser knows nothing of rows that are flat there and steep nearby. Probes show what those do
 at the predicted distance, however slowly runs would get there. Short real runs show the bursts that rare long rows set
@@ -6,6 +6,7 @@ off, which no normal probe meets.
 """
 
 import math
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 
@@ -36,18 +37,30 @@ ROW_WORK = 20
 RECORDED_NUMBERS = 1 << 21
 
 
-def _normal_errors(covariance: Floats) -> Floats:
-    scales = np.sqrt(np.maximum(covariance.diagonal(), 0))
-    divisors = np.where(scales > 0, scales, 1)
-    values, vectors = on_matrices(np.linalg.eigh, covariance / divisors / divisors[:, None])
-    draws = np.random.default_rng(0).normal(size=(PROBES, len(values))) * np.sqrt(np.maximum(values, 0))
-    return product(draws, vectors.T) * scales
+class Limits(NamedTuple):
+    msd: float
+    excess_risk: float
+
+
+def _normal_errors(curvatures: Floats, S: Floats) -> Floats:
+    """Draws with the covariance S. In the directions that hold most of the excess risk, their own is exactly that."""
+    roots = np.sqrt(curvatures)
+    values, vectors = on_matrices(np.linalg.eigh, S * roots * roots[:, None])
+    draws = np.random.default_rng(0).normal(size=(PROBES, len(values)))
+    draws[:, -PROBES:] = np.linalg.qr(draws[:, -PROBES:])[0] * math.sqrt(PROBES)
+    return product(draws * np.sqrt(np.maximum(values, 0)), vectors.T) / roots
 
 
 @np.errstate(all="ignore")
-def _probed_error(risk: Risk, sampler: Sampler, best: Floats, spectrum: Spectrum, S: Floats, gain: float) -> float:
-    """About the logarithm of the factor by which the covariance S is off. The recursion amplifies errors by `gain`."""
-    (curvatures, basis), errors, g = spectrum, _normal_errors(S), risk.gradients(best)
+def _probed(
+    risk: Risk, sampler: Sampler, best: Floats, spectrum: Spectrum, S: Floats, gain: float
+) -> tuple[float, float]:
+    """About the logarithm of the factor by which S is off, and the squared distance of the runs' centre from `best`.
+
+    The recursion amplifies errors by `gain`.
+    """
+    (curvatures, basis), g = spectrum, risk.gradients(best)
+    errors = _normal_errors(curvatures, S)
     moves = product(errors, basis.T).reshape(-1, *best.shape)
     try:
         ahead, behind = (
@@ -56,7 +69,7 @@ def _probed_error(risk: Risk, sampler: Sampler, best: Floats, spectrum: Spectrum
         real = np.mean([noise(risk.gradients(best + move), sampler).second_moment for move in (*moves, *-moves)])
     except ValueError:
         # The gradients overflow.
-        return math.inf
+        return math.inf, math.inf
     changes = [noise(risk.gradients(best + NEARBY * move) - g, sampler).second_moment for move in moves]
     linear = noise(g, sampler).second_moment + np.mean(changes) / NEARBY**2
     # The Newton steps from opposite probes are opposite too, but for a drift of the runs' centre.
@@ -64,12 +77,11 @@ def _probed_error(risk: Risk, sampler: Sampler, best: Floats, spectrum: Spectrum
     drifts = ((ahead + behind) / 2 - risk.gradient(best).ravel() @ basis) / curvatures
     # Products of different probes' drifts leave their scatter out of the squared mean.
     shifts = (drifts.sum(0) ** 2 - np.sum(drifts**2, axis=0)) / (PROBES * (PROBES - 1))
-    worst = 0.0
-    for metric in (np.ones(len(curvatures)), curvatures):
-        pull = np.sum(metric * errors * pulls) / np.sum(metric * errors * errors)
-        shift = max(metric @ shifts, 0) / (metric @ S.diagonal())
-        worst = np.max([worst, gain * abs(np.log(real / linear / pull)) + np.log1p(shift)])
-    return math.inf if np.isnan(worst) else float(worst)
+    strengths = [np.sum(metric * errors * pulls) / np.sum(metric * errors**2) for metric in (1.0, curvatures)]
+    # A drift along flat directions can be most of the MSD. It is known as long as it adds little to the risk.
+    added_risk = max(curvatures @ shifts, 0) / (curvatures @ S.diagonal())
+    error = gain * np.max(np.abs(np.log(real / linear / np.array(strengths)))) + np.log1p(added_risk)
+    return float(error), max(float(shifts.sum()), 0.0)
 
 
 def _run_length(risk: Risk, sampler: Sampler) -> int:
@@ -85,7 +97,7 @@ def _run_length(risk: Risk, sampler: Sampler) -> int:
 
 
 @np.errstate(over="ignore", invalid="ignore")
-def _run_ratio(risk: Risk, sampler: Sampler, step: float, best: Floats, spectrum: Spectrum, S: Floats) -> float:
+def _run_ratio(risk: Risk, sampler: Sampler, step: float, best: Floats, spectrum: Spectrum, limits: Limits) -> float:
     """The mean MSD or excess risk of short runs from the minimiser over the predicted one, whichever is larger."""
     (curvatures, basis), steps = spectrum, _run_length(risk, sampler)
     every = math.ceil(steps * RUNS * best.size / RECORDED_NUMBERS)
@@ -95,7 +107,7 @@ def _run_ratio(risk: Risk, sampler: Sampler, step: float, best: Floats, spectrum
     if runs.diverged.any():
         return math.inf
     seen = np.mean(product((np.asarray(runs.path) - best).reshape(-1, best.size), basis) ** 2, axis=0)
-    return float(max(seen.sum() / S.trace(), curvatures @ seen / (curvatures @ S.diagonal())))
+    return float(max(seen.sum() / limits.msd, curvatures @ seen / 2 / limits.excess_risk))
 
 
 def _diverges_from_zero(risk: Risk, sampler: Sampler, step: float) -> bool:
@@ -106,19 +118,31 @@ def _diverges_from_zero(risk: Risk, sampler: Sampler, step: float) -> bool:
     return bool(runs.diverged.any())
 
 
-def objection(
+def tested_limits(
     risk: Risk, sampler: Sampler, step: float, max_step: float, best: Floats, spectrum: Spectrum, S: Floats
-) -> str | None:
-    """Why runs would not settle at the error covariance S of the linearised recursion; None if they should."""
-    curvatures, basis = spectrum
+) -> Limits:
+    """Where runs settle, from the error covariance S of the linearised recursion. It raises if they would not."""
+
+    def refuse(reason: str) -> NoReturn:
+        raise ValueError(
+            f"step is {step:.6g}, too long for a prediction, though below max_step = {max_step:.6g}: {reason}; "
+            "take a shorter step or a larger batch, standardise the columns, or measure it with sgd"
+        )
+
+    (curvatures, basis), variances = spectrum, np.maximum(S.diagonal(), 0)
+    limits = Limits(float(variances.sum()), float(curvatures @ variances / 2))
     scale = abs(risk.value(best)) + squared_norm(np.sqrt(curvatures) * (best.ravel() @ basis))
-    if curvatures @ S.diagonal() > RESOLVED * scale:
-        if _probed_error(risk, sampler, best, spectrum, S, 1 / (1 - step / max_step)) > math.log(PROBED_FACTOR):
-            return "the loss is far from quadratic at the distance where runs would hover"
-        if not _run_ratio(risk, sampler, step, best, spectrum, S) <= RUN_FACTOR:
-            return "trial runs stray much further than the curvature at the minimiser explains"
+    if limits.excess_risk > RESOLVED * scale:
+        error, drift = _probed(risk, sampler, best, spectrum, S, 1 / (1 - step / max_step))
+        if not error <= math.log(PROBED_FACTOR):
+            refuse("the loss is far from quadratic at the distance where runs would hover")
+        limits = limits._replace(msd=limits.msd + drift)
+        if not _run_ratio(risk, sampler, step, best, spectrum, limits) <= RUN_FACTOR:
+            refuse("trial runs stray much further than the curvature at the minimiser explains")
         # A burst too rare for short runs can still dominate the mean. A longer step makes it far more frequent.
         longer = min(2 * step, (3 * step + max_step) / 4)
-        if not _run_ratio(risk, sampler, longer, best, spectrum, S) <= BURST_FACTOR:
-            return "trial runs with a slightly longer step stray very far, so rare bursts are likely"
-    return "trial runs from w = 0 diverge" if _diverges_from_zero(risk, sampler, step) else None
+        if not _run_ratio(risk, sampler, longer, best, spectrum, limits) <= BURST_FACTOR:
+            refuse("trial runs with a slightly longer step stray very far, so rare bursts are likely")
+    if _diverges_from_zero(risk, sampler, step):
+        refuse("trial runs from w = 0 diverge")
+    return limits

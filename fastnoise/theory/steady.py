@@ -19,7 +19,7 @@ from ..risks.spectra import Spectrum
 from ..sampling.bound_law import Weighting
 from ..sampling.sampler import Sampler
 from .fluctuations import RowFluctuation, StreamFluctuation
-from .linearization import objection
+from .linearization import tested_limits
 from .premises import Risk, analysed, hessian_spectrum, is_quadratic, require_smooth
 from .quadratic import ErrorRecursion
 
@@ -27,7 +27,7 @@ from .quadratic import ErrorRecursion
 MOST_WEIGHTS = 4096
 # A smaller share of the noise along flat directions is rounding.
 FLAT_NOISE = 1e-6
-# The leading term serves while the linearised recursion exceeds it by less than this factor.
+# The leading term serves while the fuller prediction exceeds it by less than this factor.
 FIRST_ORDER_FACTOR = 1.25
 # An approximation is not worth solving to the last digit.
 LINEARIZED_TOLERANCE = 1e-7
@@ -82,12 +82,7 @@ def _approximate(
     if step >= max_step:
         return SteadyState(math.inf, math.inf, max_step, "linearized")
     S = recursion.covariance(step, product(basis.T, covariance, basis))
-    if reason := objection(risk, sampler, step, max_step, best, spectrum, S):
-        raise ValueError(
-            f"step is {step:.6g}, too long for a prediction, though below max_step = {max_step:.6g}: {reason}; "
-            "take a shorter step or a larger batch, standardise the columns, or measure it with sgd"
-        )
-    linearized = _from_modes(curvatures, np.maximum(S.diagonal(), 0))
+    linearized = tested_limits(risk, sampler, step, max_step, best, spectrum, S)
     if all(full <= FIRST_ORDER_FACTOR * leading for full, leading in zip(linearized, first_order, strict=True)):
         return SteadyState(*first_order, max_step, "first_order")
     return SteadyState(*linearized, max_step, "linearized")
