@@ -76,10 +76,10 @@ def _value_or_infinity(risk: Any, w: Floats) -> float:
         return math.inf
 
 
-def _measure(risk: Any, best: Floats, first: Floats) -> Callable[[Floats], Floats]:
+def _measure(risk: Any, best: Floats, iterates: Floats) -> Callable[[Floats], Floats]:
     from ..risks.minimizer_set import distances_to_minimizers
 
-    return distances_to_minimizers(risk, best, first[0, 0])
+    return distances_to_minimizers(risk, best, iterates[0, 0])
 
 
 @np.errstate(over="ignore", invalid="ignore")
