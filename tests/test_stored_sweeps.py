@@ -71,7 +71,7 @@ def test_a_checkpoint_of_another_command_is_refused(copy, name, change):
 @pytest.mark.parametrize(
     ("name", "variable", "value"),
     [
-        ("plain", "SETTINGS", {"scale": 1.5, "shifts": [1, 3]}),
+        ("plain", "SETTINGS", {"scale": 2.5, "shifts": [1, 2]}),
         ("plain", "square", stored.cube),  # They agree at the first point.
         ("plain", "plain", stored.functools.partial(stored.plain, offset=1)),
         ("noise", "Y", 1 - stored.Y),
@@ -92,7 +92,7 @@ def test_a_changed_experiment_is_refused(copy, monkeypatch, name, variable, valu
 def test_a_file_from_another_python_resumes(copy, monkeypatch, name, column):
     path = copy(name)
     expected = [result[column] for result in results(path)]
-    monkeypatch.setattr(early_digests, "instructions", lambda code: [("NEW_OPERATION", code.co_name)])
+    monkeypatch.setattr(early_digests, "_instructions", lambda code: [("NEW_OPERATION", code.co_name)])
     for _ in range(2):
         stored.CALLS.clear()
         assert stored.CALLS_OF[name](path=path)[column].tolist() == expected

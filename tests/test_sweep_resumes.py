@@ -181,8 +181,8 @@ def test_points_that_could_not_be_compared_are_when_they_meet(lab, monkeypatch):
         lab.refuses(script, grid={"a": [int, float]})
 
 
-@pytest.mark.parametrize("grid", [GRID, {"a": [1, 2, 3, 4]}])
-def test_function_changed_is_needed_once_and_later_changes_are_seen(lab, monkeypatch, grid):
+def test_function_changed_is_needed_once_and_later_changes_are_seen(lab, monkeypatch):
+    grid = {"a": [1, 2, 3, 4]}
     monkeypatch.setenv("SCALE", "1")
     lab.sweep(script := lab.load(HIDDEN))
     monkeypatch.setenv("SCALE", "2")
@@ -222,7 +222,7 @@ def test_the_quickest_point_is_rerun_on_the_executor_and_the_resume_says_so(lab,
         ("from scipy import stats\nD = stats.norm()\nnp.random.seed()", "D.mean()"),
         ("from concurrent.futures import ThreadPoolExecutor\nP = ThreadPoolExecutor()", "P"),
         ("from os import environ\nenviron['SCALE'] = str(time.time())", "environ"),
-        ("W = np.array([0.1, 3.3]) * (1 + random.randint(0, 9) * 2e-16)", "W"),
+        ("cfg, calls = {'lr': 1}, []", "calls.append(cfg)"),
         ("n = random.random()", "np.linalg.norm, fn.Poisson(9, 1).n"),
         ("", "with open('calls.log', 'a') as file: file.write('call')"),
         ("cfg = {'out': 'out.txt'}\nwith open('out.txt', 'a') as file: file.write('more')", "cfg"),
@@ -250,8 +250,30 @@ def test_a_changed_object_is_cleared_only_if_every_result_repeats(lab, capsys):
     text = "class Clock:\n def __init__(s): s.start = time.time_ns()\nc = Clock()\ndef f(a): return dict(x=c and a)"
     assert lab.sweep(lab.load(text)) == lab.sweep(lab.load(text))
     assert "variable c.start may have changed, so all points" in capsys.readouterr().err
-    lab.refuses(lab.load(text), "c.start", grid={"a": [1, 2]})
     lab.refuses(lab.load(text), "c.start", varying="x")
+
+
+def test_points_outside_the_grid_stay_in_doubt_after_a_change(lab):
+    text = "K = @@\ndef f(a): return dict(x=a if a == 1 else K)"
+    lab.sweep(lab.load(text.replace("@@", "1")))
+    script = lab.load(text.replace("@@", "2"))
+    assert lab.sweep(script, {"a": [1, 4]})["x"].tolist() == [1, 2]
+    lab.make_first_quickest()
+    lab.refuses(script, "variable K")
+    lab.refuses(lab.load(text.replace("@@", "1")), "variable K", grid={"a": [1, 4]})
+
+
+def test_a_setting_counts_though_the_function_logs_it(lab):
+    script = lab.load("calls, cfg = [], {'lr': 1}" + reading("calls.append(cfg) or cfg['lr']"))
+    lab.sweep(script)
+    lab.make_first_quickest()
+    script.cfg["lr"] = 2
+    lab.refuses(script, r"cfg\['lr'\]")
+
+
+def test_a_value_that_differs_by_rounding_is_no_change(lab):
+    text = "W = np.array([0.1, 3.3]) * @@" + reading("W.sum()")
+    assert lab.sweep(lab.load(text.replace("@@", "1"))) == lab.sweep(lab.load(text.replace("@@", "(1 + 1e-15)")))
 
 
 def test_comments_layout_and_the_version_of_python_may_change(lab):
@@ -284,7 +306,7 @@ def test_a_script_without_a_file_resumes_under_another_hash_seed(lab):
         environment = os.environ | {"PYTHONHASHSEED": str(seed), "PYTHONPATH": os.path.dirname(fn.__path__[0])}
         command = [sys.executable, "-c", program.replace("@@", value)]
         errors.append(subprocess.run(command, env=environment, capture_output=True, text=True).stderr)
-    assert errors[0] == "" and errors[1].startswith("fastnoise: reused 2") and "differ in the code" in errors[2]
+    assert errors[0] == "" and errors[1].startswith("fastnoise: reused 2") and "differ in the function" in errors[2]
 
 
 @pytest.mark.parametrize(

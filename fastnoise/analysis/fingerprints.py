@@ -17,10 +17,11 @@ from typing import Any
 import numpy as np
 
 from .._core.aliases import Array
+from ..gradients.axes import is_instance
 from ..gradients.matrix import is_sparse
 from ..risks.linear import LinearRisk
 from ..sampling.sampler import Sampler
-from .source_code import compiled_form, definition, enclosed, modified_names, written_form
+from .source_code import compiled_form, definition, enclosed, written_form
 from .stored_values import Json, encode, sorted_json
 
 BLOCK_NUMBERS = 1 << 18
@@ -48,11 +49,6 @@ def _array_digest(array: Array) -> str:
     flags: Any = ["external_loop", "buffered", "zerosize_ok"]
     blocks = (np.asarray(block).tobytes() for block in np.nditer(array, flags, order="C", buffersize=BLOCK_NUMBERS))
     return hashed(itertools.chain([f"{array.dtype.str}{array.shape}".encode()], blocks))
-
-
-def is_instance(value: object, module: str, name: str) -> bool:
-    """`isinstance` for a library that need not be loaded."""
-    return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
 def is_installed(path: str | None) -> bool:
@@ -105,7 +101,6 @@ class Describer:
     def __init__(self) -> None:
         # Each object is kept with its description, so that its id stays its own.
         self._done: dict[int, tuple[object, Json]] = {}
-        self._unpicklable = 0
 
     def described(self, value: Any, parents: Parents = ()) -> Json:
         """JSON for any value: plain values as they are stored, and anything else as its name and a digest."""
@@ -182,8 +177,8 @@ class Describer:
         if is_library(module):
             return [module.partition(".")[0], wrapped_by(function) or enclosed(function)]
         node = definition(function)
-        modified = modified_names(node)
-        variables = {name: value for name, value in enclosed(function).items() if name not in modified}
+        # A list, dict or set may be a log, which must not move the label.
+        variables = {name: value for name, value in enclosed(function).items() if type(value) not in (list, dict, set)}
         code = digest(written_form(node) if node else compiled_form(function.__code__))
         return [code, function.__defaults__, function.__kwdefaults__, variables]
 
@@ -193,7 +188,6 @@ class Describer:
             recipe = reducer(value) if reducer else value.__reduce_ex__(4)
         except Exception:
             # Locks, open files and the like hold no data. Each refuses to be pickled in its own way.
-            self._unpicklable += 1
             return None
         if isinstance(recipe, str):
             return recipe

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._core.aliases import Floats
+from ..gradients.matrix import is_sparse
 from .fingerprints import fingerprint
 from .reruns import distance
 from .stored_values import Json, decode, encode
@@ -71,19 +72,14 @@ def _checked(file: SweepFile, case: Case, sized: bool, reread: Rereader) -> tupl
     parts = {data: case.risk, w: case.points, strata: case.options.strata}
     settings: dict[str, Json] = {name: fingerprint(value) for name, value in parts.items() if value is not None}
     doubts = [name for name, value in settings.items() if file.settings.get(name, value) != value]
+    # The first release, whose files lack the values of w, digested sparse rows in the order of their storage.
+    may_differ = values not in file.settings and is_sparse(getattr(case.risk, "X", None))
     for name in doubts:
-        if name == strata or (name == data and (values in file.settings or not _had_another_digest(case.risk))):
+        if name == strata or (name == data and not may_differ):
             file.refuse(f"they differ in {name}")
     if doubts and not _are_alike(reread(case)):
         file.refuse(f"they differ in {doubts[0]}")
     return case, settings | {values: encode(case.points if case.points.size <= MOST_STORED else np.empty(0))}
-
-
-def _had_another_digest(risk: Any) -> bool:
-    """Whether the first release may have stored another digest for this same risk."""
-    from .early_digests import early_description
-
-    return early_description(risk)[1]
 
 
 def begin_file(

@@ -1,12 +1,22 @@
-"""Decides whether the points in a sweep's file still hold, and keeps in the file what the next resume will need."""
+"""Decides whether the points in a sweep's file still hold.
+
+Digests of the function's inputs say how much to check, and running points again decides:
+
+    the source was edited       refuse
+    no input has changed        run the quickest point again, which sees what has no digest
+    a value or a file differs   run every point again, since it may be no setting but a start time or a flag
+
+Inputs that change while the function runs are its own state, such as logs and caches. The file lists them, and they are
+never compared.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import math
+import re
 import sys
-from collections import Counter, defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -14,9 +24,9 @@ import numpy as np
 
 from .early_digests import early_description, early_differences
 from .fingerprints import digest
-from .function_inputs import Digests, Inputs, differences, outside, written_between
+from .function_inputs import SOURCE, Digests, differences, input_digests
 from .reruns import Entries, differing, entries, is_telling, varies_by_itself
-from .stored_values import Json, decode, encode, sorted_json
+from .stored_values import decode, encode, sorted_json
 from .sweep_file import Label, Record, SweepFile, point_key
 from .tasks import Failure, Outcome, Task, run_tasks
 
@@ -27,43 +37,25 @@ Point = dict[str, Any]
 # From a point and the label that seeds it to the call that computes it.
 Caller = Callable[[Point, Label], Callable[[], dict[str, Any]]]
 ADVICE = ", or pass function_changed=True if its finished points still hold"
+# In place of a digest, when the file's points may come from several values of that input.
+MIXED = "mixed"
+UNSTEADY_DIGEST = re.compile(r'("\$object": \["(?!ndarray|LinearRisk)[^"]*"), "\w+"')
+UNSEEN = "what no digest shows"
 
 
-def _has_objects(description: Json) -> bool:
+def _has_objects(description: Any) -> bool:
     return isinstance(description, (dict, list)) and '{"$object": ' in sorted_json(description)
 
 
-def _grid_inputs(points: list[Point], labels: list[Label]) -> dict[str, object]:
+def _grid_values(points: list[Point], labels: list[Label]) -> dict[str, object]:
     """The values of a grid that may lead to code or to a file, which their labels do not cover."""
     found: dict[int, tuple[str, object]] = {}
-    namesakes: Counter[str] = Counter()
     for point, label in zip(points, labels, strict=True):
         for name, value in point.items():
             is_new = id(value) not in found and not isinstance(value, np.ndarray)
             if is_new and (isinstance(value, str) or _has_objects(label["point"][name])):
-                title = f"grid value {digest(label['point'][name])[:12]} of {name}"
-                namesakes[title] += 1
-                found[id(value)] = f"{title} ({namesakes[title]})", value
+                found[id(value)] = f"grid value {digest(label['point'][name])[:12]}", value
     return dict(found.values())
-
-
-def _watched(call: Callable[[], dict[str, Any]], inputs: Inputs) -> dict[str, Any]:
-    """Run a point, and see what it writes. Only the process that runs it can."""
-    before = inputs.digests()
-    return {"result": call(), "written": written_between(before, inputs.digests())}
-
-
-def _without_digests(description: Json) -> Json:
-    if isinstance(description, dict):
-        return {key: item[0] if key == "$object" else _without_digests(item) for key, item in description.items()}
-    return [_without_digests(item) for item in description] if isinstance(description, list) else description
-
-
-def _as_stored(outcome: Outcome) -> Outcome:
-    try:
-        return outcome if isinstance(outcome, Failure) else dict(decode(encode(outcome)))
-    except (TypeError, ValueError, RecursionError) as error:
-        return Failure.of(error)
 
 
 class Resumption:
@@ -79,46 +71,82 @@ class Resumption:
         executor: Executor | None,
         varying: Collection[str],
     ) -> None:
-        self._file, self._caller, self._executor, self._varying = file, caller, executor, varying
+        self._file, self._function, self._caller, self._executor = file, function, caller, executor
         self._grid = {point_key(label): (point, label) for point, label in zip(points, labels, strict=True)}
-        self._inputs = Inputs(function, _grid_inputs(points, labels), file.path)
-        self._digests = self._inputs.digests()
-        self._state: set[str] = set()
-        self._unchecked: set[str] = set()
+        self._read_inputs = functools.partial(input_digests, function, _grid_values(points, labels), file.path)
+        self._inputs = self._read_inputs()
+        self._state: set[str] = set(file.settings.get("state", ()))
+        # The results that the caller said to vary, and the entries that were found to.
+        self._varying, self._unchecked = varying, set[str]()
 
     @contextlib.contextmanager
     def running(self, seed: int | None, function_changed: bool) -> Iterator[None]:
         """Refuses the file, or else readies it for the points that are missing."""
-        file, function = self._file, self._inputs.function
+        file, function = self._file, self._function
         while isinstance(function, functools.partial):
             function = function.func
         name = getattr(function, "__qualname__", type(function).__qualname__)
-        if file.finished:
-            file.require({"seed": seed})
-            if not function_changed or "use of sizes" in file.settings:
-                file.require({"function": name}, "" if function_changed else ADVICE)
+        file.require({"seed": seed})
+        if not function_changed or "use of sizes" in file.settings:
+            file.require({"function": name}, "" if function_changed else ADVICE)
         adopted = self._adopt_early_points()
-        settings: dict[str, Json] = {"seed": seed, "function": name}
-        stored: Digests = {}
-        if file.finished and not function_changed:
-            stored, self._state = file.settings.get("inputs", {}), set(file.settings.get("state", ()))
-            if (group := self._check(stored)) != file.settings.get("group", 0):
-                settings["group"] = group
-        kept = outside(self._digests, self._state)
-        settings |= {"inputs": stored | {name: self._digests[name] for name in kept}, "state": sorted(self._state)}
-        file.begin(settings, vouched=function_changed)
+        inputs = self._checked_inputs() if file.finished and not function_changed else self._inputs
+        file.begin({"seed": seed, "function": name, "inputs": inputs}, vouched=function_changed)
         for record in adopted:
             file.add(record)
-        reused = len(self._grid.keys() & file.finished.keys())
-        unchecked = f"; not compared, as it varies by itself: {', '.join(sorted(self._unchecked))}"
-        file.announce(reused, len(self._grid), unchecked if self._unchecked else "")
+        remark = f"; not compared, as it varies by itself: {', '.join(sorted(self._unchecked))}"
+        file.announce(len(self._grid.keys() & file.finished.keys()), len(self._grid), remark if self._unchecked else "")
         try:
             yield
-            if function_changed:
-                self._keep_a_reference()
         finally:
-            if written := outside(written_between(self._digests, self._inputs.digests()), self._state):
-                file.update({"state": sorted({*self._state, *written})})
+            self._learn_state()
+            file.update({"state": sorted(self._state)} if self._state != set(file.settings.get("state", ())) else {})
+
+    def _learn_state(self) -> None:
+        now = self._read_inputs()
+        self._state.update(name for name in differences(self._inputs, now) if name in now)
+
+    def _changes(self, stored: Digests) -> list[str]:
+        """Files come and go, and so do the grid's values with all that only they lead to."""
+        return [
+            name
+            for name in differences(stored, self._inputs)
+            if name not in self._state
+            and ((name in stored and name in self._inputs) or name == UNSEEN or _is_entry(name, stored, self._inputs))
+        ]
+
+    def _checked_inputs(self) -> Digests:
+        """Refuse a changed experiment. Returns the digests that the file's points have from now on."""
+        file, stored = self._file, self._file.settings.get("inputs", {})
+        for name in self._changes(stored):
+            if stored.get(name, "").startswith(SOURCE) and self._inputs.get(name, "").startswith(SOURCE):
+                file.refuse(f"they differ in the code of {name}", ADVICE)
+        early = [] if "inputs" in file.settings else early_differences(self._function, file.settings)
+        reused = [file.finished[key] for key in self._grid if key in file.finished]
+        witness = self._witness(reused) or self._witness(list(file.finished.values()))
+        (outcome,) = self._rerun([witness]) if witness else [None]
+        # A point that left the grid may be one that the program can no longer run.
+        if isinstance(outcome, Failure) and witness and point_key(witness.label) not in self._grid:
+            witness = None
+        if self._changes(stored):
+            self._learn_state()
+        changed = self._changes(stored)
+        if changed and changed != [UNSEEN] and not self._can_clear(reused or ([witness] if witness else [])):
+            file.refuse(f"they differ in {changed[0]}", ADVICE)
+        if witness and outcome is not None:
+            self._compare(witness, outcome, changed)
+        if doubts := changed or early:
+            self._compare_all([r for r in reused if r is not witness and not r.is_vouched], changed, doubts[0])
+        inputs = {name: value for name, value in stored.items() if name not in changed} | self._inputs
+        if len(reused) < len(file.finished):
+            # The points outside the grid are checked when they are next asked for.
+            inputs |= dict.fromkeys([*changed, *([UNSEEN] if early or not (witness or reused) else [])], MIXED)
+        return inputs
+
+    def _can_clear(self, records: list[Record]) -> bool:
+        """Whether running these points again can show that a changed input does not matter."""
+        is_whole = all(not record.is_vouched and record.result.keys().isdisjoint(self._varying) for record in records)
+        return is_whole and any(record.result and is_telling(entries(record.result, ())) for record in records)
 
     def _point_of(self, record: Record) -> Point | None:
         """The arguments of a finished point, if the grid or the file has them."""
@@ -126,171 +154,89 @@ class Resumption:
             return known[0]
         return None if _has_objects(record.label["point"]) else decode(record.label["point"])
 
-    def _call(self, record: Record) -> Callable[[], dict[str, Any]]:
-        return self._caller(self._point_of(record) or {}, record.was or record.label)
-
-    def _run(self, calls: list[Callable[[], dict[str, Any]]]) -> list[Outcome]:
-        return run_tasks([Task({}, call) for call in calls], self._executor, None)
-
-    def _entries(self, result: dict[str, Any]) -> Entries:
-        return entries(result, self._varying)
+    def _rerun(self, records: list[Record]) -> list[Outcome]:
+        tasks = [Task({}, self._caller(self._point_of(record) or {}, record.was or record.label)) for record in records]
+        return run_tasks(tasks, self._executor, None)
 
     def _witness(self, records: list[Record]) -> Record | None:
         """The point to run again: the quickest of those that are likely to show a change."""
-
-        def rank(record: Record) -> tuple[bool, bool, float]:
-            return record.is_vouched, point_key(record.label) not in self._grid, record.seconds
-
-        ranked = sorted((record for record in records if self._point_of(record) is not None), key=rank)
-        peers = (record for record in ranked if rank(record)[:2] == rank(ranked[0])[:2])
-        return next(
-            (record for record in peers if is_telling(self._entries(record.expected))), next(iter(ranked), None)
-        )
-
-    def _check(self, stored: Digests) -> int:
-        """Refuse a changed experiment. Returns the group for new points.
-
-        Points are in one group if reruns have tied them to each other, so that one of them can speak for all.
-        """
-        file, records = self._file, list(self._file.finished.values())
-        changed = outside(differences(stored, self._digests), self._state)
-        # Code is never state, and a changed function should be refused before it is run.
-        for name in (name for name in changed if isinstance(stored[name], dict)):
-            file.refuse(f"they differ in the code of {name}", ADVICE)
-        doubts = {} if "inputs" in file.settings else early_differences(self._inputs.function, file.settings)
-        for name in (name for name, is_proof in doubts.items() if is_proof):
-            file.refuse(f"they differ in {name}", ADVICE)
-
-        reused = [file.finished[key] for key in self._grid if key in file.finished]
-        groups = sorted({record.group for record in reused}) or [file.settings.get("group", 0)]
-        reruns = []
-        for witness in filter(None, (self._witness([r for r in records if r.group == group]) for group in groups)):
-            if changed:
-                outcome, changed = self._run_watched(witness, changed)
-            elif self._entries(witness.expected):
-                (outcome,) = self._run([self._call(witness)])
-            else:
-                outcome = witness.expected
-            # A point that left the grid may be one that the program can no longer run.
-            if reused or not isinstance(outcome, Failure):
-                reruns.append((witness, outcome))
-        # Reruns can clear a changed object or file, if they cover every result in the file.
-        is_covered = len(reused) == len(records) and not any(
-            name in r.result for r in records for name in self._varying
-        )
-        for name in outside(changed, self._inputs.unsure if is_covered else ()):
-            file.refuse(f"they differ in {name}", ADVICE)
-        for witness, outcome in reruns:
-            self._compare(witness, outcome, changed)
-        if changed or doubts:
-            done = {id(witness) for witness, _ in reruns}
-            others = [record for record in reused if id(record) not in done and self._entries(record.expected)]
-            self._compare_all(others, changed, [*changed, *doubts][0])
-        return reruns[-1][0].group if reruns else 1 + max(record.group for record in records)
+        usable = (record for record in sorted(records, key=lambda record: record.seconds) if not record.is_vouched)
+        ranked = [r for r in usable if entries(r.result, self._varying) and self._point_of(r) is not None]
+        return next((r for r in ranked if is_telling(entries(r.result, self._varying))), next(iter(ranked), None))
 
     def _compare_all(self, records: list[Record], changed: list[str], doubt: str) -> None:
         if records:
-            notice = (
-                f"{doubt} may have changed, so all points are run again to compare; function_changed=True skips that"
-            )
-            print(f"fastnoise: {notice}", file=sys.stderr)
+            notice = f"{doubt} may have changed, so all points are run again to compare"
+            print(f"fastnoise: {notice}; function_changed=True skips that", file=sys.stderr)
         # Rounds that double find a change early, and still fill an executor.
         for power in range(len(records).bit_length()):
             some = records[2**power - 1 : 2 ** (power + 1) - 1]
-            for record, outcome in zip(some, self._run(list(map(self._call, some))), strict=True):
+            for record, outcome in zip(some, self._rerun(some), strict=True):
                 self._compare(record, outcome, changed)
-
-    def _run_watched(self, witness: Record, changed: list[str]) -> tuple[Outcome, list[str]]:
-        """The outcome, and those of the `changed` inputs that the function does not write itself."""
-        own = set(map(id, (self._point_of(witness) or {}).values()))
-        values = {name: value for name, value in self._inputs.values.items() if id(value) in own}
-        inputs = Inputs(self._inputs.function, values, self._file.path)
-        (outcome,) = self._run([functools.partial(_watched, self._call(witness), inputs)])
-        if isinstance(outcome, Failure):
-            return outcome, changed
-        self._state.update(outcome["written"])
-        return outcome["result"], outside(changed, self._state)
 
     def _refuse_point(self, record: Record, finding: str, advice: str = "") -> NoReturn:
         self._file.refuse(f"run again, the point {record.label['point']!r:.200} {finding}", ADVICE + advice)
 
     def _fresh(self, record: Record, outcome: Outcome) -> Entries:
-        if isinstance(outcome := _as_stored(outcome), Failure):
+        if isinstance(outcome, Failure):
             self._refuse_point(record, f"raises {outcome.summary}")
-        return self._entries(outcome)
+        try:
+            return entries(decode(encode(outcome)), self._varying)
+        except TypeError as error:
+            self._refuse_point(record, f"gives what it did not before: {error}")
 
     def _compare(self, record: Record, outcome: Outcome, changed: list[str]) -> None:
         """Refuse unless the outcome is the stored result. If no input `changed`, it may also vary by itself."""
-        stored, first = self._entries(record.expected), self._fresh(record, outcome)
+        stored, first = entries(record.result, self._varying), self._fresh(record, outcome)
         names = [name for name in differing(stored, first) if name not in self._unchecked]
         if not names:
             return
-        if changed:
+        if changed and changed != [UNSEEN]:
             self._file.refuse(f"they differ in {changed[0]}", ADVICE)
-        second = self._fresh(record, *self._run([self._call(record)]))
+        second = self._fresh(record, *self._rerun([record]))
+        columns = {name: name if name in record.result else name.partition("[")[0] for name in [*stored, *first]}
         for name in names:
             if not varies_by_itself(name, stored, first, second):
                 now, then = (f"{result[name]!r:.60}" if name in result else "nothing" for result in (first, stored))
-                remedy = f". If it may differ from run to run, pass varying={self._columns([name], record)}"
+                remedy = f". If it may differ from run to run, pass varying={sorted({*self._varying, columns[name]})}"
                 self._refuse_point(record, f"gives {now} and not {then} as {name!r}", remedy)
         self._unchecked.update(names)
         if stored.keys() <= self._unchecked:
             raise ValueError(
                 f"path {self._file.path!r} cannot be checked: every result differs from run to run. Seed the"
                 " function with rng= and choose another path, or, if the experiment is unchanged, pass"
-                f" varying={self._columns(self._unchecked, record)}"
+                f" varying={sorted({*self._varying, *columns.values()})}"
             )
-
-    def _columns(self, names: Collection[str], record: Record) -> list[str]:
-        """What `varying` must be to cover these entries too."""
-        columns = {name if name in record.expected else name.partition("[")[0] for name in names}
-        return sorted({*self._varying, *columns})
-
-    def _keep_a_reference(self) -> None:
-        """Points that were vouched for need not repeat, so the next resume needs one that today's function gave."""
-        records = list(self._file.finished.values())
-        witness = self._witness(records)
-        if witness and all(record.is_vouched for record in records) and self._entries(witness.result):
-            outcome = _as_stored(*self._run([self._call(witness)]))
-            if not isinstance(outcome, Failure):
-                self._file.update({"reference": {**witness.label, "result": encode(outcome)}})
 
     def _adopt_early_points(self) -> list[Record]:
         """Give their present labels to the first release's points that hold functions, tensors or frames."""
         finished = self._file.finished
-        orphans = {
-            key: record
-            for key, record in finished.items()
-            if record.seconds == math.inf and not record.was and key not in self._grid
-        }
+        orphans = {key: record for key, record in finished.items() if record.is_early and key not in self._grid}
         waiting = [known for key, known in self._grid.items() if key not in finished] if orphans else []
         values = {id(value): value for point, _ in waiting for value in point.values()}
         early = {place: early_description(value) for place, value in values.items()}
-        adopted = []
-        unsure: defaultdict[tuple[str, ...], list[Label]] = defaultdict(list)
+        adopted, unmatched = [], []
         for point, label in waiting:
-            key = point_key(label | {"point": {name: early[id(value)][0] for name, value in point.items()}})
+            key = point_key(label | {"point": {name: early[id(value)] for name, value in point.items()}})
             if key in orphans:
                 adopted.append(orphans.pop(key).relabelled(label))
-            elif doubtful := tuple(name for name, value in point.items() if early[id(value)][1]):
-                unsure[doubtful].append(label)
-        # Another Python wrote other digests. Points that are otherwise alike are paired in order, and put to the test.
-        guesses = []
-        for doubtful, labels in unsure.items():
-            alike: defaultdict[str, deque[str]] = defaultdict(deque)
-            for key, record in orphans.items():
-                alike[_outline(doubtful, record.label)].append(key)
-            for label in labels:
-                if keys := alike[_outline(doubtful, label)]:
-                    guesses.append(orphans.pop(keys.popleft()).relabelled(label))
-        for guess, outcome in zip(guesses, map(_as_stored, self._run(list(map(self._call, guesses)))), strict=True):
-            if not isinstance(outcome, Failure) and not differing(self._entries(guess.result), self._entries(outcome)):
-                adopted.append(guess)
+            else:
+                unmatched.append(label)
+        # Another Python wrote other digests. Points that are otherwise alike are paired, and put to the test.
+        alike: defaultdict[str, list[Record]] = defaultdict(list)
+        for key, record in reversed(orphans.items()):
+            alike[UNSTEADY_DIGEST.sub(r"\1", key)].append(record)
+        candidates = ((label, alike[UNSTEADY_DIGEST.sub(r"\1", point_key(label))]) for label in unmatched)
+        guesses = [records.pop().relabelled(label) for label, records in candidates if records]
+        for guess, outcome in zip(guesses, self._rerun(guesses), strict=True):
+            with contextlib.suppress(ValueError):
+                if not differing(entries(guess.result, self._varying), self._fresh(guess, outcome)):
+                    adopted.append(guess)
         for record in adopted:
             self._file.remember(record)
         return adopted
 
 
-def _outline(doubtful: Collection[str], label: Label) -> str:
-    point = {name: _without_digests(value) if name in doubtful else value for name, value in label["point"].items()}
-    return point_key(label | {"point": point})
+def _is_entry(name: str, stored: Digests, now: Digests) -> bool:
+    """Whether a name that only one side has is a part of something that both have."""
+    return any(name[:end] in stored and name[:end] in now for end, mark in enumerate(name) if mark in ".['")

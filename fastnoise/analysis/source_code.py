@@ -1,8 +1,7 @@
-"""What a function's code says, in a form that does not depend on its layout or on the version of Python."""
+"""What a function's source says, in a form that does not depend on its layout or on the version of Python."""
 
 import ast
 import contextlib
-import dis
 import functools
 import linecache
 import types
@@ -12,7 +11,6 @@ from collections.abc import Iterator
 from .stored_values import Json
 
 Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
-MODIFYING_METHODS = {"append", "clear", "extend", "insert", "pop", "remove", "setdefault", "update"}
 _UNCOUNTED_FIELDS = {"annotation", "ctx", "kind", "returns", "type_comment", "type_params"}
 
 
@@ -22,28 +20,6 @@ def nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             yield from nested_code(constant)
-
-
-def global_names(code: types.CodeType) -> list[str]:
-    # `co_names` would not tell the global `n` from the attribute in `risk.n`.
-    steps = (step for inner in nested_code(code) for step in dis.get_instructions(inner))
-    return sorted({step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")})
-
-
-def instructions(code: types.CodeType) -> list[tuple[str, object]]:
-    """The operations and their arguments, without line numbers. Each version of Python has its own."""
-    return [
-        (step.opname, code.co_consts[step.arg or 0] if step.opcode in dis.hasconst else step.argval)
-        for step in dis.get_instructions(code)
-        if step.opname != "NOP"
-    ]
-
-
-def compiled_form(value: object) -> Json:
-    """Stands for a function that has no source."""
-    if isinstance(value, types.CodeType):
-        return [list(value.co_varnames), [[name, compiled_form(argument)] for name, argument in instructions(value)]]
-    return sorted(map(ascii, value)) if isinstance(value, frozenset) else ascii(value)
 
 
 def _is_idle(node: object) -> bool:
@@ -69,41 +45,32 @@ def syntax(node: object) -> Json:
     return None if node is None else ascii(node)
 
 
-def _first_line(node: Definition) -> int:
-    return min(part.lineno for part in [node, *getattr(node, "decorator_list", ())])
-
-
 @functools.lru_cache(maxsize=16)
-def _definitions(text: str, of_lambdas: bool) -> dict[str, list[tuple[types.CodeType, Definition]]]:
-    """The functions that a file defines, by name, each as compiled and as written."""
-    found: dict[str, list[tuple[types.CodeType, Definition]]] = {}
+def _definitions(text: str) -> dict[types.CodeType, Definition]:
+    """The functions that a file defines, by the code that they compile to."""
+    found: dict[types.CodeType, Definition] = {}
     with contextlib.suppress(SyntaxError, ValueError), warnings.catch_warnings(action="ignore"):
         tree = ast.parse(text)
-        kinds = ast.Lambda if of_lambdas else (ast.FunctionDef, ast.AsyncFunctionDef)
-        nodes = [node for node in ast.walk(tree) if isinstance(node, Definition) and isinstance(node, kinds)]
-        for number, node in enumerate(nodes if of_lambdas else (), text.count("\n") + 2):
-            # Code knows only its line, which lambdas may share.
-            node.lineno, node.end_lineno = number, number + 1
-        written = {(getattr(node, "name", "<lambda>"), _first_line(node)): node for node in nodes}
-        # A notebook compiles each statement alone, which can give other instructions.
-        for body in (tree.body, *([statement] for statement in tree.body)):
-            for code in nested_code(compile(ast.Module(body, []), "", "exec", dont_inherit=True)):
-                if (place := (code.co_name, code.co_firstlineno)) in written:
-                    found.setdefault(code.co_name, []).append((code, written[place]))
+        nodes = [node for node in ast.walk(tree) if isinstance(node, Definition)]
+        for code in nested_code(compile(tree, "", "exec", dont_inherit=True)):
+            # Lambdas may share a line, so each is known by where its body is.
+            places = set(code.co_positions())
+            for node in nodes:
+                if isinstance(node, ast.Lambda):
+                    body = node.body
+                    is_it = (body.lineno, body.end_lineno, body.col_offset, body.end_col_offset) in places
+                else:
+                    is_it = min(part.lineno for part in [node, *node.decorator_list]) == code.co_firstlineno
+                if is_it and code.co_name == getattr(node, "name", "<lambda>"):
+                    found.setdefault(code, node)
     return found
 
 
 def definition(function: types.FunctionType) -> Definition | None:
     """The function as written. None if it has no file, or if the file no longer says what is running."""
     code = function.__code__
-    running = compiled_form(code)
-    for _ in range(2):
-        text = "".join(linecache.getlines(code.co_filename, function.__globals__))
-        for compiled, node in _definitions(text, code.co_name == "<lambda>").get(code.co_name, ()):
-            if compiled_form(compiled) == running:
-                return node
-        linecache.checkcache(code.co_filename)
-    return None
+    linecache.checkcache(code.co_filename)
+    return _definitions("".join(linecache.getlines(code.co_filename, function.__globals__))).get(code)
 
 
 def written_form(node: Definition) -> Json:
@@ -112,25 +79,11 @@ def written_form(node: Definition) -> Json:
     return {"parameters": list(parameters), "body": syntax(node.body)}
 
 
-def modified_names(node: Definition | None) -> set[str]:
-    """The outer variables, and attributes as ".name", that a function is seen to write: counters, logs, caches."""
-    names: set[str] = set()
-    for part in ast.walk(node) if node else ():
-        target: ast.AST | None = None
-        match part:
-            case ast.Global(declared) | ast.Nonlocal(declared):
-                names.update(declared)
-            case ast.Attribute(ctx=ast.Store()) | ast.Subscript(ctx=ast.Store()):
-                target = part
-            case ast.Attribute(owner, method) if method in MODIFYING_METHODS:
-                target = owner
-        while isinstance(target, (ast.Attribute, ast.Subscript)):
-            if isinstance(target, ast.Attribute):
-                names.add(f".{target.attr}")
-            target = target.value
-        if isinstance(target, ast.Name):
-            names.add(target.id)
-    return names
+def compiled_form(value: object) -> Json:
+    """Stands for a function that has no source. Each version of Python gives its own."""
+    if isinstance(value, types.CodeType):
+        return [value.co_code.hex(), list(value.co_names), [compiled_form(constant) for constant in value.co_consts]]
+    return sorted(map(ascii, value)) if isinstance(value, frozenset) else ascii(value)
 
 
 def enclosed(function: types.FunctionType) -> dict[str, object]:

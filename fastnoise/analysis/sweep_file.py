@@ -45,14 +45,12 @@ class Record:
     result: dict[str, Any]
     seconds: float = math.inf  # if the file does not say
     was: Label | None = None  # an earlier label, from which it was seeded
-    group: int = 0
     is_vouched: bool = False  # whether it was kept on the user's word after the function changed
-    reference: dict[str, Any] | None = None  # what the changed function gave
 
     @property
-    def expected(self) -> dict[str, Any]:
-        """What running it again should give."""
-        return self.result if self.reference is None else self.reference
+    def is_early(self) -> bool:
+        """Whether it is as the first release wrote it."""
+        return self.seconds == math.inf and not self.was
 
     def relabelled(self, label: Label) -> Self:
         return dataclasses.replace(self, label=label, was=self.label)
@@ -121,13 +119,10 @@ class SweepFile:
         if "settings" in line:
             self.settings |= line["settings"]
             for record in self.finished.values() if line.get("function_changed") else ():
-                record.group, record.is_vouched, record.reference = 0, True, None
-            if (reference := line["settings"].get("reference")) and point_key(reference) in self.finished:
-                record = self.finished[point_key(reference)]
-                record.is_vouched, record.reference = False, dict(decode(reference["result"]))
+                record.is_vouched = True
         elif "failure" not in line:
-            seconds, group = float(line.get("seconds", math.inf)), self.settings.get("group", 0)
-            record = Record(_label(line), dict(decode(line["result"])), seconds, line.get("was"), group)
+            seconds = float(line.get("seconds", math.inf))
+            record = Record(_label(line), dict(decode(line["result"])), seconds, line.get("was"))
             if not record.was:
                 self.remember(record)
             elif earlier := self.finished.get(point_key(record.was)):
@@ -158,7 +153,7 @@ class SweepFile:
         if not self._intact:
             self._write({_HEADER: FORMAT, "settings": settings})
         elif vouched and self.finished:
-            self._write({"settings": settings | {"group": 0}, "function_changed": True})
+            self._write({"settings": settings, "function_changed": True})
         else:
             self.update({name: value for name, value in settings.items() if self.settings.get(name, ...) != value})
 

@@ -175,7 +175,8 @@ class LinearRisk:
     def __getstate__(self) -> dict[str, Any]:
         options = {name: getattr(self, name) for name in ("loss", "l2", "l1", "intercept", "classes")}
         data = {"X": by_reference(self.X), "y": by_reference(self.y), "weights": self._weights}
-        return {**data, **options, "huber_delta": self._huber_delta, "feature_names": self.feature_names}
+        names = {"feature_names": self.feature_names} if self.feature_names else {}
+        return {**data, **options, "huber_delta": self._huber_delta, **names}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
