@@ -146,7 +146,7 @@ class Resumption:
     def _can_clear(self, records: list[Record]) -> bool:
         """Whether running these points again can show that a changed input does not matter."""
         is_whole = all(not record.is_vouched and record.result.keys().isdisjoint(self._varying) for record in records)
-        return is_whole and any(record.result and is_telling(entries(record.result, ())) for record in records)
+        return is_whole and any(record.result for record in records)
 
     def _point_of(self, record: Record) -> Point | None:
         """The arguments of a finished point, if the grid or the file has them."""
