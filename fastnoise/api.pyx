@@ -52,7 +52,7 @@ cdef class SamplerHandle:
         # While a scheme has readers, an update goes to a copy of it.
         scheme.readers += 1
         handles_made += 1
-        self._scheme, self._key, self._serial = scheme, (<Cursor>sampler)._key, handles_made
+        self._scheme, self._key, self._serial = scheme, (<Cursor>sampler)._batch_key, handles_made
 
     def __dealloc__(self):
         if self._scheme is not None:

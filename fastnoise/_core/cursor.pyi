@@ -10,6 +10,10 @@ from .weight_tree import WeightTree
 class Cursor:
     _scheme: Scheme
     _key: int
+    _batch_key: int
+    _renews: bool
+    @property
+    def _updates(self) -> int: ...
     @property
     def position(self) -> int: ...
     @overload

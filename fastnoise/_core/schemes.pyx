@@ -145,10 +145,11 @@ cdef class Weighted(Sequence):
         self.tree.fill(key, shared_stream(0), start, count, out)
 
     cdef void correct(self, const int64_t* rows, int64_t count, int64_t size, double* out) noexcept nogil:
-        cdef double draws = <double>self.n * self.capacity
+        cdef double draws = <double>self.n * self.capacity, scale = self.tree.scale, total = self.tree.total
+        cdef const double* weights = self.tree.sums[0]
         cdef int64_t i
         for i in range(count):
-            out[i] = self.tree.total / (self.tree.sums[0][rows[i]] * self.tree.scale) / draws
+            out[i] = weighted_correction(weights[rows[i]], scale, total, draws)
 
 
 @cython.final

@@ -252,10 +252,11 @@ cdef class WeightTree:
     cdef int assign(self, cnp.ndarray rows, cnp.ndarray weights) except -1:
         """Set the weights of checked `rows`, the last duplicate winning; or raise and change nothing."""
         cdef int64_t count = cnp.PyArray_SIZE(rows), i
-        cdef cnp.ndarray scratch = new_array(cnp.NPY_INT64, 2 * count)
+        cdef int64_t[2 * TILE] stack
+        cdef cnp.ndarray scratch = None if count <= TILE else new_array(cnp.NPY_INT64, 2 * count)
         cdef const int64_t* row = integers(rows)
         cdef const double* weight = doubles(weights)
-        cdef int64_t* changed = integers(scratch)
+        cdef int64_t* changed = &stack[0] if scratch is None else integers(scratch)
         cdef double* previous = <double*>(changed + count)
         for i in range(count):
             prefetch(self.sums[0] + row[i])

@@ -42,9 +42,7 @@ class Importance(Sampler):
         """Each row's chance in one draw, as a new array."""
         return cast(Weighted, self._scheme).read(_shares)
 
-    def update(self, indices: ArrayLike, weights: ArrayLike) -> None:
-        """Set the weights of k rows in O(k log n). If a row appears twice, its last weight counts."""
-        self._assign_weights(indices, weights)
+    update = Sampler._assign_weights
 
     def state_dict(self) -> dict[str, Any]:
         weights = cast(Weighted, self._scheme).read(lambda tree: tree.weights.copy())

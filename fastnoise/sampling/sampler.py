@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
@@ -27,7 +28,7 @@ class Sampler(Cursor):
     """Draws batches of row numbers below `n`, and knows their law.
 
     A batch depends only on the seed, its number and the sampler's parameters. `position` is the number of the
-    next one.
+    next one. In a child process, an unseeded sampler's `draw` gives a stream of that process's own.
     """
 
     # The scheme's name in stored states and in checks.
@@ -46,6 +47,7 @@ class Sampler(Cursor):
         self._spawned = 0
         # Whether another process can have the same key: it came from the caller, or from a state.
         self._seeded = rng is not None
+        self._renews = rng is None
 
     @property
     def n(self) -> int:
@@ -81,12 +83,16 @@ class Sampler(Cursor):
     def _copy(self, key: int, position: int) -> Self:
         twin = type(self).__new__(type(self))
         twin.__dict__.update(self.__dict__)
-        twin._scheme, twin._key = self._scheme.shared(), key
+        # A PyTorch BatchSampler lends this method to its own sampler alone.
+        twin.__dict__.pop("set_epoch", None)
+        twin._scheme, twin._key, twin._renews = self._scheme.shared(), key, self._renews
         twin.seek(position)
         return twin
 
     def __copy__(self) -> Self:
-        return self._copy(self._key, self.position)
+        twin = self._copy(self._key, self.position)
+        twin._batch_key = self._batch_key
+        return twin
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self.__copy__()
@@ -118,11 +124,15 @@ class Sampler(Cursor):
         except KeyError as error:
             raise ValueError(f"state is not a sampler's: it lacks {error}") from None
         self._scheme, self._key, self._spawned = scheme, int(key), spawned
-        self._seeded = True
+        self._seeded, self._renews = True, False
         self.seek(position)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return restore, (type(self), self._arguments(), self.state_dict())
+        state = self.state_dict()
+        if self._renews and _is_starting_a_process():
+            state["key"] = as_key(None)
+        attributes = {"_renews": self._renews, "_batch_key": self._batch_key}
+        return restore, (type(self), self._arguments(), state), (None, attributes)
 
     def _identity(self) -> dict[str, Any]:
         """The parameters that a state must share with this sampler."""
@@ -161,6 +171,12 @@ class Sampler(Cursor):
     def _outcomes(self, limit: int) -> Iterable[tuple[Sequence[int], float]] | None:
         """Every possible next batch, up to its order, with its probability; None if there are over `limit`."""
         raise NotImplementedError
+
+
+def _is_starting_a_process() -> bool:
+    """Whether this thread is pickling what a process of `spawn` or `forkserver` inherits."""
+    context = sys.modules.get("multiprocessing.context")
+    return context is not None and context.get_spawning_popen() is not None
 
 
 def restore(kind: type[Sampler], arguments: dict[str, Any], state: dict[str, Any]) -> Sampler:
