@@ -1,12 +1,12 @@
 """BatchSampler under real DataLoaders, StatefulDataLoader and two gloo ranks."""
 
-import io
 import itertools
 import os
 import pickle
 import socket
 import subprocess
 import sys
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +23,8 @@ from torchdata.stateful_dataloader import StatefulDataLoader  # noqa: E402
 
 from fastnoise.integrations.torch import BatchSampler, Corrected, KeepEmpty  # noqa: E402
 
+from .torch_stacks import saved  # noqa: E402
+
 LOADERS = {
     "no workers": {},
     "workers": {"num_workers": 2},
@@ -36,13 +38,6 @@ def reshuffling(rng=0):
 
 
 EPOCHS = [listed(reshuffling().draw(18)[start : start + 6]) for start in (0, 6, 12)]
-
-
-def saved(state):
-    """Through a checkpoint, read with PyTorch's safe default."""
-    file = io.BytesIO()
-    torch.save(state, file)
-    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
 
 
 @every_loader
@@ -197,15 +192,20 @@ def test_empty_poisson_batches_reach_the_loop():
     assert KeepEmpty(TensorDataset(torch.ones(3, 4)))([])[0].shape == (0, 4)
 
 
-def test_two_ranks_train_as_one_process_does(tmp_path):
+def run_two_ranks(folder, *more):
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
-    command = [sys.executable, "-P", Path(__file__).with_name("torch_rank.py"), tmp_path]
-    ranks = [subprocess.Popen([*command, rank], env={**os.environ, "GLOO_SOCKET_IFNAME": loopback}) for rank in "01"]
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
+    command = [sys.executable, "-P", Path(__file__).with_name("torch_rank.py"), folder]
+    ranks = [subprocess.Popen([*command, rank, *more], env=environment) for rank in "01"]
     try:
-        assert [rank.wait(120) for rank in ranks] == [0, 0]
+        assert [rank.wait(300) for rank in ranks] == [0, 0]
     finally:
         for rank in ranks:
             rank.kill()
+
+
+def test_two_ranks_train_as_one_process_does(tmp_path):
+    run_two_ranks(tmp_path)
     first, second = (pickle.loads((tmp_path / f"{rank}.pickle").read_bytes()) for rank in "01")
     for (risk, sampler, rows, w), (_, _, other_rows, other_w) in zip(first, second, strict=True):
         expected = np.zeros(3)
@@ -214,3 +214,102 @@ def test_two_ranks_train_as_one_process_does(tmp_path):
             expected -= 0.05 * risk.gradient(expected, batch, correction=sampler.correction(batch))
         assert len(rows) >= 10
         np.testing.assert_allclose([w, other_w], [expected, expected], rtol=1e-12)
+
+
+@pytest.mark.parametrize("n", [7, 1234, 60_000, 10**8 + 1])
+def test_a_fractional_size_that_divides_the_rows_adds_no_batch(n):
+    for count in (1, 3, 7, 49, 100, 1000):
+        assert len(BatchSampler(fn.Poisson(n, n / count))) == count
+    assert [len(BatchSampler(fn.Poisson(1234, size))) for size in (12.34, 12.339, 12.341)] == [100, 101, 100]
+
+
+@pytest.mark.parametrize("wrap", [Corrected, list])
+@pytest.mark.parametrize("n", [800, 1001])
+def test_a_sampler_must_have_the_rows_of_its_dataset(wrap, n):
+    sampler = fn.Reshuffling(n, 8, rng=0)
+    with pytest.raises(ValueError, match=f"sampler has {n} rows but the dataset has 1000"):
+        next(iter(DataLoader(wrap(range(1000)), batch_sampler=BatchSampler(sampler))))
+    assert sampler.position == 0
+
+
+def test_an_epoch_set_after_iter_takes_effect_or_is_refused():
+    batches = BatchSampler(reshuffling())
+    iterator = iter(DataLoader(range(17), batch_sampler=batches))
+    batches.sampler.set_epoch(1)
+    assert listed(iterator) == EPOCHS[1] and not hasattr(batches.sampler.spawn(1)[0], "set_epoch")
+    state, iterator = batches.state_dict(), iter(DataLoader(range(17), batch_sampler=batches, num_workers=1))
+    batches.set_epoch(2)
+    for call in (lambda: batches.set_epoch(0), lambda: batches.load_state_dict(state)):
+        with pytest.raises(ValueError, match="drawn batches already"):
+            call()
+    assert listed(iterator) == EPOCHS[2]
+
+
+@every_loader
+def test_a_pass_that_gave_nothing_is_not_skipped(options):
+    loader = DataLoader(range(17), batch_sampler=BatchSampler(reshuffling()), **options)
+    iter(loader)
+    assert listed(loader) == EPOCHS[0]
+
+
+def test_a_state_is_refused_where_the_batches_consumed_cannot_be_counted():
+    class Wrapper:
+        def __iter__(self):
+            yield from batches
+
+    batches = BatchSampler(reshuffling())
+    for options in ({"batch_sampler": Wrapper()}, {"batch_sampler": batches, "in_order": False}):
+        next(iter(DataLoader(range(17), num_workers=1, **options)))
+        with pytest.raises(ValueError, match="consumed="):
+            batches.state_dict()
+        assert batches.state_dict(consumed=1)["position"] % 6 == 1
+
+
+def test_a_prefetcher_of_ones_own_resumes_with_the_batches_that_it_drew():
+    batches, resumed = (BatchSampler(SMALL["importance"](0), batches=40) for _ in range(2))
+    drawn = []
+    for step, batch in enumerate(itertools.islice(batches, 30)):
+        drawn.append((batch, batch.corrections.tolist()))
+        batches.sampler.update(batch, step + 1.0)
+    resumed.load_state_dict(saved(batches.state_dict(consumed=27)))
+    assert [(batch, batch.corrections.tolist()) for batch in itertools.islice(resumed, 3)] == drawn[27:]
+    with pytest.raises(ValueError, match="too long ago"):
+        batches.state_dict(consumed=2)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_updates_under_a_stateful_loader_copy_no_weights(workers):
+    n = 10**6
+    sampler = fn.Importance(np.ones(n), 8, rng=0)
+    loader = StatefulDataLoader(range(n), batch_sampler=BatchSampler(sampler, batches=10), num_workers=workers)
+    tracemalloc.start()
+    try:
+        for _ in range(2):
+            for rows in loader:
+                sampler.update(rows, 2.0)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 4 * n and sampler.position == 20
+
+
+def test_rare_snapshots_are_refused_once_weights_change():
+    sampler = SMALL["importance"](0)
+    loader = StatefulDataLoader(range(50), batch_sampler=BatchSampler(sampler), num_workers=1, snapshot_every_n_steps=3)
+    with pytest.raises(ValueError, match="snapshot_every_n_steps"):
+        for rows in loader:
+            sampler.update(rows, 2.0)
+
+
+class Drawing(torch.utils.data.IterableDataset):
+    def __init__(self, rng):
+        self.sampler = fn.WithReplacement(10**9, 4, rng=rng)
+
+    def __iter__(self):
+        yield self.sampler.draw()
+
+
+@pytest.mark.parametrize(("rng", "streams"), [(None, 4), (0, 1)])
+def test_workers_draw_their_own_rows_each_epoch_unless_seeded(rng, streams):
+    loader = DataLoader(Drawing(rng), batch_size=None, num_workers=2)
+    assert len({str(rows) for _ in range(2) for rows in loader}) == streams

@@ -1,9 +1,16 @@
-"""One of two ranks that train a linear model with DistributedDataParallel: `python torch_rank.py FOLDER RANK`."""
+"""One of two ranks, which train a linear model: `python torch_rank.py FOLDER RANK [stacks]`.
+
+With `stacks` they go on through the scenarios of torch_stacks.py.
+"""
 
 import copy
+import datetime
 import gc
+import os
 import pickle
+import runpy
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -30,13 +37,30 @@ def train(risk, sampler, rank):
     return seen, model.weight.detach().numpy()[0]
 
 
+def run_stacks(folder, rank):
+    stacks = runpy.run_path(str(Path(__file__).with_name("torch_stacks.py")))
+    # Python 3.11 can deadlock in a child forked while one of gloo's threads is still tidying up after a collective.
+    os.register_at_fork(before=lambda: time.sleep(0.02))
+    runs = [(scenario, (workers,)) for scenario in stacks["SCENARIOS"] for workers in (0, 1)]
+    for scenario, arguments in [*runs, (stacks["refusals_on_two_ranks"], ())]:
+        # What a launcher sets, and Lightning removes. The frameworks then use the group that exists.
+        os.environ.update(WORLD_SIZE="2", RANK=str(rank), LOCAL_RANK=str(rank), MASTER_ADDR="127.0.0.1")
+        place = folder / f"{scenario.__name__}{len(arguments) and arguments[0]}"
+        place.mkdir(exist_ok=True)
+        scenario(place, *arguments)
+        torch.distributed.barrier()
+
+
 def main(folder, rank):
-    torch.distributed.init_process_group("gloo", (folder / "store").as_uri(), rank=rank, world_size=2)
+    store, patience = (folder / "store").as_uri(), datetime.timedelta(seconds=60)
+    torch.distributed.init_process_group("gloo", store, patience, world_size=2, rank=rank)
     rng = np.random.default_rng(0)
     risk = fn.LinearRisk(rng.normal(size=(23, 3)), rng.normal(size=23), "quadratic")
     samplers = [fn.Reshuffling(23, 5, rng=1), fn.Importance(range(5, 28), 5, rng=1), fn.Poisson(23, 2, rng=1)]
     results = [(risk, sampler, *train(risk, copy.copy(sampler), rank)) for sampler in samplers]
     (folder / f"{rank}.pickle").write_bytes(pickle.dumps(results))
+    if sys.argv[3:] == ["stacks"]:
+        run_stacks(folder, rank)
     # The models keep gloo's threads alive, and one that is still running when Python exits aborts the process.
     gc.collect()
     torch.distributed.barrier()

@@ -1,0 +1,125 @@
+"""Brings corrections and empty batches through a DataLoader's collation."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset, default_collate
+
+from .passes import Batch
+from .readers import caller
+
+Collate = Callable[[list[Any]], Any]
+
+
+class Corrected(Dataset):  # type: ignore[misc]
+    """`dataset` with each row's correction, so that a DataLoader on a `BatchSampler` yields `(batch, corrections)`.
+
+    The corrections are those of the moment when the batch was drawn, even if weights were updated since.
+    A `collate_fn` is offered `(sample, correction)` pairs. If it cannot take them, it collates the samples alone.
+    """
+
+    def __init__(self, dataset: Any) -> None:
+        self.dataset = dataset
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __getitem__(self, row: int) -> Any:
+        raise TypeError("Corrected is read a batch at a time: give the DataLoader batch_sampler=BatchSampler(...)")
+
+    def __getitems__(self, rows: Sequence[int]) -> list[tuple[Any, float]]:
+        if not isinstance(rows, Batch):
+            raise TypeError("these rows carry no corrections: give the DataLoader batch_sampler=BatchSampler(...)")
+        if (fetcher := caller("_MapDatasetFetcher")) is not None:
+            fetcher.collate_fn = _for_pairs(fetcher.collate_fn)
+        fetch = getattr(self.dataset, "__getitems__", None)
+        samples = fetch(rows) if fetch and rows else [self.dataset[row] for row in rows]
+        return list(zip(samples, rows.corrections.tolist(), strict=True))
+
+
+class _PairCollator:
+    """Collates `(sample, correction)` pairs with a function that was written for them, or for samples alone."""
+
+    def __init__(self, collate: Collate, takes_pairs: bool | None = None) -> None:
+        self._collate, self._takes_pairs = collate, takes_pairs
+
+    def __call__(self, pairs: list[tuple[Any, float]]) -> Any:
+        if self._takes_pairs:
+            return self._collate(pairs)
+        if self._takes_pairs is not None:
+            return self._apart(pairs)
+        try:
+            batch, takes_pairs = self._collate(pairs), True
+        except Exception:
+            batch, takes_pairs = self._apart(pairs), False
+        self._takes_pairs = takes_pairs if pairs else None
+        return batch
+
+    def _apart(self, pairs: list[tuple[Any, float]]) -> list[Any]:
+        corrections = torch.tensor([correction for _, correction in pairs], dtype=torch.float64)
+        return [self._collate([sample for sample, _ in pairs]), corrections]
+
+
+def _for_pairs(collate: Collate) -> Collate:
+    if isinstance(collate, KeepEmpty):
+        return collate if collate._is_for_pairs else _PairCollator(collate, False)
+    return collate if collate is default_collate or isinstance(collate, _PairCollator) else _PairCollator(collate)
+
+
+class KeepEmpty:
+    """A `collate_fn` for Poisson sampling, which gives an empty batch the structure of any other, with no rows.
+
+    Its other lengths, and its types, are those of `dataset`'s first row, collated by `collate_fn`.
+    """
+
+    # For stored pickles that do not say.
+    _is_for_pairs = True
+
+    def __init__(self, dataset: Any, collate_fn: Collate = default_collate) -> None:
+        self._is_for_pairs = isinstance(dataset, Corrected)
+        self._collate = _for_pairs(collate_fn) if self._is_for_pairs else collate_fn
+        self._first = (dataset.dataset[0], 0.0) if self._is_for_pairs else dataset[0]
+
+    def __call__(self, samples: list[Any]) -> Any:
+        if samples:
+            return self._collate(samples)
+        # Collators may change their samples, and may squeeze a batch of one.
+        return _emptied(*(self._collate([copy.deepcopy(self._first) for _ in range(count)]) for count in (2, 3)))
+
+
+def _at_zero(two: int, three: int) -> int:
+    """A length or count in a batch of no rows, from those in batches of two and three."""
+    return max(3 * two - 2 * three, 0)
+
+
+def _emptied(two: Any, three: Any) -> Any:
+    """The batch of no rows that goes with these of two and three. Whatever grows with the batch holds its rows."""
+    if isinstance(two, (torch.Tensor, np.ndarray)):
+        if two.ndim == 0:
+            return two if two == three else two * 0
+        return two[tuple(slice(_at_zero(*lengths)) for lengths in zip(two.shape, three.shape, strict=True))]
+    if type(two) is int:
+        return _at_zero(two, three)
+    if isinstance(two, (list, tuple)):
+        items = [_emptied(two[i], three[i]) for i in range(_at_zero(len(two), len(three)))]
+        return getattr(two, "_make", type(two))(items)
+    if two is three or isinstance(two, (str, bytes, float, np.generic)):
+        return two
+    empty = copy.copy(two)
+    names = [field.name for field in dataclasses.fields(two)] if dataclasses.is_dataclass(two) else []
+    names = names or list(getattr(two, "__dict__", getattr(two, "__slots__", ())))
+    for name in names:
+        object.__setattr__(empty, name, _emptied(getattr(two, name), getattr(three, name)))
+    if isinstance(two, Mapping):
+        empty = empty if isinstance(two, MutableMapping) else {}
+        for key in two:
+            empty[key] = _emptied(two[key], three[key])
+    elif not names and two != three:
+        raise TypeError(f"KeepEmpty cannot make an empty batch of {type(two).__name__}: collate into tensors or lists")
+    return empty

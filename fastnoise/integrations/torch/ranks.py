@@ -1,0 +1,50 @@
+"""Checks that the ranks will share out each batch, so that no row is missed or taken twice."""
+
+from __future__ import annotations
+
+from torch import distributed
+
+from ...sampling.sampler import Sampler
+
+# For each kind of sampler, the keys that this rank has shared, in order of first use.
+_shared_keys: dict[str, list[int]] = {}
+
+
+def check_shares(sampler: Sampler, ranks: int) -> None:
+    if not sampler._seeded or sampler._key != sampler._batch_key:
+        raise ValueError(f"{ranks} ranks need an explicit seed: give the sampler the same rng= on each")
+    if min(sampler.batch_size, sampler._scheme.capacity) < ranks:
+        raise ValueError(f"batch_size is global, and {sampler!r} cannot give a row to each of {ranks} ranks")
+    epoch = getattr(sampler, "batches_per_epoch", None)
+    tail = sampler.n - (epoch - 1) * sampler.batch_size if epoch else ranks
+    if tail < ranks:
+        raise ValueError(
+            f"an epoch's last batch has {tail} rows, too few for {ranks} ranks: "
+            "build the sampler with drop_last=True, or with another batch_size"
+        )
+
+
+def check_group(sampler: Sampler, rank: int, ranks: int | None) -> None:
+    """Compare with PyTorch's process group, if there is one. `ranks` is None if nobody has said."""
+    size = distributed.get_world_size() if distributed.is_available() and distributed.is_initialized() else 1
+    if size == 1:
+        return
+    if ranks is None:
+        raise ValueError(
+            f"each of {size} ranks would get the same rows: give BatchSampler rank= and world_size={size}, "
+            "or world_size=1 if this rank is meant to have all of its sampler's rows"
+        )
+    if ranks != size:
+        return
+    if rank != distributed.get_rank():
+        raise ValueError(f"BatchSampler has rank {rank} on rank {distributed.get_rank()}: pass rank=get_rank()")
+    kind = repr(sampler._identity())
+    keys = _shared_keys.setdefault(kind, [])
+    if sampler._key in keys:
+        return
+    # Unlike a collective call, the store never waits for a rank that is doing something else.
+    store, key = distributed.distributed_c10d._get_default_store(), str(sampler._key)
+    agrees = store.compare_set(f"fastnoise/{kind}/{len(keys)}", "", key).decode() == key
+    keys.append(sampler._key if agrees else -1)
+    if not agrees:
+        raise ValueError("the ranks' samplers have different seeds, so rows would overlap: give each the same rng=")

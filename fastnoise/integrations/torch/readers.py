@@ -1,0 +1,153 @@
+"""Finds what is reading a batch sampler.
+
+Loaders draw ahead of the training loop, Accelerate deals batches out and skips some, and Lightning starts the workers
+before it announces the epoch. None of them tells the batch sampler, so it looks for them on the call stack.
+"""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+FRAMEWORKS = ("torch.utils.data.", "torchdata.", "accelerate.data_loader", "lightning.", "pytorch_lightning.")
+
+
+def _frames() -> Iterator[tuple[str, FrameType]]:
+    """The calls in progress with their modules' names, innermost first, except those that a fork inherited."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and not (module := str(frame.f_globals.get("__name__"))).startswith("multiprocessing."):
+        if not module.startswith(f"{__package__}."):
+            yield module, frame
+        frame = frame.f_back
+
+
+def _owner(module: str, frame: FrameType) -> Any:
+    # Reading a frame's locals prolongs their lives, so the user's frames are left alone.
+    return frame.f_locals.get("self") if module.startswith(FRAMEWORKS) else None
+
+
+def _is(thing: object, *names: str) -> bool:
+    # Names spare importing the frameworks, and Accelerate's loaders lie to `isinstance`.
+    return any(kind.__name__ in names for kind in type(thing).__mro__)
+
+
+def caller(name: str) -> Any:
+    """The object whose method called into this package, if it is a framework's, of a class with that name."""
+    owner = _owner(*next(_frames()))
+    return owner if _is(owner, name) else None
+
+
+def called_by_torchdata() -> bool:
+    return any(module == "torchdata.stateful_dataloader.stateful_dataloader" for module, _ in _frames())
+
+
+def epoch_is_automatic() -> bool:
+    """Whether a framework is calling `set_epoch` of its own accord. Most count from 0 again after a resume."""
+    for module, frame in _frames():
+        if frame.f_code.co_name != "set_epoch":
+            return module.startswith(FRAMEWORKS)
+    return False
+
+
+class _Watched:
+    """An attribute of an object that must be free to die, and its last value once it has."""
+
+    def __init__(self, owner: object, name: str) -> None:
+        self._fields, self._name = vars(owner), name
+        self.owner = weakref.ref(owner, self._keep)
+
+    def _keep(self, _: object) -> None:
+        self._fields = {self._name: self.value}
+
+    @property
+    def value(self) -> int:
+        return int(self._fields.get(self._name, 0))
+
+
+class Reader:
+    """What stands between a batch sampler and the training loop, as found when a pass begins."""
+
+    def __init__(self) -> None:
+        self.ahead = 0  # batches drawn before the loop has them
+        self.skipped = 0
+        self.shard: tuple[int, int] | None = None  # Accelerate's rank and number of ranks
+        self.epoch = 0  # Accelerate's
+        self.rows: int | None = None
+        self.snapshots_are_rare = False
+        self._is_countable = True
+        self._yielded: _Watched | None = None
+        self._yielded_before = self._most_yielded = 0
+        self._is_wrapped = False
+        self._ended: _Watched | None = None
+
+    @classmethod
+    def of(cls, source: object) -> tuple[Reader, Any]:
+        """The reader that is calling `source`, and the loop of Lightning's that it trains for, if any."""
+        self, outermost, fit_loop, has_loader = cls(), source, None, False
+        for module, frame in _frames():
+            owner = _owner(module, frame)
+            if _is(owner, "BatchSamplerShard", "SkipBatchSampler") and owner.batch_sampler is outermost:
+                outermost = owner
+                self.skipped += getattr(owner, "skip_batches", 0)
+                if _is(owner, "BatchSamplerShard"):
+                    self.shard = owner.process_index, owner.num_processes
+            elif _is(owner, "_BaseDataLoaderIter") and not has_loader:
+                has_loader = True
+                self._note_loader(owner, owner._index_sampler is outermost)
+            elif _is(owner, "DataLoaderShard", "DataLoaderDispatcher") and owner._index_sampler is outermost:
+                self._note_accelerate(owner)
+            elif _is(owner, "_FitLoop") and owner._combined_loader is not None:
+                samplers = (getattr(loader, "batch_sampler", None) for loader in owner._combined_loader.flattened)
+                fit_loop = owner if any(sampler is source for sampler in samplers) else None
+        self._is_wrapped = outermost is not source
+        return self, fit_loop
+
+    def _note_loader(self, iterator: Any, is_direct: bool) -> None:
+        self.ahead = iterator._num_workers * getattr(iterator, "_prefetch_factor", 0)
+        self._is_countable = is_direct and getattr(iterator, "_in_order", True)
+        if not is_direct:
+            return
+        self._yielded, self._yielded_before = _Watched(iterator, "_num_yielded"), iterator._num_yielded
+        self.snapshots_are_rare = getattr(iterator, "_snapshot_interval", 1) != 1
+        try:
+            self.rows = len(iterator._dataset)
+        except (TypeError, NotImplementedError):
+            self.rows = None
+
+    def _note_accelerate(self, loader: Any) -> None:
+        if _is(loader, "DataLoaderDispatcher") and "state" in vars(loader) and loader.state.num_processes > 1:
+            raise ValueError("dispatch_batches pads and cuts up a BatchSampler's batches: set it to False")
+        if self.shard and loader.use_stateful_dataloader:
+            raise ValueError(
+                "on several ranks, use_stateful_dataloader does not save a BatchSampler: set it to False, "
+                "and call accelerator.register_for_checkpointing(batch_sampler)"
+            )
+        if self._ended is None:
+            self.ahead += 1
+            self.epoch, self._ended = vars(loader).get("iteration", 0), _Watched(loader, "end_of_dataloader")
+
+    def yielded(self) -> int | None:
+        """The batches that the loader has given out. With persistent workers, its own count restarts at each pass."""
+        if self._yielded is None:
+            return None
+        self._most_yielded = max(self._most_yielded, self._yielded.value - self._yielded_before)
+        return self._most_yielded
+
+    def consumed(self) -> int | None:
+        """The batches that the training loop has had from a loader, if that can be known."""
+        if (count := self.yielded()) is None or not self._is_countable:
+            return None
+        # Accelerate holds one back, to learn which is the last.
+        held = self._ended is not None and not self._ended.value
+        return max(count - held, 0)
+
+    def gave_nothing(self) -> bool:
+        """Whether all that was drawn was drawn ahead. A wrapper begins its next pass too late for this to be known."""
+        return not self._is_wrapped and self.yielded() == 0 < self.ahead
+
+    def is_waiting(self) -> bool:
+        """Whether a loader holds batches that it drew ahead, and has yet to give out the first."""
+        return self._yielded is not None and self._yielded.owner() is not None and self.gave_nothing()
