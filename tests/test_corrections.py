@@ -134,6 +134,15 @@ def test_an_array_that_was_written_to_follows_its_contents():
     np.testing.assert_allclose(sampler.correction(rows), 1 / 6)
 
 
+def test_a_copy_is_not_mistaken_for_an_out_array_whose_place_it_took():
+    sampler, weights = uneven(1000, 6)
+    rows = sampler.draw().tolist()
+    sampler.update([0], 99)
+    for _ in range(20):
+        sampler.draw(out=np.empty(6, np.int64))
+        np.testing.assert_allclose(sampler.correction(np.array(rows)), by_formula(weights, rows, 6))
+
+
 def test_other_rows_and_other_samplers_have_the_present_weights():
     sampler, weights = uneven(1000, 6)
     rows = sampler.draw()

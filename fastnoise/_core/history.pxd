@@ -43,7 +43,7 @@ cdef class History:
 
     cdef int record(self, Weighted scheme, uint64_t key, int64_t first, cnp.ndarray rows, bint is_new) except -1
     cdef int close(self) except -1
-    cdef Period period_of(self, object indices)
+    cdef Period period_of(self, object indices, cnp.ndarray rows)
     cdef int amend(self, Weighted scheme, object indices, cnp.ndarray rows, cnp.ndarray factors) except -1
     cdef bint match(self, list periods, const int64_t* rows, int64_t count, double* out) except -1
     cdef int refuse_parts(self, list periods, cnp.ndarray rows, cnp.ndarray factors) except -1

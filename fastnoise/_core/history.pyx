@@ -208,12 +208,17 @@ cdef class History:
             self.forgot |= period.asked < period.drawn
         return 0
 
-    cdef Period period_of(self, object indices):
+    cdef Period period_of(self, object indices, cnp.ndarray rows):
         """The period that the object itself points to, if any."""
-        if <void*>indices == self.last_out and cnp.PyArray_Check(indices):
-            return self.last_out_period
         cdef Period period = mark_of(indices)
-        return None if period is None or period.owner != self.serial or period.overwritten else period
+        if period is not None and period.owner == self.serial and not period.overwritten:
+            return period
+        if <void*>indices != self.last_out:
+            return None
+        # Another object may have that address by now.
+        period = self.last_out_period
+        period.list_rows(self.scheme if period is self.now else period.scheme)
+        return period if period.find(integers(rows), cnp.PyArray_SIZE(rows)) >= 0 else None
 
     cdef int amend(self, Weighted scheme, object indices, cnp.ndarray rows, cnp.ndarray factors) except -1:
         """Turn `factors`, which follow the present weights, into those of the moment when `rows` were drawn."""
@@ -222,23 +227,20 @@ cdef class History:
             return 0
         if self.scheme is not scheme:
             self.close()
-        cdef Period period = self.period_of(indices), now = self.now
-        if now is not None and (period is now or not self.past):
+        cdef Period now = self.now, period = self.period_of(indices, rows) if self.past else now
+        if now is not None and period is now:
             now.asked += max(total, size)
             return 0
         if period is not None:
-            if period.scheme is not None and <void*>indices != self.last_out:
+            if period.scheme is not None:
                 period.scheme.correct(integers(rows), total, size, doubles(factors))
                 period.asked += total
                 return 0
-            if period.scheme is not None:
-                period.list_rows(period.scheme)
             at = period.find(integers(rows), total)
             if at >= 0:
                 period.copy_corrections(at, total, doubles(factors))
             # A whole array that matches no batch has been written to since.
-            if at >= 0 or (not cnp.PyArray_CHKFLAGS(indices, cnp.NPY_ARRAY_OWNDATA)
-                           and period.look_up(rows, doubles(factors))):
+            if at >= 0 or (not indices.flags.owndata and period.look_up(rows, doubles(factors))):
                 period.asked += total
                 return 0
         if not self.past or (total != size and is_every_row(integers(rows), total, scheme.n)):
