@@ -157,13 +157,13 @@ def accelerate(folder, workers):
         assert rest + run(loader) == expected(range(done, done - done % 5 + 10))
 
     # With a seed, the epoch and the step are enough.
-    for before_skipping in (True, False):
+    for before_skipping, skipped in itertools.product((True, False), (3, 5)):
         engine, _, loader = prepared(reshuffling(), workers)
         if before_skipping:
             loader.set_epoch(2)
-        shortened = engine.skip_first_batches(loader, 3)
+        shortened = engine.skip_first_batches(loader, skipped)
         shortened.set_epoch(2)
-        assert run(shortened) + run(loader) == expected(range(13, 20))
+        assert run(shortened) + run(loader) == expected(range(10 + skipped, 20))
 
     engine, _, loader = prepared(reshuffling(), workers)
     engine.load_state(folder / "7")

@@ -25,7 +25,7 @@ cdef enum:
 
 cdef uint64_t histories_made = 0
 
-REMEDY = (
+cdef str REMEDY = (
     "Pass the array that draw returned, or a slice of it, or take the corrections before updating. "
     "For the present weights, ask a copy.copy of the sampler"
 )

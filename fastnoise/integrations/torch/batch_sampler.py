@@ -24,10 +24,9 @@ from .states import DeferredState, drawn_fields, drawn_in
 
 def _batches_to_cover(sampler: Sampler) -> int:
     """`ceil(n / batch_size)`, where a fractional size that divides `n` but for rounding counts as doing so."""
-    n, size = sampler.n, sampler.batch_size
+    n, size, limit = sampler.n, sampler.batch_size, sampler._scheme.limit
     if size == int(size):
-        return min(-(-n // int(size)), sampler._scheme.limit)
-    limit = sampler._scheme.limit
+        return min(-(-n // int(size)), limit)
     return min(math.ceil(min(n / size, limit) * (1 - 1e-14)), limit)
 
 
@@ -187,7 +186,7 @@ class BatchSampler(TorchSampler):  # type: ignore[misc]
             return self._origin + reader.epoch * self._length
         back = start - reader.skipped
         # A loaded state has skipped the same batches already.
-        if not self._running and back >= self._origin and back == self._pass_start(back):
+        if self._restored and not self._running and back >= self._origin and back == self._pass_start(back):
             return back
         if start != self._pass_start(start):
             raise ValueError(
