@@ -346,6 +346,37 @@ def test_another_library_can_use_openmp_in_a_child_and_keeps_its_settings():
     assert run_python(IN_CHILD, script) == "0"
 
 
+@on_linux
+@with_openmp
+def test_threads_that_wait_for_a_core_are_seldom_used_and_never_given_up():
+    if min(len(os.sched_getaffinity(0)), resources.cpu_quota()) < 2:
+        pytest.skip("needs two cores")
+    script = """
+        import os, numpy as np, fastnoise as fn
+        from fastnoise._core.parallel import region_count
+
+        q = np.random.default_rng(0).normal(size=(30_000, 12))
+
+        def regions_in(calls):
+            before = region_count()
+            assert {fn.moments(q).variance for _ in range(calls)} == {expected}
+            return region_count() - before
+
+        with fn.threads(2):
+            expected = fn.moments(q).variance
+        # Both threads now share one core, as if other processes had taken the rest.
+        cores = os.sched_getaffinity(0)
+        for thread in os.listdir("/proc/self/task"):
+            os.sched_setaffinity(int(thread), [min(cores)])
+        os.sched_getaffinity = lambda _: cores
+        assert regions_in(1000) < 100
+        assert any(regions_in(100) for _ in range(300))
+        with fn.threads(2):
+            assert regions_in(10) >= 10
+    """
+    run_python(script, OMP_NUM_THREADS=2, OMP_WAIT_POLICY=None)
+
+
 @pytest.fixture
 def container(tmp_path, monkeypatch):
     """Builds a mock cgroup tree, on a machine of 64 cores."""

@@ -62,7 +62,7 @@ cdef double POLL_SECONDS = 0.1
 cdef double SPINNING_SECONDS = 200e-6, WATCHFUL_SECONDS = 0.02
 # A shorter wait is a thread waking up; a time slice is a millisecond or more.
 cdef double STALL_SECONDS = 300e-6
-cdef double STALL_SHARE = 1.0 / 32
+cdef double STALL_SHARE = 1.0 / 32, LONE_STALL_PRICE = 0.5, FREQUENT_STALL_PRICE = 12, REMEMBERED_REGIONS = 8
 # The credit lets a quiet machine have a hiccup. The debt's limit brings the threads back soon after the load has gone.
 cdef double MOST_CREDIT = 0.01, MOST_DEBT = 0.05
 cdef size_t HUGE_PAGE = 2 << 20
@@ -82,7 +82,9 @@ OPENMP = HAS_OPENMP
 # Seconds of stalls that may still be spent, and the threads for when none are left. A race only loses one charge.
 cdef double stall_budget = 0
 cdef int fallback_threads = 1
-cdef bint has_started = False
+# The share of recent regions that stalled.
+cdef double stall_rate = 0
+cdef int64_t regions = 0
 
 
 cpdef int thread_count() except -1:
@@ -93,10 +95,15 @@ cpdef int thread_count() except -1:
     return allowed_threads(omp_get_max_threads(), omp_get_num_procs() if omp_get_num_places() else 0)
 
 
+def region_count():
+    """The parallel regions that this process has entered."""
+    return regions
+
+
 def _before_fork():
     """A child inherits this thread's pool without its threads, and the next library to use OpenMP there would hang."""
     cdef Pause pause = NULL
-    if HAS_OPENMP and has_started and may_start_threads():
+    if HAS_OPENMP and regions and may_start_threads():
         # It is looked up, since another library may have loaded a runtime from before OpenMP 5.
         pause = <Pause>dlsym(RTLD_DEFAULT, "omp_pause_resource_all")
     if pause:
@@ -176,9 +183,18 @@ cdef void share_tasks(Loop* loop, bint is_caller) noexcept nogil:
         watch_signals(loop)
 
 
+cdef void charge(double stall, int threads) noexcept nogil:
+    """Stalls that keep coming cost more: the spinning threads then also take time from other processes."""
+    global stall_budget, stall_rate, fallback_threads
+    cdef bint has_stalled = stall > STALL_SECONDS
+    if has_stalled:
+        stall_budget -= stall * (LONE_STALL_PRICE + FREQUENT_STALL_PRICE * stall_rate)
+        fallback_threads = threads // 2
+    stall_rate += (has_stalled - stall_rate) / REMEMBERED_REGIONS
+
+
 cdef void for_each(Team* team, int64_t count, Task task, void* job) noexcept nogil:
     """Run `count` tasks in any order."""
-    global stall_budget, fallback_threads, has_started
     cdef int64_t index
     cdef int threads = min(team.threads, count)
     if team.adapts and stall_budget < 0:
@@ -191,15 +207,15 @@ cdef void for_each(Team* team, int64_t count, Task task, void* job) noexcept nog
         return
     cdef Loop loop = Loop(team, task, job, count, 0, 0, 0, 0, 0)
     cdef double start = seconds()
-    team.busy = has_started = True
+    team.busy = True
+    fetch_add(&regions, 1, RELAXED)
     with parallel(num_threads=threads):
         share_tasks(&loop, threadid() == 0)
     team.busy = False
     # Even on a quiet machine the caller waits for the last task, which may be a slow one.
     cdef double stall = seconds() - start - loop.busy_seconds - 2 * loop.task_seconds
-    if team.adapts and stall > STALL_SECONDS:
-        stall_budget -= stall
-        fallback_threads = threads // 2
+    if team.adapts:
+        charge(stall, threads)
 
 
 cdef void* allocate(Team* team, size_t size) noexcept nogil:

@@ -170,7 +170,7 @@ def sgd(
     """
     if not hasattr(risk, "gradients"):
         raise TypeError(f"risk must be one of fastnoise's risks, not {type(risk).__name__}")
-    require_sampler(sampler, risk.n)
+    require_sampler(sampler, risk.n, risk._axes.rows)
     start = getattr(risk, "risk", risk)._model.checked(w0, True, "w0")
     steps = as_integer(steps, "steps", 0, sampler._scheme.limit - sampler.position)
     runs = as_integer(runs, "runs", 1)

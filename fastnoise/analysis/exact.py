@@ -1,6 +1,7 @@
 """The exact noise of a sampler's next batch."""
 
 from .._core.aliases import ArrayLike
+from ..gradients.axes import RowLabels, same_rows
 from ..gradients.cloud import require_covariance
 from ..gradients.lazy import Gradients, as_gradients
 from ..gradients.statistics import Moments
@@ -9,12 +10,14 @@ from ..sampling.sampler import Sampler
 from ..sampling.streaming import STREAM_ROWS, Streaming
 
 
-def require_sampler(sampler: Sampler, n: int) -> None:
-    """Refuse anything but a sampler of `n` rows."""
+def require_sampler(sampler: Sampler, n: int, labels: RowLabels = None) -> None:
+    """Refuse anything but a sampler of `n` rows, in the order of these `labels`."""
     if not isinstance(sampler, Sampler):
         raise TypeError(f"sampler must be one of fastnoise's samplers, not {type(sampler).__name__}")
     if sampler.n != n:
         raise ValueError(f"sampler draws from {sampler.n} rows, but there are {n}")
+    if sampler._row_labels is not None:
+        same_rows(X=labels, sampler=sampler._row_labels)
     # Other schemes may walk every row, and a stream has no end.
     if n == STREAM_ROWS and sampler._name != Streaming._name:
         raise ValueError(f"a stream's sampler is Streaming(batch_size), not {type(sampler).__name__}")
@@ -22,7 +25,7 @@ def require_sampler(sampler: Sampler, n: int) -> None:
 
 def checked_gradients(g: Gradients | ArrayLike, sampler: Sampler, covariance: bool = False) -> Gradients:
     gradients = as_gradients(g)
-    require_sampler(sampler, gradients.shape[0])
+    require_sampler(sampler, gradients.shape[0], gradients._axes.rows)
     if covariance:
         require_covariance(gradients.shape[1])
     return gradients

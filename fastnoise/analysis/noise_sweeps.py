@@ -18,6 +18,7 @@ import numpy as np
 from .._core.aliases import Array, ArrayLike, Seed
 from .._core.arguments import as_integer, as_key
 from .._core.resources import require_memory
+from ..gradients.axes import row_labels, same_rows
 from ..gradients.labels import as_labels
 from ..gradients.statistics import Moments
 from .noise_resuming import Case, begin_file
@@ -87,7 +88,9 @@ def _risks(risk: Any, sizes: Any) -> Iterator[Any]:
 def _strata_of(risk: Any, strata: Any) -> Array:
     if strata is None and (getattr(risk, "classes", None) is None or getattr(risk, "y", None) is None):
         raise ValueError('the scheme "stratified" needs strata, since this risk stores no class labels')
-    labels = as_labels(risk.y if strata is None else strata(risk) if callable(strata) else strata, "strata")
+    given = risk.y if strata is None else strata(risk) if callable(strata) else strata
+    same_rows(X=risk._axes.rows, strata=row_labels(given))
+    labels = as_labels(given, "strata")
     if len(labels) != risk.n:
         raise ValueError(f"strata has {len(labels)} labels, but there are {risk.n} rows")
     return labels

@@ -155,6 +155,7 @@ def plot_bound(risk: Any, samplers: Sampler | Iterable[Sampler], *, direction: A
         raise ValueError("samplers is empty")
     bounds = [bound(risk, sampler) for sampler in samplers]
     best = bounds[0].minimizer
+    risk._axes.check_point(direction, "direction")
     ray = (-best if best.any() else np.ones_like(best)) if direction is None else as_floats(direction, "direction")
     if ray.size != best.size or not ray.any():
         raise ValueError(f"direction must have {best.size} entries, not all zero")

@@ -93,6 +93,8 @@ class Axes(NamedTuple):
 
     def check_point(self, w: ArrayLike, name: str) -> None:
         """Refuse a point, or a sequence of points, whose labels put its entries in another order."""
+        if self.columns is None and self.classes is None:
+            return
         if isinstance(w, (list, tuple)):
             for part in w if w and not np.isscalar(w[0]) else ():
                 self.check_point(part, name)
@@ -106,4 +108,4 @@ UNLABELLED = Axes()
 
 
 def axes_of(matrix: ArrayLike) -> Axes:
-    return UNLABELLED if type(matrix) is np.ndarray else Axes(row_labels(matrix), column_names(matrix))
+    return Axes(row_labels(matrix), column_names(matrix))

@@ -12,7 +12,7 @@ import numpy as np
 
 from .._core.aliases import Floats
 from .._core.resources import require_memory
-from .axes import Axes, column_names
+from .axes import UNLABELLED, Axes, column_names
 from .cloud import require_covariance
 from .dask_blocks import Part, blocks_of, fold, in_whole_rows, parts_of
 from .lazy import Gradients, as_gradients
@@ -48,6 +48,7 @@ class ChunkedGradients(Gradients):
 
     _model = _point = _anchor = _penalty = _source = property(needs_rows)
     toarray = needs_rows
+    _axes = UNLABELLED
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ChunkedGradients, (self._parts, self._size, self._view, self._of_risk)

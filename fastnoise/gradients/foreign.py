@@ -68,8 +68,6 @@ def _from_coordinates(values: ArrayLike, coordinates: ArrayLike, shape: tuple[in
 
 def as_native(matrix: ArrayLike, name: str) -> Any:
     """A SciPy matrix if `matrix` is sparse, and otherwise something that NumPy converts well."""
-    if type(matrix) is np.ndarray:
-        return matrix
     if is_instance(matrix, "pandas", "DataFrame"):
         return _from_frame(matrix, name)
     if is_instance(matrix, "xarray", "DataArray"):

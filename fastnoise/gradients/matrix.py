@@ -14,7 +14,7 @@ from .._core.aliases import Array, ArrayLike
 from .._core.arguments import as_numbers
 from .._core.resources import require_memory
 from .._core.rows import DenseRows, Rows, SparseRows
-from .axes import axes_of
+from .axes import UNLABELLED, axes_of
 from .foreign import as_native
 
 _NATIVE_FLOATS = (np.dtype(np.float64), np.dtype(np.float32))
@@ -39,8 +39,9 @@ def readable(array: Array, name: str) -> Array:
 
 def as_rows(matrix: ArrayLike, name: str) -> tuple[Any, Rows]:
     """An array or CSR matrix with the same numbers as `matrix`, and the core's view of it, which has its labels."""
-    numbers, rows = _unlabelled_rows(as_native(matrix, name), name)
-    rows.axes = axes_of(matrix)
+    is_plain = type(matrix) is np.ndarray
+    numbers, rows = _unlabelled_rows(matrix if is_plain else as_native(matrix, name), name)
+    rows.axes = UNLABELLED if is_plain else axes_of(matrix)
     return numbers, rows
 
 

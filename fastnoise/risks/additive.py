@@ -56,7 +56,7 @@ class AdditiveNoise(StreamingRisk):
 
     @property
     def _axes(self) -> Axes:
-        return self._risk._axes
+        return self._risk._axes._replace(rows=None)
 
     @property
     def l2(self) -> float:

@@ -10,6 +10,7 @@ from .._core.arguments import as_integer
 from .._core.schemes import Scheme, Weighted
 from .._core.small_sums import inverse_where_positive, squared_norm
 from .._core.weight_tree import WeightTree
+from ..gradients.axes import row_labels
 from ..gradients.cloud import Cloud, left_out, squared_frobenius, weighted_total
 from ..gradients.lazy import Gradients
 from ..gradients.statistics import Moments
@@ -36,6 +37,7 @@ class Importance(Sampler):
     def __init__(self, weights: ArrayLike, batch_size: int, *, rng: Seed = None) -> None:
         batch_size = as_integer(batch_size, "batch_size", 1)
         super().__init__(Weighted(WeightTree(weights), batch_size), batch_size, rng)
+        self._row_labels = row_labels(weights)
 
     @property
     def probabilities(self) -> Floats:

@@ -14,6 +14,7 @@ from .._core.arguments import as_floats, as_integer, as_real
 from .._core.grouping import group_rows
 from .._core.schemes import Bernoulli, binomial_table
 from .._core.small_sums import inverse_where_positive, squared_norm
+from ..gradients.axes import row_labels
 from ..gradients.cloud import Cloud, PerRow, left_out, squared_frobenius
 from ..gradients.lazy import BLOCK_NUMBERS, Gradients, blocks
 from ..gradients.statistics import Moments
@@ -73,7 +74,7 @@ class Poisson(Sampler):
     @classmethod
     def from_probabilities(cls, pi: ArrayLike, *, rng: Seed = None) -> Self:
         """Keeps row i with probability `pi[i]`. A batch costs its expected size plus O(log n)."""
-        pi = read_only(as_floats(pi, "pi", True))
+        labels, pi = row_labels(pi), read_only(as_floats(pi, "pi", True))
         if pi.ndim != 1 or not pi.size:
             raise ValueError(f"pi must be one-dimensional and not empty, not of shape {pi.shape}")
         for row in np.flatnonzero((pi < 0) | (pi > 1))[:1]:
@@ -85,7 +86,7 @@ class Poisson(Sampler):
         pieces = (pi[place].data for place, _ in blocks(None, len(pi), BLOCK_NUMBERS))
         size = math.fsum(itertools.chain.from_iterable(pieces))
         Sampler.__init__(sampler, _thinned_scheme(pi, size), size, rng)
-        sampler._pi, sampler._digest = pi, digest(pi)
+        sampler._pi, sampler._digest, sampler._row_labels = pi, digest(pi), labels
         return sampler
 
     @property

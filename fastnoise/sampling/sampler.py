@@ -15,6 +15,7 @@ from .._core.cursor import Cursor
 from .._core.generator import random_words
 from .._core.resources import require_memory
 from .._core.schemes import Scheme
+from ..gradients.axes import RowLabels
 from ..gradients.lazy import BLOCK_NUMBERS, Gradients
 from ..gradients.statistics import Moments, moments
 from .noise_law import Noise
@@ -39,6 +40,9 @@ class Sampler(Cursor):
     _replaces: ClassVar[bool] = False
     # The scheme's further identities that `verify` checks.
     _identities: ClassVar[tuple[str, ...]] = ()
+
+    # The row labels of the strata or weights that it was built from.
+    _row_labels: RowLabels = None
 
     def __init__(self, scheme: Scheme, batch_size: float, rng: Seed) -> None:
         self._key = as_key(rng)

@@ -11,6 +11,7 @@ from .._core.arguments import as_integer
 from .._core.grouping import group_rows
 from .._core.schemes import Strata
 from .._core.small_sums import squared_norm
+from ..gradients.axes import row_labels
 from ..gradients.cloud import squared_frobenius
 from ..gradients.labels import encode_labels
 from ..gradients.lazy import Gradients
@@ -37,6 +38,10 @@ def apportion(shares: Array, total: int) -> Indices:
 
 def _given_counts(allocation: Any, strata: Array, sizes: Indices, batch_size: int) -> Indices:
     names = strata.tolist()
+    # A Series, as from `value_counts`, is a mapping unless its labels only count its places.
+    keys = row_labels(allocation)
+    if keys is not None and (set(keys) == set(names) or list(keys) != list(range(len(keys)))):
+        allocation = dict(zip(keys, np.asarray(allocation).tolist(), strict=True))
     if isinstance(allocation, Mapping):
         if set(allocation) != set(names):
             raise ValueError(f"allocation must have exactly the strata as keys: {names!r:.200}")
@@ -67,6 +72,7 @@ class Stratified(Sampler):
     ) -> None:
         strata, codes = encode_labels(labels, "labels")
         n, batch_size = as_subset_sizes(len(codes), batch_size)
+        self._row_labels = row_labels(labels)
         self._members, self._bounds = group_rows(codes, len(strata))
         sizes = np.diff(self._bounds)
         if batch_size < len(strata):

@@ -7,6 +7,7 @@ import numpy as np
 from .._core.aliases import ArrayLike, Floats
 from .._core.arguments import as_floats
 from ..analysis.exact import require_sampler
+from ..gradients.axes import Axes
 from ..risks.constants import Constants
 from ..risks.design import Design
 from ..risks.linear import LinearRisk
@@ -24,6 +25,8 @@ class Risk(Protocol):
     def w_shape(self) -> tuple[int, ...]: ...
     @property
     def l1(self) -> float: ...
+    @property
+    def _axes(self) -> Axes: ...
     def value(self, w: ArrayLike) -> float: ...
     def gradient(self, w: ArrayLike) -> Floats: ...
     def gradients(self, w: ArrayLike) -> Any: ...
@@ -63,7 +66,7 @@ def require_smooth(risk: Risk, caller: str) -> None:
 def analysed(risk: Risk, sampler: Sampler) -> Analysed:
     """The sampler, once it is known to draw every row that can have a gradient."""
     require_risk(risk)
-    require_sampler(sampler, risk.n)
+    require_sampler(sampler, risk.n, risk._axes.rows)
     skipped = np.flatnonzero(np.asarray(sampler._largest_corrections()) == 0)
     if skipped.size and isinstance(risk, LinearRisk) and not (risk.l1 or risk.l2):
         design, rows = Design(risk), range(risk.n)
@@ -78,4 +81,5 @@ def as_point(risk: Risk, w: ArrayLike, name: str) -> Floats:
     point = as_floats(w, name, True)
     if point.shape not in (risk.w_shape, (np.prod(risk.w_shape),)):
         raise ValueError(f"{name} must have shape {risk.w_shape}, not {point.shape}")
+    risk._axes.check_point(w, name)
     return point.reshape(risk.w_shape)
