@@ -1,3 +1,5 @@
+from .resources import requested_threads as requested_threads
+
 OPENMP: bool
 
 def thread_count() -> int: ...
