@@ -212,3 +212,24 @@ def test_another_thread_may_update_at_any_time(size):
     finally:
         stop.set()
         thread.join()
+
+
+def test_a_batch_that_was_sorted_in_place_keeps_its_corrections():
+    weights = np.random.default_rng(0).uniform(1, 3, 1000)
+    sampler = fn.Importance(weights, 6, rng=0)
+    sampler.draw()
+    rows = sampler.draw(4)
+    rows.sort(axis=1)
+    for _ in range(3):
+        sampler.update(rows, 50.0)
+        np.testing.assert_allclose(sampler.correction(rows), weights.sum() / weights[rows] / 6000)
+        sampler.draw()
+
+
+@pytest.mark.parametrize("part", [lambda r: r[r > 100], lambda r: r[:, ::2].copy(), lambda r: np.unique(r)[1:]])
+def test_a_copied_part_of_several_batches_is_refused(part):
+    sampler = fn.Importance(np.ones(1000), 6, rng=0)
+    rows = sampler.draw(4)
+    sampler.update(rows, 50.0)
+    with pytest.raises(ValueError, match="part of a batch"):
+        sampler.correction(part(rows))

@@ -101,3 +101,15 @@ def test_corrections_pass_a_padding_collator(collate, size, workers):
     for (ids, corrections), rows in zip(loader, expected, strict=True):
         assert ids[:, 0].tolist() == rows and corrections.tolist() == [1 / size] * len(rows)
         assert corrections.dtype == torch.float64
+
+
+def test_a_collator_that_sorts_must_take_the_corrections_along():
+    def first_batch(collate):
+        batches = BatchSampler(fn.Importance(np.arange(1, 11), 6, rng=0))
+        return next(iter(DataLoader(Corrected(RAGGED), batch_sampler=batches, collate_fn=collate)))
+
+    with pytest.raises(ValueError, match="reorders its samples"):
+        first_batch(lambda samples: padded(sorted(samples, key=len)))
+    for collate in (padded, lambda pairs: of_pairs(sorted(pairs, key=lambda pair: len(pair[0])))):
+        ids, corrections = first_batch(collate)
+        np.testing.assert_allclose(corrections, 55 / (ids[:, 0].double() + 1) / 60)

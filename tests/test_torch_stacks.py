@@ -1,5 +1,6 @@
 """Every row once an epoch, and exact resumes, under torchdata, Lightning, Accelerate and Transformers."""
 
+import copy
 import importlib.util
 
 import pytest
@@ -89,3 +90,13 @@ def test_lightning_is_refused_what_would_make_a_stateful_resume_inexact(tmp_path
     fit(make, tmp_path, hooks=[hook], max_epochs=1)
     with pytest.raises(ValueError, match="on_train_epoch_end"):
         fit(make, tmp_path, 5, hooks=[hook])
+
+
+def test_a_copy_knows_what_was_consumed_and_a_second_wrapper_takes_nothing_away():
+    batches = BatchSampler(reshuffling())
+    iterator = iter(DataLoader(ROWS, batch_sampler=batches, num_workers=1))
+    next(iterator)
+    assert copy.deepcopy(batches).state_dict()["position"] == 1 < batches.sampler.position
+    BatchSampler(batches.sampler)
+    batches.sampler.set_epoch(2)
+    assert list(batches) == expected(range(10, 15))

@@ -189,7 +189,7 @@ def accelerate_with_updated_weights(folder, workers):
         assert_weighted_resumes(lambda: make(True))
 
 
-def fit(make_loader, folder, resume=None, every_step=False, validate=False, hooks=(), **options):
+def fit(make_loader, folder, resume=None, every_step=False, validate=False, hooks=(), counts_steps=False, **options):
     """A Lightning run. It saves a checkpoint, named after the steps taken, at each epoch's end or at every step."""
     import lightning
 
@@ -218,6 +218,7 @@ def fit(make_loader, folder, resume=None, every_step=False, validate=False, hook
             return DataLoader(ROWS, batch_sampler=shared(reshuffling(5)))
 
         def configure_optimizers(self):
+            assert not counts_steps or self.trainer.estimated_stepping_batches
             return torch.optim.SGD(self.parameters(), 0.1)
 
     when = {"every_n_train_steps": 1} if every_step else {"save_on_train_epoch_end": not validate}
@@ -262,6 +263,22 @@ def lightning_with_other_epochs(folder, workers):
             assert fit(make, folder, done, max_epochs=3, **options) == expected(numbers)[done:], (kind, options)
         first, rest = fit(make, folder, max_steps=8), fit(make, folder, 8, max_steps=16, max_epochs=-1)
         assert first + rest == expected(range(16))
+
+
+def lightning_with_a_schedule_or_early_validation(folder, workers):
+    for kind in (DataLoader, StatefulDataLoader):
+        for options, places in [
+            ({"counts_steps": True}, [5]),
+            ({"counts_steps": True, "every_step": True}, [7, 10]),
+            ({"validate": True, "val_check_interval": 2}, [7]),
+            ({"validate": True, "val_check_interval": 7, "check_val_every_n_epoch": None}, [7]),
+        ]:
+            assert fit(loaders(workers, kind), folder, max_epochs=3, **options) == expected(range(15))
+            for done in places:
+                assert fit(loaders(workers, kind), folder, done, max_epochs=3, **options) == expected(range(done, 15))
+    make, options = loaders(workers, StatefulDataLoader, importance, Corrected(ROWS)), {"counts_steps": True}
+    whole = fit(make, folder, every_step=True, max_epochs=2, **options)
+    assert fit(make, folder, 7, every_step=True, max_epochs=2, **options) == whole[7:]
 
 
 def lightning_with_updated_weights(folder, workers):
@@ -330,6 +347,14 @@ def refusals_on_two_ranks(folder):
     if rank == 1:
         with pytest.raises(ValueError, match="different seeds"):
             list(disagreeing)
+    ahead = shared(fn.Reshuffling(14, 4, rng=0))
+    if rank == 0:
+        ahead.set_epoch(1)
+        list(ahead)
+    torch.distributed.barrier()
+    if rank == 1:
+        with pytest.raises(ValueError, match="starts at batch 0 and another at 4"):
+            list(ahead)
 
     with pytest.raises(ValueError, match="explicit seed"):
         run(prepared(reshuffling(None))[2])
@@ -354,5 +379,6 @@ SCENARIOS = [
     fabric,
     lightning,
     lightning_with_other_epochs,
+    lightning_with_a_schedule_or_early_validation,
     lightning_with_updated_weights,
 ]

@@ -92,10 +92,11 @@ cdef class Period:
 
     cdef int list_rows(self, Weighted scheme) except -1:
         """Make the rows that were only noted; if they are too many, the latest."""
-        cdef int64_t most = max(most_listed(scheme) // self.size, 1) * self.size, skip = 0, start, stop, skipped
+        cdef int64_t most, skip = 0, start, stop, skipped
         cdef uint64_t key
         if not self.unlisted:
             return 0
+        most = max(most_listed(scheme) // self.size, 1) * self.size
         if self.count + self.unlisted > most:
             skip, self.count, self.partial = max(self.unlisted - most, 0), 0, True
         self.reserve(self.count + self.unlisted - skip)
@@ -239,8 +240,7 @@ cdef class History:
             at = period.find(integers(rows), total)
             if at >= 0:
                 period.copy_corrections(at, total, doubles(factors))
-            # A whole array that matches no batch has been written to since.
-            if at >= 0 or (not indices.flags.owndata and period.look_up(rows, doubles(factors))):
+            if at >= 0 or period.look_up(rows, doubles(factors)):
                 period.asked += total
                 return 0
         if not self.past or (total != size and is_every_row(integers(rows), total, scheme.n)):
@@ -297,7 +297,7 @@ cdef class History:
             if period is self.now or not (awaits or (period is latest and total > 1)):
                 continue
             forgot |= awaits and period.partial
-            if (total <= period.size or total == period.count) and period.look_up(rows, doubles(earlier)):
+            if total <= period.count and period.look_up(rows, doubles(earlier)):
                 if not np.array_equal(earlier, factors):
                     raise ValueError(f"indices may be part of a batch drawn before the weights changed. {REMEDY}")
         if forgot and rows.shape[rows.ndim - 1] == latest.size:

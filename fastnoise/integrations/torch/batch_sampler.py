@@ -17,7 +17,7 @@ from ...sampling.sampler import Sampler
 from ...sampling.streaming import Streaming
 from .lightning import Progress, progress_of, unloaded_state
 from .passes import Drawn, Pass
-from .ranks import check_group, check_shares
+from .ranks import check_agreement, check_group, check_shares
 from .readers import Reader, called_by_torchdata, caller, epoch_is_automatic
 from .states import DeferredState, drawn_fields, drawn_in
 
@@ -28,6 +28,18 @@ def _batches_to_cover(sampler: Sampler) -> int:
     if size == int(size):
         return min(-(-n // int(size)), limit)
     return min(math.ceil(min(n / size, limit) * (1 - 1e-14)), limit)
+
+
+class _LentSetEpoch:
+    """The `set_epoch` of a sampler's latest BatchSampler that is still alive."""
+
+    def __init__(self) -> None:
+        self.owners: list[weakref.ref[BatchSampler]] = []
+
+    def __call__(self, epoch: int) -> None:
+        self.owners = [owner for owner in self.owners if owner() is not None]
+        if self.owners and (owner := self.owners[-1]()) is not None:
+            owner.set_epoch(epoch)
 
 
 class BatchSampler(TorchSampler):  # type: ignore[misc]
@@ -67,14 +79,8 @@ class BatchSampler(TorchSampler):  # type: ignore[misc]
         self._parameters: tuple[object, dict[str, Any]] = None, {}
         self._deferred: list[weakref.ref[DeferredState]] = []
         self._fetcher: weakref.ref[Any] | None = None
-        method = weakref.WeakMethod(self.set_epoch)
-
-        def set_epoch(epoch: int) -> None:
-            if bound := method():
-                bound(epoch)
-
-        # Frameworks look for this on `batch_sampler.sampler`.
-        vars(self.sampler)["set_epoch"] = set_epoch
+        # Frameworks look for `set_epoch` on `batch_sampler.sampler`.
+        vars(self.sampler).setdefault("set_epoch", _LentSetEpoch()).owners.append(weakref.ref(self))
 
     def __getstate__(self) -> dict[str, Any]:
         return {k: v for k, v in vars(self).items() if k not in ("_parameters", "_deferred", "_fetcher")}
@@ -125,6 +131,7 @@ class BatchSampler(TorchSampler):  # type: ignore[misc]
             if needs_state and (state := unloaded_state(fit_loop, self)):
                 self._load(state)
         rank, ranks = self._ranks_under(reader)
+        is_shared = check_group(rank, ranks if self._knows_ranks or reader.shard else None)
         start, stop = (new.position, new.stop) if new.stop >= 0 else self._next_pass()
         running = self._current()
         if progress:
@@ -133,6 +140,8 @@ class BatchSampler(TorchSampler):  # type: ignore[misc]
             new.must_not_update_first = progress.is_resuming and not progress.batches
         elif reader.skipped or (reader.epoch and not self._placed and not self._running):
             start, stop = self._rest_from(self._start_under_accelerate(start, reader))
+        if is_shared and not running:
+            check_agreement(sampler, start)
         sampler.seek(start)
         self._settle()
         new.drawn = running.drawn if running and running.start == start else self._loaded
@@ -146,7 +155,6 @@ class BatchSampler(TorchSampler):  # type: ignore[misc]
             raise ValueError(f"world_size is {self.world_size}, but Accelerate has {ranks} ranks: leave it out")
         if ranks > 1:
             check_shares(self.sampler, ranks)
-        check_group(self.sampler, rank, ranks if self._knows_ranks or reader.shard else None)
         return rank, ranks
 
     def _follows_from_counts(self) -> bool:

@@ -11,10 +11,13 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, default_collate
 
+from ...analysis.fingerprints import fingerprint
 from .passes import Batch
 from .readers import caller
 
 Collate = Callable[[list[Any]], Any]
+# Pairs of samples on which a collator is seen to keep their order.
+ORDER_TRIALS = 32
 
 
 class Corrected(Dataset):  # type: ignore[misc]
@@ -47,7 +50,7 @@ class _PairCollator:
     """Collates `(sample, correction)` pairs with a function that was written for them, or for samples alone."""
 
     def __init__(self, collate: Collate, takes_pairs: bool | None = None) -> None:
-        self._collate, self._takes_pairs = collate, takes_pairs
+        self._collate, self._takes_pairs, self._trials = collate, takes_pairs, ORDER_TRIALS
 
     def __call__(self, pairs: list[tuple[Any, float]]) -> Any:
         if self._takes_pairs:
@@ -63,7 +66,21 @@ class _PairCollator:
 
     def _apart(self, pairs: list[tuple[Any, float]]) -> list[Any]:
         corrections = torch.tensor([correction for _, correction in pairs], dtype=torch.float64)
+        for sample, correction in pairs[1 : 1 + self._trials]:
+            if correction != pairs[0][1] and self._trials:
+                self._trials -= 1
+                self._require_order(pairs[0][0], sample)
         return [self._collate([sample for sample, _ in pairs]), corrections]
+
+    def _require_order(self, a: Any, b: Any) -> None:
+        """A collator that sorts, as by length, gives the same batch for two samples in either order."""
+        with torch.random.fork_rng(devices=[]):
+            ab, ba, aa = (fingerprint(self._collate([*map(copy.deepcopy, two)])) for two in ((a, b), (b, a), (a, a)))
+        if ab == ba != aa:
+            raise ValueError(
+                "collate_fn reorders its samples, which would part them from their corrections: "
+                "let it take (sample, correction) pairs, and reorder those"
+            )
 
 
 def _for_pairs(collate: Collate) -> Collate:

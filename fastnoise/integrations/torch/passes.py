@@ -54,6 +54,8 @@ class Pass:
         self._key = 0
         self._repeats: list[Batch] = []
         self._stand_ins = 0
+        # In a copy: the position that it was made at, and what `consumed` then gave.
+        self._copied_at: dict[int, int | None] = {}
 
     def __iter__(self) -> Pass:
         return self
@@ -92,7 +94,7 @@ class Pass:
     def consumed(self) -> int | None:
         """The number of the next batch that the training loop will get, if that can be known."""
         if not self.reader.ahead:
-            return self.position
+            return self._copied_at.get(self.position, self.position)
         count = self.reader.consumed()
         return None if count is None else min(self.start + count, self.position)
 
@@ -135,7 +137,8 @@ class Pass:
         self.stop, self._ahead = state["stop"], []
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("owner", "start", "position", "stop")}
+        fields = {name: getattr(self, name) for name in ("owner", "start", "position", "stop")}
+        return fields | {"_copied_at": {self.position: self.consumed()}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         Pass.__init__(self, state["owner"])

@@ -6,8 +6,8 @@ from torch import distributed
 
 from ...sampling.sampler import Sampler
 
-# For each kind of sampler, the keys that this rank has shared, in order of first use.
-_shared_keys: dict[str, list[int]] = {}
+# For each kind of sampler, the keys and first batches that this rank has shared, in order of first use.
+_shared: dict[str, list[str]] = {}
 
 
 def check_shares(sampler: Sampler, ranks: int) -> None:
@@ -24,27 +24,41 @@ def check_shares(sampler: Sampler, ranks: int) -> None:
         )
 
 
-def check_group(sampler: Sampler, rank: int, ranks: int | None) -> None:
-    """Compare with PyTorch's process group, if there is one. `ranks` is None if nobody has said."""
+def check_group(rank: int, ranks: int | None) -> bool:
+    """Compare with PyTorch's process group, and say whether its ranks share the batches.
+
+    `ranks` is None if nobody has said.
+    """
     size = distributed.get_world_size() if distributed.is_available() and distributed.is_initialized() else 1
     if size == 1:
-        return
+        return False
     if ranks is None:
         raise ValueError(
             f"each of {size} ranks would get the same rows: give BatchSampler rank= and world_size={size}, "
             "or world_size=1 if this rank is meant to have all of its sampler's rows"
         )
     if ranks != size:
-        return
+        return False
     if rank != distributed.get_rank():
         raise ValueError(f"BatchSampler has rank {rank} on rank {distributed.get_rank()}: pass rank=get_rank()")
-    kind = repr(sampler._identity())
-    keys = _shared_keys.setdefault(kind, [])
-    if sampler._key in keys:
+    return True
+
+
+def check_agreement(sampler: Sampler, start: int) -> None:
+    """Refuse if another rank's sampler has another seed, or starts at another batch."""
+    kind, ours = repr(sampler._identity()), f"{sampler._key} {start}"
+    shared = _shared.setdefault(kind, [])
+    if ours in shared:
         return
     # Unlike a collective call, the store never waits for a rank that is doing something else.
-    store, key = distributed.distributed_c10d._get_default_store(), str(sampler._key)
-    agrees = store.compare_set(f"fastnoise/{kind}/{len(keys)}", "", key).decode() == key
-    keys.append(sampler._key if agrees else -1)
-    if not agrees:
+    store = distributed.distributed_c10d._get_default_store()
+    theirs = store.compare_set(f"fastnoise/{kind}/{len(shared)}", "", ours).decode()
+    shared.append(ours if ours == theirs else "")
+    key, their_start = map(int, theirs.split())
+    if key != sampler._key:
         raise ValueError("the ranks' samplers have different seeds, so rows would overlap: give each the same rng=")
+    if their_start != start:
+        raise ValueError(
+            f"this rank starts at batch {start} and another at {their_start}, so rows would overlap: "
+            "load the same state, and set the same epoch, on every rank"
+        )
