@@ -325,3 +325,20 @@ def test_chunks_of_pydata_sparse_and_xarray():
     for chunks in (da.from_array(X, (30, 3)).map_blocks(pydata.COO), xr.DataArray(X).chunk(30)):
         assert_moments(fn.moments(chunks), X)
         assert_moments(fn.moments(fn.LinearRisk(chunks, xr.DataArray(Y), "logistic").gradients(W)), expected)
+
+
+def test_a_dask_target_beside_rows_in_memory(frame):
+    shuffled = frame.shuffle("key")
+    for y in (shuffled["y"], shuffled["y"].to_dask_array()):
+        with pytest.raises(ValueError, match=r"dask\.compute\(X, y\)"):
+            fn.LinearRisk(shuffled[["a"]].compute(), y, "quadratic")
+    assert fn.LinearRisk(*dask.compute(shuffled[["a"]], shuffled["y"]), "quadratic").value([1]) == 0
+    with pytest.raises(ValueError, match="label their rows differently"):
+        fn.LinearRisk(frame[["a"]].compute().sort_values("a"), frame["y"], "quadratic")
+
+
+def test_rows_may_be_labelled_by_text(frame):
+    import dask.dataframe as dd
+
+    table = frame.compute().rename(index="row {:04}".format)
+    assert fn.LinearRisk(dd.from_pandas(table[["a"]], 3), table["y"], "quadratic").value([1]) == 0

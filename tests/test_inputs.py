@@ -242,17 +242,22 @@ def test_peak_memory_stays_far_below_the_size_of_x(tmp_path):
 
 
 @pytest.mark.parametrize("order", "CF")
-@pytest.mark.parametrize("settled", [False, True])
 @pytest.mark.parametrize("where", [(slice(None), 1), (501, 77)])
-def test_any_change_to_a_mapped_file_is_noticed(tmp_path, monkeypatch, order, settled, where):
+def test_any_change_to_a_mapped_file_is_noticed(tmp_path, order, where):
     path = tmp_path / "X.npy"
     np.save(path, np.ones((1000, 100), order=order))
-    if settled:
-        monkeypatch.setattr("fastnoise.gradients.matrix.SETTLED_SECONDS", -1)
-        os.utime(path, (0, 0))
     stored = pickle.dumps(fn.LinearRisk(np.load(path, mmap_mode="r"), np.zeros(1000), "quadratic"))
     os.utime(path, (1, 1))
     assert pickle.loads(stored).value(np.ones(100)) == 100**2
     np.load(path, mmap_mode="r+")[where] *= 2
     with pytest.raises(ValueError, match="no longer holds the array"):
         pickle.loads(stored)
+
+
+def test_a_file_replaced_before_pickling_is_noticed(tmp_path):
+    for name, entry in (("X.npy", 1), ("new.npy", 2)):
+        np.save(tmp_path / name, np.where(np.arange(100) == 1, entry, np.ones((1000, 100))))
+    risk = fn.LinearRisk(np.load(tmp_path / "X.npy", mmap_mode="r"), np.zeros(1000), "quadratic")
+    os.replace(tmp_path / "new.npy", tmp_path / "X.npy")
+    with pytest.raises(ValueError, match="no longer holds the array"):
+        pickle.loads(pickle.dumps(risk))

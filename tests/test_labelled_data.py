@@ -255,3 +255,25 @@ def test_numpy_never_forms_the_gradients_unasked():
     for call in (np.mean, np.square, np.linalg.norm, lambda g: np.float64(2) * g, lambda g: np.ones(500) - g):
         with pytest.raises(TypeError, match=r"would form all 20000 x 500 gradients.*toarray"):
             call(g)
+
+
+def test_pandas_cannot_form_a_large_matrix_of_gradients_either():
+    g = fn.LinearRisk(ONE_HOT, CODES, "quadratic").gradients(np.zeros(500))
+    assert (np.ndim(g), np.size(g)) == (2, 10**7)
+    with pytest.raises(TypeError, match="would form all"):
+        pd.Series(CODES) @ g
+
+
+def test_labels_are_compared_by_value():
+    for dtype in ("Int64", "int64[pyarrow]", float):
+        assert fn.LinearRisk(FRAME, TARGET.set_axis(FRAME.index.astype(dtype)), "quadratic").value(W) == RISK.value(W)
+    gaps = pd.Index([pd.NA, *range(29)], dtype="Int64")
+    with pytest.raises(ValueError, match="row 0 is 28 in y, but <NA> in X"):
+        fn.LinearRisk(FRAME.set_axis(gaps), TARGET.set_axis(gaps[::-1]), "quadratic")
+
+
+def test_moments_and_rows_with_columns_in_another_order_are_refused():
+    with pytest.raises(ValueError, match="the right side has 'income' in place 0"):
+        fn.moments(FRAME) + fn.moments(FRAME) + fn.moments(FRAME[NAMES[::-1]])
+    with pytest.raises(ValueError, match="row 1 of g has 'income' in place 0"):
+        fn.moments([FRAME.iloc[0], FRAME.iloc[1][::-1]])

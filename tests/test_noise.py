@@ -189,3 +189,20 @@ def test_moments_serve_where_they_suffice():
             fn.noise(known, sampler)
     with pytest.raises(ValueError, match="from 5 rows, but there are 4"):
         fn.noise(AT_W, fn.WithReplacement(5, 2))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda seed: fn.Reshuffling(20_000, 4, rng=seed),
+        lambda seed: fn.Poisson(20_000, 4, rng=seed),
+        lambda seed: fn.Importance(np.ones(20_000), 4, rng=seed),
+        lambda seed: fn.Stratified(np.arange(20_000) % 2, 4, rng=seed),
+    ],
+)
+def test_errors_allow_for_a_missed_row_that_holds_half_of_the_noise(make):
+    q = np.random.default_rng(0).normal(size=(20_000, 1))
+    q[7] = 20_000**0.5
+    for seed in range(5):
+        found = fn.simulate(q, make(seed), batches=500)
+        assert abs(found.second_moment - fn.noise(q, make(seed)).second_moment) < 4 * found.second_moment_error

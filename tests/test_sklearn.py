@@ -193,6 +193,7 @@ def test_steps_that_repeat_themselves_are_taken(steps, features):
     [
         make_pipeline(StandardScaler(copy=False), lm.Ridge()),
         make_pipeline("passthrough", make_pipeline(StandardScaler(copy=False), lm.Ridge())),
+        make_pipeline(PCA(3, copy=False, svd_solver="full"), lm.Ridge()),
         lm.LinearRegression(copy_X=False),
     ],
 )

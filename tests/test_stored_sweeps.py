@@ -110,3 +110,9 @@ def test_a_changed_function_of_the_grid_is_a_new_point(copy, monkeypatch):
     path = copy("functions")
     monkeypatch.setattr(stored, "steps", lambda: [lambda t: t * t + 1, lambda t: 2 * t])
     assert stored.CALLS_OF["functions"](path=path)["x"].tolist() == [2, 5, 10, 2, 4, 6]
+
+
+def test_a_change_is_refused_if_varying_results_would_hide_it(copy, monkeypatch):
+    monkeypatch.setattr(stored, "SETTINGS", {"scale": 2.5, "shifts": [1, 2]})
+    with pytest.raises(ValueError, match="differ in variable SETTINGS"):
+        stored.CALLS_OF["plain"](path=copy("plain"), varying="x")

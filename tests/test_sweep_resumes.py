@@ -94,6 +94,11 @@ def reading(expression):
         ("cfg = {'lr': @@, 'log': []}", "cfg['log'].append(a) or cfg.update(last=a) or cfg['lr']"),
         ("cfg = {'lr': @@}", "cfg.update(dict.fromkeys(range(999))) or cfg['lr']"),
         ("cfg = {'b': 1} if @@ == 1 else {'b': 1, 'c': 2}", "sum(cfg.values())"),
+        ("cfg = {8: @@}", "cfg.update({a: a}) or cfg[8]"),
+        ("import types\ncfg = types.MappingProxyType({'lr': @@})", "cfg['lr']"),
+        ("import argparse\nargs = argparse.Namespace(lr=@@)", "sum(vars(args).values())"),
+        ("import collections\nclass C:\n def g(s): return @@\nD = collections.deque([C()])", "D[0].g()"),
+        ("np.save('d.npy', @@)\ng = functools.partial(lambda source: np.load(source), source='d.npy')", "g()"),
         ("S = set(range(@@))", "len(S)"),
         ("L = [*range(99), @@]", "L[-1]"),
         ("@functools.lru_cache\ndef g(): return @@", "g()"),
@@ -146,6 +151,9 @@ def test_a_change_in_an_imported_module_is_refused(lab, text):
     "text",
     [
         "class A:\n k = 1\nclass B:\n k = @@\ngrid = {'a': [A, B]}\ndef f(a): return dict(x=a.k)",
+        "np.save('p', 1), np.save('q', @@)\ngrid = {'a': [('p.npy',), ('q.npy',)]}\nf = lambda a: dict(x=np.load(*a))",
+        "np.save('p', 1), np.save('q', @@)\nF = dict(u='p.npy', v='q.npy')\ngrid = {'a': ['u', 'v']}\n"
+        "f = lambda a: dict(x=np.load(F[a]))",
         "K = @@\ngrid = {'a': [lambda: 1, lambda: K]}\ndef f(a): return dict(x=a())",
         "np.save('p', 1), np.save('q', @@)\ngrid = {'a': ['p.npy', 'q.npy']}\ndef f(a): return dict(x=np.load(a))",
     ],
@@ -181,8 +189,8 @@ def test_points_that_could_not_be_compared_are_when_they_meet(lab, monkeypatch):
         lab.refuses(script, grid={"a": [int, float]})
 
 
-def test_function_changed_is_needed_once_and_later_changes_are_seen(lab, monkeypatch):
-    grid = {"a": [1, 2, 3, 4]}
+@pytest.mark.parametrize("grid", [GRID, {"a": [1, 2, 3, 4]}])
+def test_function_changed_is_needed_once_and_later_changes_are_seen(lab, monkeypatch, grid):
     monkeypatch.setenv("SCALE", "1")
     lab.sweep(script := lab.load(HIDDEN))
     monkeypatch.setenv("SCALE", "2")
@@ -211,6 +219,7 @@ def test_the_quickest_point_is_rerun_on_the_executor_and_the_resume_says_so(lab,
     [
         ("n = 0", "global n; n += 1"),
         ("log = []", "log.append(dict(a=a, t=time.time()))"),
+        ("import argparse\nargs = argparse.Namespace(lr=1, job=time.time())", "args.lr"),
         ("times = {}", "times[a] = time.time()"),
         ("cfg = {'lr': 1, 'calls': 0}", "cfg['calls'] += 1"),
         ("class C:\n n = 0\n def hit(s): s.n += 1\nc = C()", "c.hit()"),
@@ -428,3 +437,30 @@ def test_a_minimiser_may_differ_by_rounding(lab, is_stored):
     resumed = fn.noise_sweep(risk, w * (1 + 1e-12), batch_sizes=[2, 4], path=lab.path, **options)
     expected = fn.noise_sweep(risk, w, batch_sizes=[2, 4], **options)
     assert resumed["measured"] == pytest.approx(expected["measured"], rel=1e-9)
+
+
+def test_files_saved_during_a_run_are_still_checked(lab, monkeypatch):
+    def edit():
+        (lab.folder / "script.py").write_text("# A comment\n" + (lab.folder / "script.py").read_text())
+        np.save("data.npy", 2)
+
+    text = "def f(a):\n if a == 3: os.edit()\n return dict(x=a if a == 1 else @@ * np.load('data.npy'))"
+    np.save("data.npy", 1)
+    monkeypatch.setattr(os, "edit", edit, raising=False)
+    lab.sweep(lab.load(text.replace("@@", "1")))
+    lab.make_first_quickest()
+    lab.refuses(lab.load(text.replace("@@", "7")), "the code")
+    lab.refuses(lab.load(text.replace("@@", "1")), "data.npy")
+
+
+def test_closures_of_a_grid_are_told_apart_by_their_lists(lab):
+    text = "def g(s): return lambda: s[0]\ngrid = {'a': [g([1]), g([@@]), g([3])]}\nf = lambda a: dict(x=a())"
+    for middle in (2, 5):
+        assert lab.sweep(lab.load(text.replace("@@", str(middle))))["x"].tolist() == [1, middle, 3]
+
+
+def test_an_input_can_be_named_as_varying(lab):
+    text = "START = time.time()\ndef f(a): return dict(x=a, seconds=time.time() - START)"
+    first = lab.sweep(lab.load(text), varying="seconds")
+    lab.refuses(lab.load(text), "add 'variable START' to varying", varying="seconds")
+    assert lab.sweep(lab.load(text), varying=["seconds", "variable START"]) == first

@@ -177,10 +177,8 @@ class Describer:
         if is_library(module):
             return [module.partition(".")[0], wrapped_by(function) or enclosed(function)]
         node = definition(function)
-        # A list, dict or set may be a log, which must not move the label.
-        variables = {name: value for name, value in enclosed(function).items() if type(value) not in (list, dict, set)}
         code = digest(written_form(node) if node else compiled_form(function.__code__))
-        return [code, function.__defaults__, function.__kwdefaults__, variables]
+        return [code, function.__defaults__, function.__kwdefaults__, enclosed(function)]
 
     def _pickled(self, value: Any, parents: Parents) -> Json:
         try:

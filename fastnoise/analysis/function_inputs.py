@@ -44,14 +44,21 @@ MACHINERY = {
     "threading",
     "tqdm",
 }
+INTROSPECTION = {"vars", "getattr", "__dict__"}
+FILE = "file "
 FILE_BLOCK = 1 << 20
 _PLAIN = (bool, int, float, complex, str, bytes, types.NoneType, np.generic)
 
 
 class _Lasting(Describer):
-    """Leaves out what is known to differ between two runs of one program."""
+    """Leaves out what is known to differ between two runs of one program, and notes the code that it meets."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.code: list[object] = []
 
     def _contents(self, value: Any, parents: Parents) -> Json:
+        self.code.append(value if isinstance(value, (type, types.FunctionType)) else type(value))
         is_machinery = type(value).__module__.partition(".")[0] in MACHINERY
         if is_machinery or isinstance(value, (np.random.RandomState, random.Random, Iterator)):
             return None
@@ -64,12 +71,13 @@ class _Walk:
         # The names and texts in the code, which choose among a module's attributes and among the paths in settings.
         self.words: set[str] = set()
         self.paths: list[tuple[str | None, str | os.PathLike[str]]] = []
-        self.modules: list[types.ModuleType] = []
+        # Of modules and of a command's options, only what the code mentions counts. Each comes with its names' start.
+        self.namespaces: list[tuple[str, dict[str, Any]]] = []
         self._home, self._describer = home, _Lasting()
         # By id: each visit's object, which keeps the id its own, and the objects that are being read.
         self._visits: defaultdict[int, list[object]] = defaultdict(list)
         self._open: set[int] = set()
-        self._read_globals: set[tuple[int, str]] = set()
+        self._names_read: set[tuple[int, str]] = set()
 
     def _is_own(self, module: str) -> bool:
         package = module.partition(".")[0]
@@ -97,7 +105,9 @@ class _Walk:
         if isinstance(value, types.FunctionType) and self._is_own(value.__globals__.get("__name__", "")):
             self._function(name, value)
         elif isinstance(value, types.ModuleType) and self._is_own(value.__name__):
-            self.modules.append(value)
+            self.namespaces.append((self._prefix(vars(value)), vars(value)))
+        elif isinstance(value, argparse.Namespace):
+            self.namespaces.append((f"{name}.", vars(value)))
         elif isinstance(value, type) and self._is_own(value.__module__):
             members = {key: member for key, member in vars(value).items() if callable(member) or key[:2] != "__"}
             self._note(name, title := f"class {value.__qualname__}")
@@ -111,9 +121,9 @@ class _Walk:
         elif isinstance(value, functools.partial):
             self.visit(name, value.func)
             self._entries(f"{name}'s bound arguments", {"*": value.args, **value.keywords}, "{}[{!r}]")
-        elif isinstance(value, dict):
+        elif isinstance(value, (dict, types.MappingProxyType)):
             self._entries(name, dict(value), "{}[{!r}]")
-        elif isinstance(value, (types.SimpleNamespace, argparse.Namespace)) or self._is_own(type(value).__module__):
+        elif isinstance(value, types.SimpleNamespace) or self._is_own(type(value).__module__):
             self._object(name, value)
         elif wrapped := wrapped_by(value):
             self.visit(name, wrapped)
@@ -124,6 +134,11 @@ class _Walk:
         # One that is too deep, or that another thread is changing, is left to the rerun.
         with contextlib.suppress(RecursionError, RuntimeError):
             self._note(name, self._describer.fingerprint(value))
+        # A library's object may hold the user's code, as a pipeline does. A list's items are visited below.
+        met, self._describer.code = dict.fromkeys(self._describer.code), []
+        for code in () if isinstance(value, (list, tuple)) and len(value) <= MOST_ENTRIES else met:
+            if code is not value and self._is_own(code.__module__ or ""):
+                self.visit(f"{name}'s {getattr(code, '__qualname__', '')}", code)
         for place, item in enumerate(value[:MOST_ENTRIES] if isinstance(value, (list, tuple)) else ()):
             if isinstance(item, (str, os.PathLike)):
                 self.paths.append((key, item))
@@ -132,8 +147,8 @@ class _Walk:
 
     def _entries(self, name: str, entries: dict[Any, object], pattern: str) -> None:
         self.digests.setdefault(name, "")
-        for key in list(itertools.islice((key for key in entries if type(key) is str), MOST_ENTRIES)):
-            self.visit(pattern.format(name, key), entries.pop(key), key)
+        for key in list(itertools.islice((key for key in entries if isinstance(key, _PLAIN)), MOST_ENTRIES)):
+            self.visit(pattern.format(name, key), entries.pop(key), key if isinstance(key, str) else None)
         if entries:
             self._whole(f"{name}'s other entries", [*entries.values(), list(entries)])
 
@@ -145,12 +160,15 @@ class _Walk:
         for attributes in state if isinstance(state, tuple) else [state]:
             self._entries(name, dict(attributes or {}), "{}.{}")
 
-    def read_globals(self, namespace: dict[str, Any], names: set[str]) -> None:
+    def _prefix(self, namespace: dict[str, Any]) -> str:
         module = namespace.get("__name__", "")
+        return "variable " if module == self._home else f"variable {module}."
+
+    def read_names(self, prefix: str, namespace: dict[str, Any], names: set[str]) -> None:
         for name in sorted(names & namespace.keys()):
-            if name[:2] != "__" and (id(namespace), name) not in self._read_globals:
-                self._read_globals.add((id(namespace), name))
-                self.visit(f"variable {'' if module == self._home else f'{module}.'}{name}", namespace[name])
+            if name[:2] != "__" and (id(namespace), name) not in self._names_read:
+                self._names_read.add((id(namespace), name))
+                self.visit(prefix + name, namespace[name])
 
     def _function(self, name: str, function: types.FunctionType) -> None:
         code, node = function.__code__, definition(function)
@@ -160,7 +178,7 @@ class _Walk:
         self._note(name, SOURCE + digest(written_form(node)) if node else digest(compiled_form(code)))
         names = {name for inner in nested_code(code) for name in inner.co_names}
         texts = {text for inner in nested_code(code) for text in _texts(inner.co_consts)}
-        self.words |= names | texts
+        self.words |= names | texts | set(code.co_varnames)
         self.paths += [(None, text) for text in texts]
         if node:
             # `co_names` does not tell the global `n` from the attribute in `risk.n`.
@@ -171,7 +189,7 @@ class _Walk:
         self.visit(f"{name}'s default arguments", (function.__defaults__, dict(function.__kwdefaults__ or {})))
         for key, value in (vars(function) | enclosed(function)).items():
             self.visit(f"{name}'s variable {key}", value)
-        self.read_globals(function.__globals__, names)
+        self.read_names(self._prefix(function.__globals__), function.__globals__, names)
 
 
 def _texts(constants: tuple[object, ...] | frozenset[object]) -> Iterator[str]:
@@ -216,18 +234,20 @@ def input_digests(function: Any, grid_values: Mapping[str, object], sweep_path: 
     with contextlib.suppress(RecursionError):
         walk.visit("the function", function)
         for name, value in grid_values.items():
+            walk.words.update([value] if isinstance(value, str) else ())
             walk.visit(name, value)
         size = None
-        while size != (size := (len(walk.modules), len(walk.words))):
-            for module in list(walk.modules):
-                walk.read_globals(vars(module), walk.words)
+        while size != (size := (len(walk.namespaces), len(walk.words))):
+            for prefix, namespace in list(walk.namespaces):
+                is_read_whole = "__name__" not in namespace and not walk.words.isdisjoint(INTROSPECTION)
+                walk.read_names(prefix, namespace, set(namespace) if is_read_whole else walk.words)
     # A path among the settings that the code never mentions may well be the program's output.
     for path in {os.fspath(path) for key, path in walk.paths if key is None or key == "*" or key in walk.words}:
         with contextlib.suppress(OSError, ValueError):
             if os.path.isfile(path) and not os.path.samefile(path, sweep_path):
                 status = os.stat(path)
                 version = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-                walk.digests[f"file {path!r}"] = _file_digest(path, version)
+                walk.digests[f"{FILE}{path!r}"] = _file_digest(path, version)
     return walk.digests
 
 

@@ -23,7 +23,7 @@ from ..gradients.labels import as_labels
 from ..gradients.statistics import Moments
 from .noise_resuming import Case, begin_file
 from .paths import as_points, moments_along
-from .simulation import run_batches
+from .simulation import run_batches, with_rare_rows
 from .sweep_file import SweepFile, point_key
 from .swept_schemes import DEFAULT_MIX, SCHEMES, SWEPT, SchemeOptions, Summary, moments_summary
 from .table import Table
@@ -151,19 +151,22 @@ def _exact_series(n: int, point: int, name: str, batch_sizes: list[int], read: d
     return _Series(n, point, name, *SWEPT[name].curve(summary, n, batch_sizes))
 
 
-def _measure(case: Case, label: dict[str, Any], summary: Summary, batches: int, key: int) -> dict[str, Any]:
+def _measure(
+    case: Case, label: dict[str, Any], summary: Summary, exact: float, batches: int, key: int
+) -> dict[str, Any]:
     row = label["point"]
     g = case.risk.gradients(case.points[row["point"]])
     sampler = SWEPT[row["scheme"]].sampler(g, row["batch_size"], case.options, point_rng(key, label))
     # Only the mean of the data terms is needed, which saves reading all rows again.
-    found = run_batches(g, Moments(row["n"], summary["data_mean"], summary["variance"]), sampler, batches)
+    known = Moments(row["n"], summary["data_mean"], summary["variance"])
+    found = with_rare_rows(run_batches(g, known, sampler, batches), exact, g, known, sampler)
     return {"measured": found.second_moment, "error": found.second_moment_error}
 
 
 def _measurements(series: _Series, case: Case, shared: Any, batches: int, key: int) -> Iterator[Task]:
-    for batch_size in () if series.failure else series.batch_sizes:
+    for batch_size, exact in () if series.failure else zip(series.batch_sizes, series.exact, strict=True):
         label = {"point": {"n": series.n, "point": series.point, "scheme": series.scheme, "batch_size": batch_size}}
-        yield Task(label, partial(_measure, case, label, shared["points"][series.point], batches, key))
+        yield Task(label, partial(_measure, case, label, shared["points"][series.point], exact, batches, key))
 
 
 def _exact_columns(all_series: list[_Series]) -> dict[str, Any]:

@@ -18,13 +18,14 @@ import re
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
 from .early_digests import early_description, early_differences
 from .fingerprints import digest
-from .function_inputs import SOURCE, Digests, differences, input_digests
+from .function_inputs import FILE, SOURCE, Digests, differences, input_digests
 from .reruns import Entries, differing, entries, is_telling, varies_by_itself
 from .stored_values import decode, encode, sorted_json
 from .sweep_file import Label, Record, SweepFile, point_key
@@ -49,13 +50,12 @@ def _has_objects(description: Any) -> bool:
 
 def _grid_values(points: list[Point], labels: list[Label]) -> dict[str, object]:
     """The values of a grid that may lead to code or to a file, which their labels do not cover."""
-    found: dict[int, tuple[str, object]] = {}
+    found: dict[str, object] = {}
     for point, label in zip(points, labels, strict=True):
         for name, value in point.items():
-            is_new = id(value) not in found and not isinstance(value, np.ndarray)
-            if is_new and (isinstance(value, str) or _has_objects(label["point"][name])):
-                found[id(value)] = f"grid value {digest(label['point'][name])[:12]}", value
-    return dict(found.values())
+            if not isinstance(value, (int, float, np.generic, np.ndarray)) or isinstance(value, str):
+                found.setdefault(sorted_json(label["point"][name]), value)
+    return {f"grid value {digest(description)[:12]}": value for description, value in found.items()}
 
 
 class Resumption:
@@ -91,20 +91,42 @@ class Resumption:
             file.require({"function": name}, "" if function_changed else ADVICE)
         adopted = self._adopt_early_points()
         inputs = self._checked_inputs() if file.finished and not function_changed else self._inputs
-        file.begin({"seed": seed, "function": name, "inputs": inputs}, vouched=function_changed)
+        settings = {"seed": seed, "function": name, "inputs": inputs} | (
+            {"reference": None} if function_changed else {}
+        )
+        file.begin(settings, vouched=function_changed)
         for record in adopted:
             file.add(record)
         remark = f"; not compared, as it varies by itself: {', '.join(sorted(self._unchecked))}"
         file.announce(len(self._grid.keys() & file.finished.keys()), len(self._grid), remark if self._unchecked else "")
         try:
             yield
+            if function_changed:
+                self._keep_a_reference()
         finally:
-            self._learn_state()
+            # Over a long run, others may have changed a file.
+            self._learn_state(with_files=False)
             file.update({"state": sorted(self._state)} if self._state != set(file.settings.get("state", ())) else {})
 
-    def _learn_state(self) -> None:
+    def _learn_state(self, with_files: bool) -> None:
         now = self._read_inputs()
-        self._state.update(name for name in differences(self._inputs, now) if name in now)
+        for name in differences(self._inputs, now):
+            is_code = self._inputs.get(name, "").startswith(SOURCE)
+            if name in now and not is_code and (with_files or not name.startswith(FILE)):
+                self._state.add(name)
+
+    def _keep_a_reference(self) -> None:
+        """Points that were vouched for need not repeat, so the next resume needs one that today's function gave."""
+        records = list(self._file.finished.values())
+        if all(record.is_vouched for record in records) and (witness := self._witness(records)):
+            (outcome,) = self._rerun([witness])
+            with contextlib.suppress(TypeError):
+                if not isinstance(outcome, Failure):
+                    self._file.update({"reference": [point_key(witness.label), encode(outcome)]})
+
+    def _references(self) -> list[Record]:
+        key, result = self._file.settings.get("reference") or (None, None)
+        return [replace(self._file.finished[key], result=decode(result))] if key in self._file.finished else []
 
     def _changes(self, stored: Digests) -> list[str]:
         """Files come and go, and so do the grid's values with all that only they lead to."""
@@ -112,6 +134,7 @@ class Resumption:
             name
             for name in differences(stored, self._inputs)
             if name not in self._state
+            and not any(re.match(rf"{re.escape(own)}($|[.\[])", name) for own in self._varying)
             and ((name in stored and name in self._inputs) or name == UNSEEN or _is_entry(name, stored, self._inputs))
         ]
 
@@ -123,20 +146,24 @@ class Resumption:
                 file.refuse(f"they differ in the code of {name}", ADVICE)
         early = [] if "inputs" in file.settings else early_differences(self._function, file.settings)
         reused = [file.finished[key] for key in self._grid if key in file.finished]
-        witness = self._witness(reused) or self._witness(list(file.finished.values()))
+        own = ([r for r in records if not r.is_vouched] for records in (reused, file.finished.values()))
+        witness = next(filter(None, map(self._witness, [*own, self._references()])), None)
         (outcome,) = self._rerun([witness]) if witness else [None]
         # A point that left the grid may be one that the program can no longer run.
         if isinstance(outcome, Failure) and witness and point_key(witness.label) not in self._grid:
             witness = None
         if self._changes(stored):
-            self._learn_state()
+            self._learn_state(with_files=True)
         changed = self._changes(stored)
-        if changed and changed != [UNSEEN] and not self._can_clear(reused or ([witness] if witness else [])):
-            file.refuse(f"they differ in {changed[0]}", ADVICE)
+        doubts = [name for name in changed + early if name != UNSEEN]
+        if doubts and not self._can_clear(reused or ([witness] if witness else [])):
+            self._refuse_input(doubts[0])
         if witness and outcome is not None:
-            self._compare(witness, outcome, changed)
-        if doubts := changed or early:
-            self._compare_all([r for r in reused if r is not witness and not r.is_vouched], changed, doubts[0])
+            self._compare(witness, outcome, doubts)
+        if changed or early:
+            self._compare_all(
+                [r for r in reused if r is not witness and not r.is_vouched], doubts, (changed + early)[0]
+            )
         inputs = {name: value for name, value in stored.items() if name not in changed} | self._inputs
         if len(reused) < len(file.finished):
             # The points outside the grid are checked when they are next asked for.
@@ -160,7 +187,7 @@ class Resumption:
 
     def _witness(self, records: list[Record]) -> Record | None:
         """The point to run again: the quickest of those that are likely to show a change."""
-        usable = (record for record in sorted(records, key=lambda record: record.seconds) if not record.is_vouched)
+        usable = sorted(records, key=lambda record: record.seconds)
         ranked = [r for r in usable if entries(r.result, self._varying) and self._point_of(r) is not None]
         return next((r for r in ranked if is_telling(entries(r.result, self._varying))), next(iter(ranked), None))
 
@@ -173,6 +200,12 @@ class Resumption:
             some = records[2**power - 1 : 2 ** (power + 1) - 1]
             for record, outcome in zip(some, self._rerun(some), strict=True):
                 self._compare(record, outcome, changed)
+
+    def _refuse_input(self, name: str) -> NoReturn:
+        remedy = (
+            f". If it does not bear on the results, add {name!r} to varying=" if "inputs" in self._file.settings else ""
+        )
+        self._file.refuse(f"they differ in {name}", ADVICE + remedy)
 
     def _refuse_point(self, record: Record, finding: str, advice: str = "") -> NoReturn:
         self._file.refuse(f"run again, the point {record.label['point']!r:.200} {finding}", ADVICE + advice)
@@ -191,8 +224,8 @@ class Resumption:
         names = [name for name in differing(stored, first) if name not in self._unchecked]
         if not names:
             return
-        if changed and changed != [UNSEEN]:
-            self._file.refuse(f"they differ in {changed[0]}", ADVICE)
+        if changed:
+            self._refuse_input(changed[0])
         second = self._fresh(record, *self._rerun([record]))
         columns = {name: name if name in record.result else name.partition("[")[0] for name in [*stored, *first]}
         for name in names:

@@ -11,7 +11,6 @@ from .._core.arguments import as_integer
 from .._core.resources import require_memory
 from .._core.results import Result
 from .._core.small_sums import is_finite, power_sums
-from ..gradients.cloud import Cloud
 from ..gradients.lazy import Gradients
 from ..gradients.statistics import Moments, moments
 from ..sampling.sampler import Sampler
@@ -20,10 +19,8 @@ from .exact import checked_gradients
 
 # A second moment this many of its own standard errors below the exact one has missed rare rows.
 SHORTFALL = 3
-# Corrections this many times the usual one belong to rows that are rarely drawn.
-LOPSIDED = 100
-# Weights and strata seldom cut the noise of uniform batches to less than this share.
-USUAL_GAIN = 1 / 3
+# A row that is expected in this many of the batches has not been missed.
+AMPLE_DRAWS = 10
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -104,24 +101,19 @@ def run_batches(
     return Simulation._built(batches=batches, mean=mean, mean_error=mean_error, **fields)
 
 
-def _is_doubtful(found: Simulation, most: float, g: Gradients, known: Moments, sampler: Sampler) -> bool:
-    """Whether the second moment may well be above `most`. The exact one would cost another pass over all rows."""
-    if most < known.variance * getattr(sampler, "variance_factor", USUAL_GAIN / sampler.batch_size):
-        return True
-    corrections = 0.0 if sampler._balanced else sampler._largest_corrections()
-    if isinstance(corrections, float) or not len(rare := np.flatnonzero(corrections > LOPSIDED / sampler.batch_size)):
-        return False
-    _, share = Cloud(g, rare, corrections[rare] / known.n, share=1.0, offset=g._penalty).sums()
-    return share > found.second_moment_error
+def _exact_if_in_doubt(g: Gradients, known: Moments, sampler: Sampler, batches: int) -> float:
+    """The exact second moment, which may cost another pass; or 0 if the batches cannot have missed a row."""
+    if batches >= AMPLE_DRAWS * known.n * np.max(sampler._largest_corrections()):
+        return 0.0
+    try:
+        return sampler._noise_from(known, False, False).second_moment
+    except TypeError:
+        return sampler._noise(g, False, False).second_moment
 
 
-def _with_rare_rows(found: Simulation, g: Gradients, known: Moments, sampler: Sampler) -> Simulation:
+def with_rare_rows(found: Simulation, exact: float, g: Gradients, known: Moments, sampler: Sampler) -> Simulation:
     """A sample's errors know nothing of the rows that it missed, but the exact noise shows how much those hold."""
-    most = found.second_moment + SHORTFALL * found.second_moment_error
-    if not _is_doubtful(found, most, g, known, sampler):
-        return found
-    exact = sampler._noise(g, False, False).second_moment
-    if most >= exact:
+    if found.second_moment + SHORTFALL * found.second_moment_error >= exact:
         return found
     # The missing share comes in terms of at most `jump`, which are drawn rarely and independently.
     jump, of_mean = largest_term(g, known, sampler), math.sqrt((exact - found.second_moment) / found.batches)
@@ -148,4 +140,4 @@ def simulate(
         require_memory(8.0 * size * size, f"a measured {size} x {size} covariance and its errors")
     known = moments(gradients)
     found = run_batches(gradients, known, sampler, batches, covariance, fourth)
-    return _with_rare_rows(found, gradients, known, sampler)
+    return with_rare_rows(found, _exact_if_in_doubt(gradients, known, sampler, batches), gradients, known, sampler)

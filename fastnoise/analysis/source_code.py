@@ -1,16 +1,20 @@
 """What a function's source says, in a form that does not depend on its layout or on the version of Python."""
 
+import __future__
+
 import ast
 import contextlib
 import functools
 import linecache
 import types
 import warnings
+import weakref
 from collections.abc import Iterator
 
 from .stored_values import Json
 
 Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+_found: weakref.WeakKeyDictionary[types.CodeType, Definition] = weakref.WeakKeyDictionary()
 _UNCOUNTED_FIELDS = {"annotation", "ctx", "kind", "returns", "type_comment", "type_params"}
 
 
@@ -46,13 +50,16 @@ def syntax(node: object) -> Json:
 
 
 @functools.lru_cache(maxsize=16)
-def _definitions(text: str) -> dict[types.CodeType, Definition]:
+def _definitions(text: str, flags: int) -> dict[types.CodeType, Definition]:
     """The functions that a file defines, by the code that they compile to."""
     found: dict[types.CodeType, Definition] = {}
     with contextlib.suppress(SyntaxError, ValueError), warnings.catch_warnings(action="ignore"):
         tree = ast.parse(text)
         nodes = [node for node in ast.walk(tree) if isinstance(node, Definition)]
-        for code in nested_code(compile(tree, "", "exec", dont_inherit=True)):
+        # A notebook compiles each statement alone, which can give other code.
+        bodies = [tree.body, *([statement] for statement in tree.body)]
+        modules = [compile(ast.Module(body, []), "", "exec", flags, dont_inherit=True) for body in bodies]
+        for code in (code for module in modules for code in nested_code(module)):
             # Lambdas may share a line, so each is known by where its body is.
             places = set(code.co_positions())
             for node in nodes:
@@ -69,8 +76,15 @@ def _definitions(text: str) -> dict[types.CodeType, Definition]:
 def definition(function: types.FunctionType) -> Definition | None:
     """The function as written. None if it has no file, or if the file no longer says what is running."""
     code = function.__code__
-    linecache.checkcache(code.co_filename)
-    return _definitions("".join(linecache.getlines(code.co_filename, function.__globals__))).get(code)
+    # The first answer stands, since the file may be edited while the function runs.
+    if code not in _found:
+        linecache.checkcache(code.co_filename)
+        text = "".join(linecache.getlines(code.co_filename, function.__globals__))
+        node = _definitions(text, code.co_flags & __future__.annotations.compiler_flag).get(code)
+        if node is None:
+            return None
+        _found[code] = node
+    return _found[code]
 
 
 def written_form(node: Definition) -> Json:

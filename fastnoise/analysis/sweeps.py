@@ -110,7 +110,8 @@ def sweep(
     Each point is appended to the JSON Lines file `path` as it ends. A resume computes those that are new or failed,
     and says how many it reused. It first compares the seed, the function's source and the values that it names, and
     runs the quickest finished point again; a file from another experiment is refused. `varying` names results, such
-    as timings, that need not repeat. After an edit that leaves the finished points valid, pass `function_changed=True`.
+    as timings, that need not repeat, and
+    inputs, as a refusal names them. After an edit that leaves the finished points valid, pass `function_changed=True`.
 
     A point that raises does not stop the rest. The table then has a column `failure`, and a `SweepWarning` is given.
     """

@@ -24,6 +24,18 @@ def is_instance(value: object, module: str, *kinds: str) -> bool:
     return library is not None and isinstance(value, tuple(getattr(library, kind, ()) for kind in kinds))
 
 
+def is_dask(values: object) -> bool:
+    """xarray has Dask's methods also on data in memory, so Dask itself is asked."""
+    dask = sys.modules.get("dask") if hasattr(values, "__dask_graph__") else None
+    return dask is not None and bool(dask.is_dask_collection(values))
+
+
+def disk_shuffles(values: Any) -> set[Hashable]:
+    """The shuffles on disk behind a Dask collection. Each has a task that makes its store, under a key of its own."""
+    keys = values.__dask_graph__() if is_dask(values) else ()
+    return {key for key in keys if isinstance(key, tuple) and key[0].startswith("zpartd-")}
+
+
 def _labels_along(values: Any, axis: int) -> RowLabels:
     if is_instance(values, "pandas", "Series", "DataFrame"):
         return values.axes[axis]
@@ -33,7 +45,17 @@ def _labels_along(values: Any, axis: int) -> RowLabels:
 
 
 def row_labels(values: ArrayLike) -> RowLabels:
-    return None if type(values) is np.ndarray else _labels_along(values, 0)
+    """Of values that are about to be paired with rows in memory."""
+    if values is None or type(values) is np.ndarray:
+        return None
+    if not is_dask(values):
+        return _labels_along(values, 0)
+    if disk_shuffles(values):
+        raise ValueError(
+            "a Dask shuffle, merge or sort puts its rows in another order each time, so they cannot be paired with "
+            "rows in memory: compute everything together, as in `X, y = dask.compute(X, y)`"
+        )
+    return values.index.compute() if hasattr(values, "to_dask_array") else _labels_along(values, 0)
 
 
 def column_names(values: Any) -> list[Hashable] | None:
@@ -54,11 +76,14 @@ def same_rows(**labels: RowLabels) -> RowLabels:
     for name, index in known[1:]:
         first, expected = known[0]
         # Lengths that differ have a plainer message.
-        if len(index) == len(expected) and not index.equals(expected):
-            row = int(np.argmax(np.asarray(index, object) != np.asarray(expected, object)))
+        if len(index) != len(expected) or index.equals(expected):
+            continue
+        # Equal labels may have other types, so each is given a code.
+        codes, _ = index.astype(object).append(expected.astype(object)).factorize()
+        for row in np.flatnonzero(codes[: len(index)] != codes[len(index) :])[:1]:
             raise ValueError(
-                f"{name} and {first} label their rows differently: row {row} is {index[row : row + 1].item()!r} in "
-                f"{name}, but {expected[row : row + 1].item()!r} in {first}. Put them in one order, as with `.loc`, "
+                f"{name} and {first} label their rows differently: row {row} is {index[row : row + 1].tolist()[0]!r} in "
+                f"{name}, but {expected[row : row + 1].tolist()[0]!r} in {first}. Put them in one order, as with `.loc`, "
                 "or pair them by position with `.to_numpy()`"
             )
     return known[0][1] if known else None

@@ -23,7 +23,7 @@ def needs_rows(*args: Any, **options: Any) -> NoReturn:
     raise TypeError(
         "this needs the rows in one process, but they are in Dask chunks. On chunks there are `moments`, `noise` and "
         "`noise_sweep` for uniform schemes, `norms()`, and the full `value` and `gradient`; for the rest, use a "
-        "memmap, an undivided generated risk, or `X.compute()`"
+        "memmap, an undivided generated risk, or `dask.compute(X, y)`"
     )
 
 

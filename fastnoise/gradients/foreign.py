@@ -1,6 +1,5 @@
 """Other libraries' matrices as NumPy's or SciPy's, without making sparse ones dense."""
 
-import sys
 from typing import Any
 
 import numpy as np
@@ -8,14 +7,7 @@ import numpy as np
 from .._core.aliases import Array, ArrayLike, Indices
 from .._core.arguments import as_numbers
 from .._core.resources import require_memory
-from .axes import axes_of, is_instance
-
-
-def is_dask(values: object) -> bool:
-    """xarray has Dask's methods also on data in memory, so Dask itself is asked."""
-    return (
-        hasattr(values, "__dask_graph__") and "dask" in sys.modules and sys.modules["dask"].is_dask_collection(values)
-    )
+from .axes import axes_of, column_names, is_instance, require_order
 
 
 def _is_sparse_column(dtype: object) -> bool:
@@ -70,6 +62,9 @@ def as_native(matrix: ArrayLike, name: str) -> Any:
     """A SciPy matrix if `matrix` is sparse, and otherwise something that NumPy converts well."""
     if is_instance(matrix, "pandas", "DataFrame"):
         return _from_frame(matrix, name)
+    if isinstance(matrix, (list, tuple)) and matrix and (names := column_names(matrix[0])):
+        for number, row in enumerate(matrix):
+            require_order(column_names(row), names, f"row {number} of {name}", "the labels of row 0")
     if is_instance(matrix, "xarray", "DataArray"):
         return as_native(matrix.data, name)
     if is_instance(matrix, "sparse", "SparseArray"):

@@ -17,15 +17,14 @@ from .._core.model import Model
 from .._core.passes import copy_of_rows, loss_terms
 from .._core.resources import require_memory
 from .._core.small_sums import is_finite
-from .axes import UNLABELLED, Axes, row_labels, same_rows
-from .foreign import is_dask
+from .axes import UNLABELLED, Axes, is_dask, row_labels, same_rows
 from .matrix import as_rows
 
 # All rows, a range of them, or row numbers.
 Selection: TypeAlias = range | Indices | None
 Numbers = TypeVar("Numbers", float, Floats)
 SLOPE = 1
-BLOCK_NUMBERS = 1 << 20
+BLOCK_NUMBERS, LARGE_MATRIX = 1 << 20, 1 << 22
 TINY_GRADIENT, MAGNIFIER = 1e-140, 2.0**550
 
 
@@ -81,6 +80,12 @@ class Gradients:
         return f"<Gradients, {self.shape[0]} x {self.shape[1]}>"
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Floats:
+        # pandas and SciPy convert an operand without asking, and the matrix may dwarf a sparse X.
+        rows, (n, size) = self._model.rows, self.shape
+        if n * size > LARGE_MATRIX and size > 4 * (rows.entries_per_row + 1):
+            raise TypeError(
+                f"this would form all {n} x {size} gradients; use `g @ v` or `u @ g` on arrays, or `g.toarray()`"
+            )
         return self.toarray().astype(dtype or np.float64, copy=False)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
@@ -90,8 +95,8 @@ class Gradients:
         self, function: Callable[..., Any], types: Any, args: tuple[Any, ...], options: dict[str, Any]
     ) -> Any:
         # NumPy would form the matrix behind the caller's back.
-        if function is np.shape:
-            return self.shape
+        if function in (np.shape, np.ndim, np.size):
+            return function(np.broadcast_to(0, self.shape), *args[1:], **options)
         if function in (np.matmul, np.dot) and len(args) == 2 and not options:
             return self @ args[1] if args[0] is self else self.__rmatmul__(args[0])
         raise TypeError(

@@ -1,12 +1,10 @@
 """Turns the matrices that users hold into rows that the core can read, in place wherever possible."""
 
-import functools
 import mmap
 import os
 import sys
-import time
 import zlib
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -18,8 +16,8 @@ from .axes import UNLABELLED, axes_of
 from .foreign import as_native
 
 _NATIVE_FLOATS = (np.dtype(np.float64), np.dtype(np.float32))
-# A write through a mapping changes a file's times only if it finds the page clean, which the system sees to in less.
-SETTLED_SECONDS = 60
+# A worker gets the same risk with every task, and reads its file only for the first.
+_checked_by_worker: set[tuple[object, ...]] = set()
 
 
 def is_sparse(matrix: object) -> bool:
@@ -120,34 +118,11 @@ def _fingerprint(array: Array) -> int:
     return zlib.crc32(array[tuple(slice(None, None, size // 32 + 1) for size in array.shape)].tobytes())
 
 
-class _Place(NamedTuple):
-    """Where an array lies in a file."""
-
-    path: str
-    start: int
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    dtype: str
-
-    def open(self) -> Array:
-        try:
-            return np.ndarray(self.shape, self.dtype, np.memmap(self.path, np.uint8, "r"), self.start, self.strides)
-        except (TypeError, ValueError):
-            raise ValueError(f"{self.path} is too short for the array of shape {self.shape} that it held") from None
-
-    def checksum(self, written_here: bool) -> int:
-        """Of every entry. A process reads a file that nobody is writing only once, however many tasks it is sent to."""
-        status = os.stat(self.path)
-        if written_here or time.time() - status.st_ctime < SETTLED_SECONDS:
-            return _checksum.__wrapped__(self, ())
-        return _checksum(self, (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
-
-
-@functools.lru_cache
-def _checksum(place: _Place, version: tuple[int, ...]) -> int:
+def _checksum(array: Array) -> int:
+    """Of every entry, in the order of storage."""
     total = 0
     flags: Any = [["readonly", "contig"]]
-    for block in np.nditer(place.open(), ["external_loop", "buffered"], flags, buffersize=1 << 18):
+    for block in np.nditer(array, ["external_loop", "buffered"], flags, buffersize=1 << 18):
         total = zlib.crc32(np.asarray(block).view(np.uint8).data, total)
     return total
 
@@ -156,9 +131,9 @@ class _MappedArray:
     """Pickles as the place in a file where an array lies, and unpickles as that array."""
 
     def __init__(self, array: Array, mapped: "np.memmap[Any, Any]") -> None:
-        start, writable = mapped.offset + array.ctypes.data - mapped.ctypes.data, mapped.mode != "r"
-        place = _Place(str(mapped.filename), start, array.shape, array.strides, array.dtype.str)
-        self.arguments = (*place, _fingerprint(array), place.checksum(writable), writable)
+        start = mapped.offset + array.ctypes.data - mapped.ctypes.data
+        place = str(mapped.filename), start, array.shape, array.strides, array.dtype.str
+        self.arguments = (*place, _fingerprint(array), _checksum(array))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _open_mapped, self.arguments
@@ -172,16 +147,24 @@ def _open_mapped(
     dtype: str,
     fingerprint: int,
     checksum: int | None = None,
-    writable: bool = False,
 ) -> Array:
     """Stored pickles name this function, and the oldest have only the fingerprint."""
-    place = _Place(path, start, shape, strides, dtype)
-    array = place.open()
-    if _fingerprint(array) != fingerprint or (checksum is not None and checksum != place.checksum(writable)):
+    import multiprocessing
+
+    whole, status = np.memmap(path, np.uint8, "r"), os.stat(path)
+    try:
+        array: Array = np.ndarray(shape, dtype, whole, start, strides)
+    except (TypeError, ValueError):
+        raise ValueError(f"{path} is too short for the array of shape {shape} that it held") from None
+    version = path, start, shape, strides, checksum, status.st_ino, status.st_ctime_ns
+    is_known = checksum is None or version in _checked_by_worker
+    if _fingerprint(array) != fingerprint or not (is_known or _checksum(array) == checksum):
         raise ValueError(
             f"{path} no longer holds the array that was pickled as a reference to it; restore the file, or build the "
             "risk again"
         )
+    if multiprocessing.parent_process():
+        _checked_by_worker.add(version)
     return array
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,6 +16,7 @@ from .._core.grouped_deviations import spreads_of_groups
 from .._core.resources import require_memory
 from .._core.results import Result, describe
 from .._core.small_sums import plus_scaled, squared_norm
+from .axes import require_order
 from .chunk_stream import is_chunked, use_chunks
 from .cloud import Cloud, require_covariance, squared_frobenius
 from .lazy import BLOCK_NUMBERS, Gradients, Selection, as_gradients
@@ -44,6 +46,7 @@ class Moments(Result):
     _parts: tuple[Floats, Floats, Floats | None] | None = None
     _frobenius: float | None = None  # ‖covariance‖², which fourth moments of the noise need
     _third: Floats | None = None  # the mean of z ‖z‖²
+    _columns: list[Hashable] | None = None
 
     @property
     def noise_scale(self) -> float:
@@ -92,6 +95,7 @@ class Moments(Result):
             return NotImplemented
         if self.mean.shape != other.mean.shape:
             raise ValueError(f"cannot merge gradients of {self.mean.size} and of {other.mean.size} entries")
+        require_order(other._columns, self._columns, "the right side", "the columns of the left")
         if other.n > self.n:
             return other + self
         (shift, drift, penalty), gap = self._split_mean(), self._gap_to(other)
@@ -103,7 +107,14 @@ class Moments(Result):
             raise ValueError("the merged moments overflow float64; rescale the gradients")
         drift = plus_scaled(drift, others, gap)
         mean = shift + drift if penalty is None else shift + drift + penalty
-        return Moments._built(n=n, mean=mean, variance=variance, _parts=(shift, drift, penalty), **higher)
+        return Moments._built(
+            n=n,
+            mean=mean,
+            variance=variance,
+            _parts=(shift, drift, penalty),
+            _columns=self._columns or other._columns,
+            **higher,
+        )
 
     @np.errstate(over="ignore", invalid="ignore")
     def _merged_higher(self, other: Moments, gap: Floats, ours: float, others: float) -> dict[str, Any]:
@@ -140,7 +151,9 @@ def from_spread(g: Gradients, rows: Selection, n: int, shift: Floats, drift: Flo
     mean = shift + drift
     if g._penalty is not None:
         mean += g._penalty
-    return Moments._built(n=n, mean=mean, variance=variance, _parts=(shift, drift, g._penalty))
+    return Moments._built(
+        n=n, mean=mean, variance=variance, _parts=(shift, drift, g._penalty), _columns=g._axes.columns
+    )
 
 
 def spreads_by_group(g: Gradients, codes: Array, groups: int) -> list[tuple[Floats, Floats, float]] | None:

@@ -41,17 +41,20 @@ def _symbol(module: str, name: str) -> str:
     return f"fastnoise_{name}"
 
 
-_NOTE_ERROR, _RAISE_DROPPED = (_symbol(f"{__name__}_errors", name) for name in ("note_error", "raise_dropped"))
+_NOTE_ERROR, _COUNT_DROPPED, _RAISE_DROPPED = (
+    _symbol(f"{__name__}_errors", name) for name in ("note_error", "count_dropped", "raise_dropped")
+)
 
 
 def _unboxed(kind: _HandleType, handle: Any, context: Any) -> Any:
-    def on_return() -> None:
-        signature = ir.FunctionType(ir.IntType(32), [handle.type])
-        context.builder.call(
-            cgutils.get_or_insert_function(context.builder.module, signature, _RAISE_DROPPED), [handle]
-        )
+    builder = context.builder
 
-    return NativeValue(handle, cleanup=on_return)
+    def call(symbol: str, bits: int, *arguments: Any) -> Any:
+        signature = ir.FunctionType(ir.IntType(bits), [argument.type for argument in arguments])
+        return builder.call(cgutils.get_or_insert_function(builder.module, signature, symbol), arguments)
+
+    before = call(_COUNT_DROPPED, 64)
+    return NativeValue(handle, cleanup=lambda: call(_RAISE_DROPPED, 32, handle, before))
 
 
 register_model(_HandleType)(models.OpaqueModel)

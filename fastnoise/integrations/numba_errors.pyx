@@ -10,30 +10,30 @@ cdef extern from "Python.h" nogil:
 
 # Each error that a jitted function can raise, as (type, message).
 ERRORS = []
-# From the address of a handle to the number of the error that was dropped while it was in use.
+# By a handle's address: the count of all dropped errors at its latest one, and that one's number.
 cdef dict dropped = {}
+cdef int64_t dropped_count = 0
 
 
 cdef api void note_error(PyObject* handle, int64_t error) noexcept nogil:
+    global dropped_count
     # On a thread that Python knows, the error reaches the caller by itself.
     if not PyGILState_GetThisThreadState():
         with gil:
-            dropped[<size_t>handle] = error
+            dropped_count += 1
+            dropped[<size_t>handle] = dropped_count, error
 
 
-cdef api int raise_dropped(PyObject* handle) except -1:
-    """Called as the jitted function that was given `handle` returns to Python."""
-    if not dropped:
+cdef api int64_t count_dropped() noexcept:
+    return dropped_count
+
+
+cdef api int raise_dropped(PyObject* handle, int64_t count_before) except -1:
+    """Called as a jitted function returns. Nothing says whose error it was, so all who shared the handle raise."""
+    if dropped_count == count_before or PyErr_Occurred():
         return 0
-    if PyErr_Occurred():
-        return forget(handle)
-    error = dropped.pop(<size_t>handle, None)
-    if error is None:
-        return 0
-    kind, message = ERRORS[error]
-    raise kind(message)
-
-
-cdef int forget(PyObject* handle) noexcept:
-    dropped.pop(<size_t>handle, None)
+    count, error = dropped.get(<size_t>handle, (0, 0))
+    if count > count_before:
+        kind, message = ERRORS[error]
+        raise kind(message)
     return 0

@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .._core.aliases import ArrayLike
-from ..gradients.foreign import as_native
+from .._core.aliases import Array, ArrayLike
 from ..gradients.matrix import is_sparse
 
 # Features that differ by less, beside the size of their column, differ by rounding in float32.
@@ -21,19 +20,28 @@ def refuse(estimator: Any, reason: str) -> ValueError:
 def _are_same(first: ArrayLike, second: ArrayLike) -> bool:
     """Between steps, features may still be text or missing."""
     if is_sparse(first) and is_sparse(second):
+        first, second = first.tocsr(), second.tocsr()
         return first.shape == second.shape and not abs(first - second).max() > SAME_FEATURES * abs(first).max()
     if is_sparse(first) or is_sparse(second):
         return False
-    try:
-        first, second = (np.asarray(as_native(features, "X"), np.float64) for features in (first, second))
-    except (TypeError, ValueError):
-        return np.array_equal(np.asarray(first, object).astype(str), np.asarray(second, object).astype(str))
+    first, second = np.asarray(first), np.asarray(second)
     if first.shape != second.shape:
         return False
-    sizes = np.max(np.abs(first), axis=0, where=np.isfinite(first), initial=0)
-    return bool(
-        np.isclose(first, second, rtol=0, atol=SAME_FEATURES * sizes + 1e-12 * np.max(sizes), equal_nan=True).all()
-    )
+    columns = zip(*(features.reshape(len(features), -1).T for features in (first, second)), strict=True)
+    if first.dtype.kind in "biuf" and np.array_equal(first, second):
+        return True
+    # A column that is nothing but rounding is measured by the others.
+    floor = 1e-12 * float(np.nanmax(np.abs(first), initial=0)) if first.dtype.kind == "f" else 0.0
+    return all(_are_same_columns(ours, theirs, floor) for ours, theirs in columns)
+
+
+def _are_same_columns(first: Array, second: Array, floor: float) -> bool:
+    try:
+        first, second = first.astype(np.float64), second.astype(np.float64)
+    except (TypeError, ValueError):
+        return np.array_equal(first.astype(str), second.astype(str))
+    size = np.max(np.abs(first), where=np.isfinite(first), initial=0)
+    return np.allclose(first, second, rtol=0, atol=SAME_FEATURES * size + floor, equal_nan=True)
 
 
 def _has_own_fit_transform(step: Any) -> bool:
@@ -46,21 +54,26 @@ def _has_own_fit_transform(step: Any) -> bool:
 def _transformed(step: Any, X: ArrayLike, y: ArrayLike) -> ArrayLike:
     """What `step` passed on in `fit`. It works on copies, since it may write into X and move its random state."""
     from sklearn.base import clone
+    from sklearn.preprocessing import FunctionTransformer
 
     def reason(cause: str) -> str:
         return f"{cause}. Pass the last step, with the features that it was fitted on"
 
     working, given = copy.deepcopy(step), copy.deepcopy(X)
     features = working.transform(given)
+    overwrites = not isinstance(X, (list, tuple)) and not _are_same(X, given)
+    del given
     if not _are_same(features, working.transform(copy.deepcopy(X))):
         raise refuse(step, reason("it gives other features each time"))
-    overwrites = not isinstance(X, (list, tuple)) and not _are_same(X, given)
+    if overwrites and isinstance(step, FunctionTransformer):
+        raise refuse(step, reason("its function works in place, so `fit` may have overwritten X"))
     if overwrites or _has_own_fit_transform(step):
         refitted = clone(step)
         seen = refitted.fit_transform(copy.deepcopy(X), y)
         if not _are_same(seen, refitted.transform(copy.deepcopy(X))):
-            raise refuse(step, reason("it gave the model other features in `fit` than it gives now"))
-        if overwrites and not _are_same(seen, features):
+            hint = ', as it does unless svd_solver="full"' if hasattr(step, "svd_solver") else ""
+            raise refuse(step, reason(f"it gave the model other features in `fit` than it gives now{hint}"))
+        if (overwrites or step.get_params().get("copy") is False) and not _are_same(seen, features):
             raise refuse(step, "it works in place, and X is not what it was fitted on. Give `fit` a copy of X")
     return features
 

@@ -188,7 +188,10 @@ def _require_uncentred(model: Any, risk: LinearRisk, w: Floats) -> None:
     """With copy_X=False, `fit` may have centred X in place. The errors then no longer average to 0."""
     if model.fit_intercept and not getattr(model, "copy_X", True) and not is_sparse(risk.X):
         slopes = risk.derivatives(w.ravel())
-        if abs(slopes.mean()) > 1e-3 * np.abs(slopes).mean() + 1e-6 * np.abs(np.asarray(risk.y)).max():
+        is_centred = np.allclose(np.average(risk.X, 0, risk.sample_weight), 0, atol=1e-5 * np.abs(risk.X[:1000]).max())
+        if (is_centred or risk.sample_weight is not None) and abs(slopes.mean()) > 1e-3 * np.abs(
+            slopes
+        ).mean() + 1e-6 * np.abs(np.asarray(risk.y)).max():
             raise refuse(model, "with copy_X=False, `fit` has overwritten X. Give `fit` a copy of X")
 
 

@@ -5,16 +5,13 @@ orders its rows anew each time, as a shuffle on disk does, would part them.
 """
 
 import operator
-from collections.abc import Hashable
 from typing import Any
 
 import dask.array as da
 import numpy as np
-from dask.utils import key_split
 
-from ..gradients.axes import row_labels, same_rows
+from ..gradients.axes import disk_shuffles, is_dask, row_labels, same_rows
 from ..gradients.dask_blocks import blocks_of, fold, in_whole_rows, parts_of, row_ranges, with_known_shape
-from ..gradients.foreign import is_dask
 from ..gradients.labels import as_labels
 
 
@@ -46,13 +43,8 @@ def _joined(frames: dict[str, Any], heights: tuple[int, ...]) -> dict[str, list[
     return {name: [partition[place] for partition in filled] for place, name in enumerate(frames)}
 
 
-def _shuffles_on_disk(array: Any) -> set[Hashable]:
-    """Each has a task that makes its store, under a key of its own."""
-    return {key for key in array.dask if key_split(key) == "zpartd"} if is_dask(array) else set()
-
-
 def _require_one_order(arrays: dict[str, Any]) -> None:
-    shuffles = {name: _shuffles_on_disk(array) for name, array in arrays.items()}
+    shuffles = {name: disk_shuffles(array) for name, array in arrays.items()}
     for name, found in shuffles.items():
         if found != shuffles["X"]:
             raise ValueError(
@@ -69,11 +61,10 @@ def _compare_labels(names: list[str], *blocks: Any) -> int:
 
 
 def _require_same_labels(given: dict[str, Any], matrix: Any) -> None:
-    labels = {
-        name: with_known_shape(values.index) if _is_frame(values) else da.from_array(np.asarray(index), name=False)
-        for name, values in given.items()
-        if _is_frame(values) or (index := row_labels(values)) is not None
-    }
+    labels = {name: with_known_shape(values.index) for name, values in given.items() if _is_frame(values)}
+    for name, values in given.items():
+        if name not in labels and not disk_shuffles(values) and (index := row_labels(values)) is not None:
+            labels[name] = da.from_array(np.asarray(index), matrix.chunks[:1], name=False)
     if len(labels) > 1:
         blocks = [blocks_of(column.rechunk(matrix.chunks[:1])) for column in labels.values()]
         parts = parts_of(matrix, [list(labels)] * len(blocks[0]), *blocks, build=_compare_labels)

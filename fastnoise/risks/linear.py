@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any
@@ -15,8 +16,7 @@ from .._core.losses import Loss
 from .._core.model import Model
 from .._core.rows import Rows
 from .._core.small_sums import is_finite
-from ..gradients.axes import UNLABELLED, Axes, row_labels, same_rows
-from ..gradients.foreign import is_dask
+from ..gradients.axes import UNLABELLED, Axes, is_dask, row_labels, same_rows
 from ..gradients.lazy import SLOPE, Gradients
 from ..gradients.matrix import as_rows, by_reference
 from .losses import Targets, loss_spec
@@ -133,7 +133,7 @@ class LinearRisk:
         """The array or CSR matrix that is read; None if the rows are generated."""
         return self._X
 
-    @property
+    @functools.cached_property
     def y(self) -> Array | None:
         """The targets or labels; None if the rows are generated."""
         return self._targets.given if self._targets else None
@@ -172,9 +172,15 @@ class LinearRisk:
         options = [f", {name}={value}" for name in ("l2", "l1", "intercept") if (value := getattr(self, name))]
         return f"<LinearRisk: {self.n} x {self._model.rows.width}, {self.loss}{''.join(options)}>"
 
+    @functools.cached_property
+    def _pickled_x(self) -> Any:
+        """A memmap is read once for its checksum, however many tasks it is sent to."""
+        return by_reference(self.X)
+
     def __getstate__(self) -> dict[str, Any]:
         options = {name: getattr(self, name) for name in ("loss", "l2", "l1", "intercept", "classes")}
-        data = {"X": by_reference(self.X), "y": by_reference(self.y), "weights": self._weights}
+        y = self._targets.given if self._targets else None
+        data = {"X": self._pickled_x, "y": by_reference(y), "weights": self._weights}
         names = {"feature_names": self.feature_names} if self.feature_names else {}
         return {**data, **options, "huber_delta": self._huber_delta, **names}
 

@@ -25,7 +25,9 @@ class Targets(NamedTuple):
             return self.encoded
         if self.mapped is not None:
             return self.mapped
-        return self.classes[np.maximum(self.encoded, 0).astype(np.intp)].astype(self.dtype, copy=False)
+        labels: Array = self.classes[np.maximum(self.encoded, 0).astype(np.intp)].astype(self.dtype, copy=False)
+        labels.setflags(write=False)
+        return labels
 
 
 def _class_labels(labels: Array, encoded: Array, classes: Array, margins: int) -> Targets:
