@@ -251,5 +251,11 @@ def input_digests(function: Any, grid_values: Mapping[str, object], sweep_path: 
     return walk.digests
 
 
+def write_times(digests: Digests) -> Digests:
+    """When each of the files among `digests` was last written."""
+    paths = {name: ast.literal_eval(name.removeprefix(FILE)) for name in digests if name.startswith(FILE)}
+    return {name: str(os.stat(path).st_mtime_ns) for name, path in paths.items() if os.path.exists(path)}
+
+
 def differences(first: Digests, second: Digests) -> list[str]:
     return [name for name in second | first if first.get(name) != second.get(name)]

@@ -25,7 +25,7 @@ import numpy as np
 
 from .early_digests import early_description, early_differences
 from .fingerprints import digest
-from .function_inputs import FILE, SOURCE, Digests, differences, input_digests
+from .function_inputs import FILE, SOURCE, Digests, differences, input_digests, write_times
 from .reruns import Entries, differing, entries, is_telling, varies_by_itself
 from .stored_values import decode, encode, sorted_json
 from .sweep_file import Label, Record, SweepFile, point_key
@@ -104,15 +104,15 @@ class Resumption:
             if function_changed:
                 self._keep_a_reference()
         finally:
-            # Over a long run, others may have changed a file.
-            self._learn_state(with_files=False)
+            self._learn_state()
             file.update({"state": sorted(self._state)} if self._state != set(file.settings.get("state", ())) else {})
 
-    def _learn_state(self, with_files: bool) -> None:
+    def _learn_state(self) -> None:
+        """Files are left out, since others may change them during a long run."""
         now = self._read_inputs()
         for name in differences(self._inputs, now):
             is_code = self._inputs.get(name, "").startswith(SOURCE)
-            if name in now and not is_code and (with_files or not name.startswith(FILE)):
+            if name in now and not is_code and not name.startswith(FILE):
                 self._state.add(name)
 
     def _keep_a_reference(self) -> None:
@@ -148,12 +148,14 @@ class Resumption:
         reused = [file.finished[key] for key in self._grid if key in file.finished]
         own = ([r for r in records if not r.is_vouched] for records in (reused, file.finished.values()))
         witness = next(filter(None, map(self._witness, [*own, self._references()])), None)
+        times = write_times(self._inputs)
         (outcome,) = self._rerun([witness]) if witness else [None]
+        self._state.update(differences(times, write_times(self._inputs)))
         # A point that left the grid may be one that the program can no longer run.
         if isinstance(outcome, Failure) and witness and point_key(witness.label) not in self._grid:
             witness = None
         if self._changes(stored):
-            self._learn_state(with_files=True)
+            self._learn_state()
         changed = self._changes(stored)
         doubts = [name for name in changed + early if name != UNSEEN]
         if doubts and not self._can_clear(reused or ([witness] if witness else [])):

@@ -81,10 +81,10 @@ def same_rows(**labels: RowLabels) -> RowLabels:
         # Equal labels may have other types, so each is given a code.
         codes, _ = index.astype(object).append(expected.astype(object)).factorize()
         for row in np.flatnonzero(codes[: len(index)] != codes[len(index) :])[:1]:
+            found, wanted = (side[row : row + 1].tolist()[0] for side in (index, expected))
             raise ValueError(
-                f"{name} and {first} label their rows differently: row {row} is {index[row : row + 1].tolist()[0]!r} in "
-                f"{name}, but {expected[row : row + 1].tolist()[0]!r} in {first}. Put them in one order, as with `.loc`, "
-                "or pair them by position with `.to_numpy()`"
+                f"{name} and {first} label their rows differently: row {row} is {found!r} in {name}, but {wanted!r} in "
+                f"{first}. Put them in one order, as with `.loc`, or pair them by position with `.to_numpy()`"
             )
     return known[0][1] if known else None
 

@@ -57,7 +57,7 @@ def _transformed(step: Any, X: ArrayLike, y: ArrayLike) -> ArrayLike:
     from sklearn.preprocessing import FunctionTransformer
 
     def reason(cause: str) -> str:
-        return f"{cause}. Pass the last step, with the features that it was fitted on"
+        return f"{cause}. You can always pass the last step, with the features that it was fitted on"
 
     working, given = copy.deepcopy(step), copy.deepcopy(X)
     features = working.transform(given)
@@ -74,7 +74,7 @@ def _transformed(step: Any, X: ArrayLike, y: ArrayLike) -> ArrayLike:
             hint = ', as it does unless svd_solver="full"' if hasattr(step, "svd_solver") else ""
             raise refuse(step, reason(f"it gave the model other features in `fit` than it gives now{hint}"))
         if (overwrites or step.get_params().get("copy") is False) and not _are_same(seen, features):
-            raise refuse(step, "it works in place, and X is not what it was fitted on. Give `fit` a copy of X")
+            raise refuse(step, reason("it works in place, and X seems to be overwritten. Give `fit` a copy of X"))
     return features
 
 
