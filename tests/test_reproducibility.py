@@ -105,7 +105,7 @@ def test_stored_states_and_pickles_load(name):
     loaded.load_state_dict(stored["state"])
     batches, child = listed(expected.draw(10)), listed(expected.spawn(1)[0].draw(2))
     for sampler in (loaded, pickle.loads((STORED / "samplers.pickle").read_bytes())[name]):
-        assert listed(sampler.draw(10)) == batches == stored.get("next", batches)
+        assert listed(sampler.draw(10)) == batches == stored["next"]
         assert listed(sampler.spawn(1)[0].draw(2)) == child
 
 

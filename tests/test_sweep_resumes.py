@@ -465,3 +465,11 @@ def test_an_input_can_be_named_as_varying(lab):
     first = lab.sweep(lab.load(text), varying="seconds")
     lab.refuses(lab.load(text), "add 'variable START' to varying", varying="seconds")
     assert lab.sweep(lab.load(text), varying=["seconds", "variable START"]) == first
+
+
+def test_another_module_under_the_same_name_is_a_change(lab):
+    lab.write("other_helpers", "def g(): return 2")
+    text = "import @@ as h" + reading("h.g()")
+    lab.sweep(lab.load(text.replace("@@", "helpers"), "def g(): return 1"))
+    lab.make_first_quickest()
+    lab.refuses(lab.load(text.replace("@@", "other_helpers")), "variable h")

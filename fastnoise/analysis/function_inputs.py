@@ -105,6 +105,7 @@ class _Walk:
         if isinstance(value, types.FunctionType) and self._is_own(value.__globals__.get("__name__", "")):
             self._function(name, value)
         elif isinstance(value, types.ModuleType) and self._is_own(value.__name__):
+            self._note(name, value.__name__)
             self.namespaces.append((self._prefix(vars(value)), vars(value)))
         elif isinstance(value, argparse.Namespace):
             self.namespaces.append((f"{name}.", vars(value)))

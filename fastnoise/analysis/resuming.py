@@ -91,10 +91,8 @@ class Resumption:
             file.require({"function": name}, "" if function_changed else ADVICE)
         adopted = self._adopt_early_points()
         inputs = self._checked_inputs() if file.finished and not function_changed else self._inputs
-        settings = {"seed": seed, "function": name, "inputs": inputs} | (
-            {"reference": None} if function_changed else {}
-        )
-        file.begin(settings, vouched=function_changed)
+        stale = {"reference": None} if function_changed else {}
+        file.begin({"seed": seed, "function": name, "inputs": inputs, **stale}, vouched=function_changed)
         for record in adopted:
             file.add(record)
         remark = f"; not compared, as it varies by itself: {', '.join(sorted(self._unchecked))}"
@@ -163,9 +161,8 @@ class Resumption:
         if witness and outcome is not None:
             self._compare(witness, outcome, doubts)
         if changed or early:
-            self._compare_all(
-                [r for r in reused if r is not witness and not r.is_vouched], doubts, (changed + early)[0]
-            )
+            others = [record for record in reused if record is not witness and not record.is_vouched]
+            self._compare_all(others, doubts, (changed + early)[0])
         inputs = {name: value for name, value in stored.items() if name not in changed} | self._inputs
         if len(reused) < len(file.finished):
             # The points outside the grid are checked when they are next asked for.
