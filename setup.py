@@ -45,6 +45,10 @@ INSTRUCTION_SETS = instruction_sets()
 DRAW_KERNELS = {"generator", "shuffle", "subset", "bijection", "weight_tree"}
 ROW_KERNELS = {"rows", "row_major", "column_major", "sparse", "gaussian", "losses", "model", "tile_math"}
 ROW_KERNELS |= {"products", "steps"}
+# Built once. Every module is listed, so that a renamed kernel cannot become a baseline build unnoticed.
+PLAIN = {"api", "arguments", "called_steps", "coordinates", "cpu", "cursor", "dense_deviations", "deviations"}
+PLAIN |= {"estimates", "grouped_deviations", "grouping", "history", "numba_errors", "one_off", "parallel", "passes"}
+PLAIN |= {"schemes", "small_sums"}
 
 FLAGS = ["-g0", "-fno-math-errno", "-fno-strict-aliasing", "-fno-wrapv", "-fvisibility=hidden", "-Wno-psabi"]
 SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"] if SANITIZE else []
@@ -78,7 +82,9 @@ def extensions() -> list[Extension]:
         package, _, name = module.name.rpartition(".")
         source = Path(module.sources[0])
         contraction = "-ffp-contract=" + ("fast" if name in ROW_KERNELS else "off")
-        if name not in DRAW_KERNELS | ROW_KERNELS:
+        if name not in DRAW_KERNELS | ROW_KERNELS | PLAIN:
+            sys.exit(f"add {name} to DRAW_KERNELS, ROW_KERNELS or PLAIN in setup.py")
+        if name in PLAIN:
             result.append(compiled(module.name, source, ["-O3", contraction], []))
             continue
         for isa, isa_flags in INSTRUCTION_SETS.items():

@@ -193,7 +193,11 @@ def test_a_table_keeps_finds_and_compares_its_cells(data, cells):
     table = fn.Table({"row": range(len(cells)), "x": cells})
     kept = table["x"].tolist()
     for cell, given_cell in zip(kept, cells, strict=True):
-        assert cell is given_cell or cell == given_cell or (cell != cell and given_cell in (None, given_cell))
+        assert (
+            cell is given_cell
+            or cell == given_cell
+            or (cell != cell and (given_cell is None or given_cell != given_cell))
+        )
     value = data.draw(st.sampled_from(kept) | SCALARS)
     assert table.where(x=value)["row"].tolist() == [row for row, cell in enumerate(kept) if is_same(cell, value)]
     assert pickle.loads(pickle.dumps(table)) == table == fn.Table.from_rows(table.rows())

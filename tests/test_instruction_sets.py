@@ -22,6 +22,7 @@ KERNEL_TESTS = [
     "sgd",
     "shapes",
     "products",
+    "fast_paths",
 ]
 
 
