@@ -38,3 +38,8 @@ def test_reference_is_current():
     pytest.importorskip("torch")
     written = runpy.run_path(str(ROOT / "docs" / "make_reference.py"))["reference"]()
     assert written == (ROOT / "docs" / "reference.md").read_text("utf-8"), "run python docs/make_reference.py"
+
+
+def test_the_manual_warns_of_opacus_and_says_why():
+    (warning,) = (part for part in (ROOT / "docs" / "pytorch.md").read_text("utf-8").split("\n\n") if "Opacus" in part)
+    assert "Do not pair" in warning and "1 / len(loader)" in warning

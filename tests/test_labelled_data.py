@@ -222,6 +222,8 @@ def test_labels_are_owned_whole(loss, labels):
     y = np.resize(labels, 30)
     risk = fn.LinearRisk(X, y, loss, classes=labels[::-1])
     y[:] = y[::-1]
+    with pytest.raises(AttributeError):
+        risk.y = y
     w = np.ones(risk.w_shape).cumsum() / 9
     np.testing.assert_array_equal(risk.y, np.resize(labels, 30), strict=True)
     assert pickle.loads(pickle.dumps(risk)).value(w) == risk.value(w)

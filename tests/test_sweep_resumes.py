@@ -99,6 +99,7 @@ def reading(expression):
         ("import argparse\nargs = argparse.Namespace(lr=@@)", "sum(vars(args).values())"),
         ("import collections\nclass C:\n def g(s): return @@\nD = collections.deque([C()])", "D[0].g()"),
         ("np.save('d.npy', @@)\ng = functools.partial(lambda source: np.load(source), source='d.npy')", "g()"),
+        ("import argparse\nclass A(argparse.Namespace):\n decay = @@\nargs = A()", "args.decay"),
         ("S = set(range(@@))", "len(S)"),
         ("L = [*range(99), @@]", "L[-1]"),
         ("@functools.lru_cache\ndef g(): return @@", "g()"),
@@ -221,6 +222,7 @@ def test_the_quickest_point_is_rerun_on_the_executor_and_the_resume_says_so(lab,
         ("log = []", "log.append(dict(a=a, t=time.time()))"),
         ("import argparse\nargs = argparse.Namespace(lr=1, job=time.time())", "args.lr"),
         ("", "with open('last.txt', 'w') as file: file.write(str(a))"),
+        ("", "a > 0 and np.save('best.npy', time.time())"),
         ("times = {}", "times[a] = time.time()"),
         ("cfg = {'lr': 1, 'calls': 0}", "cfg['calls'] += 1"),
         ("class C:\n n = 0\n def hit(s): s.n += 1\nc = C()", "c.hit()"),
@@ -473,3 +475,16 @@ def test_another_module_under_the_same_name_is_a_change(lab):
     lab.sweep(lab.load(text.replace("@@", "helpers"), "def g(): return 1"))
     lab.make_first_quickest()
     lab.refuses(lab.load(text.replace("@@", "other_helpers")), "variable h")
+
+
+def test_a_grid_of_a_modules_names_may_grow_and_its_closures_may_log(lab, capsys):
+    script = lab.load("import helpers\nf = lambda a: dict(x=getattr(helpers, a))", "u, v, w = 1, 2, 3")
+    for names in ("uv", "uvw"):
+        lab.sweep(script, {"a": list(names)})
+    lab.path.unlink()
+    script = lab.load(
+        "def g(s): return lambda: s.append(1)\ngrid = {'a': [g([])]}\nf = lambda a, rng: dict(x=a() or rng.random())"
+    )
+    assert lab.sweep(script, rng=0) == lab.sweep(script, rng=0)
+    said = capsys.readouterr().err
+    assert "reused 2 of 3" in said and "reused 1 of 1" in said and "all points" not in said

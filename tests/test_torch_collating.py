@@ -1,6 +1,7 @@
 """KeepEmpty and Corrected with the collators that people write."""
 
 import dataclasses
+import random
 import types
 
 import numpy as np
@@ -113,3 +114,14 @@ def test_a_collator_that_sorts_must_take_the_corrections_along():
     for collate in (padded, lambda pairs: of_pairs(sorted(pairs, key=lambda pair: len(pair[0])))):
         ids, corrections = first_batch(collate)
         np.testing.assert_allclose(corrections, 55 / (ids[:, 0].double() + 1) / 60)
+
+
+def test_trying_a_collator_does_not_move_its_random_state():
+    def jittered(samples):
+        return padded(samples), random.random()
+
+    random.seed(0)
+    batches = BatchSampler(fn.Importance(np.arange(1, 11), 6, rng=0))
+    seen = [jitter for (_, jitter), _ in DataLoader(Corrected(RAGGED), batch_sampler=batches, collate_fn=jittered)]
+    expected = random.Random(0)
+    assert seen == [expected.random() for _ in seen]

@@ -297,7 +297,7 @@ cdef class History:
             if period is self.now or not (awaits or (period is latest and total > 1)):
                 continue
             forgot |= awaits and period.partial
-            if total <= period.count and period.look_up(rows, doubles(earlier)):
+            if total <= (period.count if awaits else period.size) and period.look_up(rows, doubles(earlier)):
                 if not np.array_equal(earlier, factors):
                     raise ValueError(f"indices may be part of a batch drawn before the weights changed. {REMEDY}")
         if forgot and rows.shape[rows.ndim - 1] == latest.size:

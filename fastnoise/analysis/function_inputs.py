@@ -105,9 +105,10 @@ class _Walk:
         if isinstance(value, types.FunctionType) and self._is_own(value.__globals__.get("__name__", "")):
             self._function(name, value)
         elif isinstance(value, types.ModuleType) and self._is_own(value.__name__):
-            self._note(name, value.__name__)
+            self._note(f"the module behind {name}", value.__name__)
             self.namespaces.append((self._prefix(vars(value)), vars(value)))
         elif isinstance(value, argparse.Namespace):
+            self.visit(f"the class of {name}", type(value))
             self.namespaces.append((f"{name}.", vars(value)))
         elif isinstance(value, type) and self._is_own(value.__module__):
             members = {key: member for key, member in vars(value).items() if callable(member) or key[:2] != "__"}
@@ -179,7 +180,7 @@ class _Walk:
         self._note(name, SOURCE + digest(written_form(node)) if node else digest(compiled_form(code)))
         names = {name for inner in nested_code(code) for name in inner.co_names}
         texts = {text for inner in nested_code(code) for text in _texts(inner.co_consts)}
-        self.words |= names | texts | set(code.co_varnames)
+        self.words |= names | texts | set(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])
         self.paths += [(None, text) for text in texts]
         if node:
             # `co_names` does not tell the global `n` from the attribute in `risk.n`.

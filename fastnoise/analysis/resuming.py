@@ -106,11 +106,11 @@ class Resumption:
             file.update({"state": sorted(self._state)} if self._state != set(file.settings.get("state", ())) else {})
 
     def _learn_state(self) -> None:
-        """Files are left out, since others may change them during a long run."""
+        """Of files, only new ones count, since others may replace the data during a long run."""
         now = self._read_inputs()
         for name in differences(self._inputs, now):
             is_code = self._inputs.get(name, "").startswith(SOURCE)
-            if name in now and not is_code and not name.startswith(FILE):
+            if name in now and not is_code and not (name.startswith(FILE) and name in self._inputs):
                 self._state.add(name)
 
     def _keep_a_reference(self) -> None:

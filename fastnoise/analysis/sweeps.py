@@ -4,6 +4,8 @@ import functools
 import itertools
 import math
 import os
+import types
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Executor
@@ -13,6 +15,7 @@ from .._core.aliases import Seed
 from .._core.arguments import as_key
 from .._core.resources import require_memory
 from .fingerprints import described
+from .stored_values import Json
 from .sweep_file import Label, SweepFile, point_key
 from .table import Table
 from .tasks import Failure, Task, failure_column, point_rng, require_executor, run_tasks, warn_of_failures
@@ -20,6 +23,8 @@ from .tasks import Failure, Task, failure_column, point_rng, require_executor, r
 Grid = Mapping[str, Iterable[Any]] | Iterable[Mapping[str, Any]]
 # About how many 8-byte words a point occupies while the sweep runs.
 WORDS_PER_POINT = 200.0
+# A closure may keep a log, which must not move its points.
+_first_descriptions: weakref.WeakKeyDictionary[types.FunctionType, Json] = weakref.WeakKeyDictionary()
 
 
 def _product(grid: Mapping[str, Any]) -> list[dict[str, Any]]:
@@ -52,11 +57,19 @@ def _points(grid: Any, reserved: set[str]) -> list[dict[str, Any]]:
     return points if is_product else [dict(point) for point in points]
 
 
+def _description(value: object) -> Json:
+    if not isinstance(value, types.FunctionType):
+        return described(value)
+    if value not in _first_descriptions:
+        _first_descriptions[value] = described(value)
+    return _first_descriptions[value]
+
+
 def _labels(points: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """What identifies each point. One that the grid repeats counts as a new point each time."""
     # A grid shares its values between points, and a large one should be read once.
     values = {id(value): value for point in points for value in point.values()}
-    descriptions = {place: described(value) for place, value in values.items()}
+    descriptions = {place: _description(value) for place, value in values.items()}
     labels: list[dict[str, Any]] = [{"point": {k: descriptions[id(v)] for k, v in p.items()}} for p in points]
     seen: Counter[str] = Counter()
     for label in labels:
@@ -110,8 +123,8 @@ def sweep(
     Each point is appended to the JSON Lines file `path` as it ends. A resume computes those that are new or failed,
     and says how many it reused. It first compares the seed, the function's source and the values that it names, and
     runs the quickest finished point again; a file from another experiment is refused. `varying` names results, such
-    as timings, that need not repeat, and
-    inputs, as a refusal names them. After an edit that leaves the finished points valid, pass `function_changed=True`.
+    as timings, and inputs that need not repeat. After an edit that leaves the finished points valid, pass
+    `function_changed=True`.
 
     A point that raises does not stop the rest. The table then has a column `failure`, and a `SweepWarning` is given.
     """

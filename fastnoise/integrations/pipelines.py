@@ -1,5 +1,6 @@
 """The features that a fitted scikit-learn pipeline gave its last step."""
 
+import contextlib
 import copy
 import inspect
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from .._core.aliases import Array, ArrayLike
+from ..gradients.foreign import as_native
 from ..gradients.matrix import is_sparse
 
 # Features that differ by less, beside the size of their column, differ by rounding in float32.
@@ -19,6 +21,8 @@ def refuse(estimator: Any, reason: str) -> ValueError:
 
 def _are_same(first: ArrayLike, second: ArrayLike) -> bool:
     """Between steps, features may still be text or missing."""
+    with contextlib.suppress(TypeError):
+        first, second = as_native(first, "X"), as_native(second, "X")
     if is_sparse(first) and is_sparse(second):
         first, second = first.tocsr(), second.tocsr()
         return first.shape == second.shape and not abs(first - second).max() > SAME_FEATURES * abs(first).max()
@@ -68,12 +72,12 @@ def _transformed(step: Any, X: ArrayLike, y: ArrayLike) -> ArrayLike:
     if overwrites and isinstance(step, FunctionTransformer):
         raise refuse(step, reason("its function works in place, so `fit` may have overwritten X"))
     if overwrites or _has_own_fit_transform(step):
-        refitted = clone(step)
+        refitted = clone(step, safe=False)
         seen = refitted.fit_transform(copy.deepcopy(X), y)
         if not _are_same(seen, refitted.transform(copy.deepcopy(X))):
             hint = ', as it does unless svd_solver="full"' if hasattr(step, "svd_solver") else ""
             raise refuse(step, reason(f"it gave the model other features in `fit` than it gives now{hint}"))
-        if (overwrites or step.get_params().get("copy") is False) and not _are_same(seen, features):
+        if (overwrites or getattr(step, "copy", None) is False) and not _are_same(seen, features):
             raise refuse(step, reason("it works in place, and X seems to be overwritten. Give `fit` a copy of X"))
     return features
 

@@ -133,9 +133,13 @@ class LinearRisk:
         """The array or CSR matrix that is read; None if the rows are generated."""
         return self._X
 
-    @functools.cached_property
+    @property
     def y(self) -> Array | None:
         """The targets or labels; None if the rows are generated."""
+        return self._given_targets
+
+    @functools.cached_property
+    def _given_targets(self) -> Array | None:
         return self._targets.given if self._targets else None
 
     @property
@@ -174,13 +178,18 @@ class LinearRisk:
 
     @functools.cached_property
     def _pickled_x(self) -> Any:
-        """A memmap is read once for its checksum, however many tasks it is sent to."""
+        """A read-only memmap is read once for its checksum, however many tasks it is sent to."""
         return by_reference(self.X)
 
     def __getstate__(self) -> dict[str, Any]:
         options = {name: getattr(self, name) for name in ("loss", "l2", "l1", "intercept", "classes")}
         y = self._targets.given if self._targets else None
-        data = {"X": self._pickled_x, "y": by_reference(y), "weights": self._weights}
+        is_writable = isinstance(self.X, np.ndarray) and self.X.flags.writeable
+        data = {
+            "X": by_reference(self.X) if is_writable else self._pickled_x,
+            "y": by_reference(y),
+            "weights": self._weights,
+        }
         names = {"feature_names": self.feature_names} if self.feature_names else {}
         return {**data, **options, "huber_delta": self._huber_delta, **names}
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import random
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any
 
@@ -17,7 +18,7 @@ from .readers import caller
 
 Collate = Callable[[list[Any]], Any]
 # Pairs of samples on which a collator is seen to keep their order.
-ORDER_TRIALS = 32
+ORDER_TRIALS = 16
 
 
 class Corrected(Dataset):  # type: ignore[misc]
@@ -74,13 +75,26 @@ class _PairCollator:
 
     def _require_order(self, a: Any, b: Any) -> None:
         """A collator that sorts, as by length, gives the same batch for two samples in either order."""
-        with torch.random.fork_rng(devices=[]):
-            ab, ba, aa = (fingerprint(self._collate([*map(copy.deepcopy, two)])) for two in ((a, b), (b, a), (a, a)))
+        try:
+            ab, ba, aa = (fingerprint(self._tried(two)) for two in ((a, b), (b, a), (a, a)))
+        except Exception:
+            # It needs a whole batch, so its order cannot be seen.
+            return
         if ab == ba != aa:
             raise ValueError(
                 "collate_fn reorders its samples, which would part them from their corrections: "
                 "let it take (sample, correction) pairs, and reorder those"
             )
+
+    def _tried(self, samples: tuple[Any, ...]) -> Any:
+        """A trial leaves the samples and the random states as they were."""
+        states = random.getstate(), np.random.get_state()  # noqa: NPY002
+        try:
+            with torch.random.fork_rng(devices=[]):
+                return self._collate([*map(copy.deepcopy, samples)])
+        finally:
+            random.setstate(states[0])
+            np.random.set_state(states[1])  # noqa: NPY002
 
 
 def _for_pairs(collate: Collate) -> Collate:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+
 from torch import distributed
 
 from ...sampling.sampler import Sampler
@@ -52,7 +54,9 @@ def check_agreement(sampler: Sampler, start: int) -> None:
         return
     # Unlike a collective call, the store never waits for a rank that is doing something else.
     store = distributed.distributed_c10d._get_default_store()
-    theirs = store.compare_set(f"fastnoise/{kind}/{len(shared)}", "", ours).decode()
+    # Under torchrun, it outlives the workers that it restarts.
+    attempt = f"{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{distributed.get_world_size()}"
+    theirs = store.compare_set(f"fastnoise/{attempt}/{kind}/{len(shared)}", "", ours).decode()
     shared.append(ours if ours == theirs else "")
     key, their_start = map(int, theirs.split())
     if key != sampler._key:
