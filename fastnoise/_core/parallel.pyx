@@ -50,6 +50,7 @@ cdef extern from "<sched.h>" nogil:
 
 cdef extern from * nogil:
     const int RELAXED "__ATOMIC_RELAXED"
+    int64_t load "__atomic_load_n"(int64_t* counter, int order)
     int64_t fetch_add "__atomic_fetch_add"(int64_t* counter, int64_t amount, int order)
 
 cdef extern from "pythread.h" nogil:
@@ -166,7 +167,7 @@ cdef void watch_signals(Loop* loop) noexcept nogil:
     """Wait for the other threads' last tasks here, since at OpenMP's barrier nobody would answer Ctrl-C."""
     cdef timespec nap = timespec(0, 200_000)
     cdef double waited
-    while fetch_add(&loop.finished, 0, RELAXED) < loop.count and not stopped(loop.team):
+    while load(&loop.finished, RELAXED) < loop.count and not stopped(loop.team):
         waited = seconds() - loop.idle_since
         if waited > WATCHFUL_SECONDS:
             nanosleep(&nap, NULL)
