@@ -16,7 +16,7 @@ install_in() {
 
 # test_in NAME [REQUIREMENT...]: the tests of the core and of the compiled interfaces.
 test_in() {
-    "$1/bin/pip" install -q pytest hypothesis mpmath Cython setuptools scikit-learn numba "${@:2}"
+    "$1/bin/pip" install -q pytest hypothesis mpmath Cython setuptools scikit-learn pandas numba "${@:2}"
     "$1/bin/pytest" -q -p no:cacheprovider \
         tests/test_{generator,laws,reproducibility,samplers,gradients,accuracy,noise,sgd,verify,fuzz}.py \
         tests/test_{shapes,minimize,streams,bounds,steady,catalogue,compiled}.py
