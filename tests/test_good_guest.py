@@ -351,6 +351,8 @@ def test_another_library_can_use_openmp_in_a_child_and_keeps_its_settings():
 def test_threads_that_wait_for_a_core_are_seldom_used_and_never_given_up():
     if min(len(os.sched_getaffinity(0)), resources.cpu_quota()) < 2:
         pytest.skip("needs two cores")
+    if "libgomp" not in run_python("import fastnoise; print(open('/proc/self/maps').read())"):
+        pytest.skip("LLVM's threads yield to each other, so sharing a core does not stall them")
     script = """
         import os, numpy as np, fastnoise as fn
         from fastnoise._core.parallel import region_count
