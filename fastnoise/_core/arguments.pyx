@@ -56,20 +56,25 @@ cpdef double as_real(object value, str name, bint positive=False) except? -1:
     return number
 
 
+def as_array(object values, str name):
+    """`values` as an array, in place if it can be. A tensor may be on any device."""
+    if isinstance(values, cnp.ndarray) and hasattr(values, "mask"):
+        raise TypeError(f"{name} is a masked array; fill or drop its masked entries first")
+    try:
+        if hasattr(values, "grad_fn"):
+            # NumPy has no bfloat16 or float8, and float32 holds each of them exactly.
+            is_narrow = values.is_floating_point() and values.itemsize < 4
+            values = (values.float() if is_narrow else values).numpy(force=True)
+        return np.asarray(values)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"{name} is not an array of numbers: {error}") from None
+
+
 cpdef cnp.ndarray as_numbers(object values, str name):
     """`values` as an array of real numbers, in place if it is one already."""
-    cdef cnp.ndarray array
-    if type(values) is cnp.ndarray:
-        array = values
-    elif isinstance(values, cnp.ndarray) and hasattr(values, "mask"):
-        raise TypeError(f"{name} is a masked array; fill or drop its masked entries first")
-    elif values is None:
+    if values is None:
         raise TypeError(f"{name} must be an array of numbers, not None")
-    else:
-        try:
-            array = np.asarray(values.detach() if hasattr(values, "requires_grad") else values)
-        except (TypeError, ValueError) as error:
-            raise type(error)(f"{name} is not an array of numbers: {error}") from None
+    cdef cnp.ndarray array = values if type(values) is cnp.ndarray else as_array(values, name)
     cdef char kind = array.descr.kind
     if kind == b"O":
         # NumPy would parse the one and drop the imaginary part of the other.

@@ -3,6 +3,7 @@
 import numpy as np
 
 from .._core.aliases import Array, ArrayLike
+from .._core.arguments import as_array
 
 BLOCK_ROWS = 1 << 20
 FEW_LABELS = 64
@@ -11,9 +12,7 @@ NUMBERS = (int, float, np.integer, np.floating, np.bool_)
 
 def as_labels(values: ArrayLike, name: str) -> Array:
     """One label a row, none of them missing."""
-    if isinstance(values, np.ndarray) and hasattr(values, "mask"):
-        raise TypeError(f"{name} is a masked array; fill or drop its masked entries first")
-    labels = np.asarray(values)
+    labels = as_array(values, name)
     if labels.dtype.kind in "SU" and isinstance(values, (list, tuple)):
         # NumPy would turn a NaN or a number among strings into text.
         labels = np.array(values, object)
