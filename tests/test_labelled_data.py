@@ -53,6 +53,33 @@ def test_both_remedies_work():
     assert_close(by_position.value(W), np.mean((Y - SORTED.to_numpy() @ W) ** 2))
 
 
+@pytest.mark.parametrize(
+    "index",
+    [
+        pd.RangeIndex(30),
+        pd.Index([f"row {i}" for i in range(30)]),
+        pd.date_range("2020-01-01", periods=30, tz="UTC"),
+        pd.MultiIndex.from_product([range(10), list("abc")]),
+    ],
+)
+def test_pickles_keep_row_labels(index):
+    weights = WEIGHTS.set_axis(index) + 1
+    risk, same, other = pickle.loads(
+        pickle.dumps(
+            (
+                fn.LinearRisk(FRAME.set_axis(index), Y, "quadratic"),
+                fn.Importance(weights, 2),
+                fn.Importance(weights[::-1], 2),
+            )
+        )
+    )
+    g = risk.gradients(W)
+    assert fn.noise(g, same).second_moment == fn.noise(g, fn.Importance(weights, 2)).second_moment
+    for sampler in (other, fn.Importance(weights[::-1], 2)):
+        with pytest.raises(ValueError, match="label their rows differently"):
+            fn.noise(g, sampler)
+
+
 def test_equal_labels_may_repeat_or_be_missing():
     index = np.resize([1.0, np.nan, 1.0], 30)
     assert fn.LinearRisk(FRAME.set_axis(index), TARGET.set_axis(index), "quadratic").value(W) == RISK.value(W)

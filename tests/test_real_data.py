@@ -1,6 +1,7 @@
 """Public data sets, raw as they come, against explicit NumPy."""
 
 import functools
+import tracemalloc
 
 import numpy as np
 import pandas as pd
@@ -100,3 +101,17 @@ def test_missing_values_are_named():
     risk = fn.LinearRisk(frame.iloc[:, :8], frame.iloc[:, 8], "quadratic")
     with pytest.raises(ValueError, match=f"NaN in row {frame.total_bedrooms.isna().argmax()}, column 4"):
         fn.moments(risk.gradients(np.zeros(8)))
+
+
+def test_products_on_news20_form_no_matrix():
+    X, y = load("news20-multiclass.gz")
+    rng = np.random.default_rng(0)
+    w, v, u = rng.normal(size=X.shape[1]) / 100, rng.normal(size=X.shape[1]), rng.normal(size=len(y))
+    g, slopes = fn.LinearRisk(X, y, "quadratic").gradients(w), 2 * (X @ w - y)
+    tracemalloc.start()
+    right, left = g @ v, u @ g
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert_close(right, slopes * (X @ v))
+    assert_close(left, (u * slopes) @ X)
+    assert peak < 10e6

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from .._core.aliases import ArrayLike
+from .._core.aliases import Array, ArrayLike
 
 if TYPE_CHECKING:
     import pandas as pd
 
-RowLabels: TypeAlias = "pd.Index | None"
+RowLabels: TypeAlias = "pd.Index | range | Array | None"
 
 
 def is_instance(value: object, module: str, *kinds: str) -> bool:
@@ -58,6 +58,13 @@ def row_labels(values: ArrayLike) -> RowLabels:
     return values.index.compute() if hasattr(values, "to_dask_array") else _labels_along(values, 0)
 
 
+def storable(labels: RowLabels) -> range | Array | None:
+    """Row labels for a pickle, which should not depend on pandas' classes."""
+    if is_instance(labels, "pandas", "RangeIndex"):
+        return range(*(getattr(labels, name) for name in ("start", "stop", "step")))
+    return labels if labels is None or isinstance(labels, range) else np.asarray(labels)
+
+
 def column_names(values: Any) -> list[Hashable] | None:
     """The labels of the last axis."""
     if type(values) is np.ndarray:
@@ -73,8 +80,10 @@ def column_names(values: Any) -> list[Hashable] | None:
 def same_rows(**labels: RowLabels) -> RowLabels:
     """The row labels of the named arguments, once those that have any are known to agree."""
     known = [(name, index) for name, index in labels.items() if index is not None]
-    for name, index in known[1:]:
-        first, expected = known[0]
+    for name, labelled in known[1:]:
+        import pandas as pd
+
+        first, index, expected = known[0][0], pd.Index(labelled), pd.Index(known[0][1])
         # Lengths that differ have a plainer message.
         if len(index) != len(expected) or index.equals(expected):
             continue

@@ -16,7 +16,7 @@ from .._core.losses import Loss
 from .._core.model import Model
 from .._core.rows import Rows
 from .._core.small_sums import is_finite
-from ..gradients.axes import UNLABELLED, Axes, is_dask, row_labels, same_rows
+from ..gradients.axes import UNLABELLED, Axes, is_dask, row_labels, same_rows, storable
 from ..gradients.lazy import SLOPE, Gradients
 from ..gradients.matrix import as_rows, by_reference
 from .losses import Targets, loss_spec
@@ -190,13 +190,13 @@ class LinearRisk:
             "y": by_reference(y),
             "weights": self._weights,
         }
-        names = {"feature_names": self.feature_names} if self.feature_names else {}
+        names = {"feature_names": self.feature_names, "row_labels": storable(self._axes.rows)}
         return {**data, **options, "huber_delta": self._huber_delta, **names}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
         matrix, rows = as_rows(state.pop("X"), "X")
-        rows.axes = Axes(columns=state.pop("feature_names", None))
+        rows.axes = Axes(state.pop("row_labels", None), state.pop("feature_names", None))
         targets = loss_spec(state["loss"]).read_targets(state.pop("y"), state.pop("classes"))
         self._assemble(matrix, rows, targets, **state)
 

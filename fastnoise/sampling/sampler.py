@@ -15,7 +15,7 @@ from .._core.cursor import Cursor
 from .._core.generator import random_words
 from .._core.resources import require_memory
 from .._core.schemes import Scheme
-from ..gradients.axes import RowLabels
+from ..gradients.axes import RowLabels, storable
 from ..gradients.lazy import BLOCK_NUMBERS, Gradients
 from ..gradients.statistics import Moments, moments
 from .noise_law import Noise
@@ -135,7 +135,7 @@ class Sampler(Cursor):
         state = self.state_dict()
         if self._renews and _is_starting_a_process():
             state["key"] = as_key(None)
-        attributes = {"_renews": self._renews, "_batch_key": self._batch_key}
+        attributes = {"_renews": self._renews, "_batch_key": self._batch_key, "_row_labels": storable(self._row_labels)}
         return restore, (type(self), self._arguments(), state), (None, attributes)
 
     def _identity(self) -> dict[str, Any]:
