@@ -2,6 +2,7 @@
 
 import copy
 import importlib.util
+import itertools
 
 import pytest
 
@@ -10,13 +11,27 @@ import fastnoise as fn
 if not all(map(importlib.util.find_spec, ["torch", "torchdata", "lightning", "accelerate", "transformers"])):
     pytest.skip("needs PyTorch and its frameworks", allow_module_level=True)
 
+import torch
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from fastnoise.integrations.torch import BatchSampler, Corrected
 
 from .test_torch_sampler import run_two_ranks
-from .torch_stacks import ROWS, SCENARIOS, expected, fit, importance, loaders, prepared, reshuffling, reweigh, run
+from .torch_stacks import (
+    ROWS,
+    SCENARIOS,
+    accelerator,
+    expected,
+    fit,
+    importance,
+    loaders,
+    prepared,
+    reshuffling,
+    reweigh,
+    run,
+    train,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 
@@ -70,14 +85,77 @@ def test_lightning_cycles_beside_a_longer_loader(tmp_path):
 
 
 @pytest.mark.parametrize("make", [importance, lambda: reshuffling(None)])
-def test_a_resume_that_counts_cannot_give_is_refused(make, tmp_path):
-    fit(loaders(0, make=make), tmp_path, max_epochs=1)
-    for workers in (0, 2):
-        with pytest.raises(ValueError, match="has not restored.*StatefulDataLoader"):
-            fit(loaders(workers, make=make), tmp_path, 5)
-    engine, _, loader = prepared(make())
-    with pytest.raises(ValueError, match="register_for_checkpointing"):
-        run(engine.skip_first_batches(loader, 2))
+def test_a_resume_that_counts_cannot_give_is_refused_until_the_state_is_loaded(make, tmp_path):
+    from lightning.pytorch.callbacks import LambdaCallback
+
+    def under_lightning(batches, done, workers):
+        states = {}
+        hook = LambdaCallback(on_save_checkpoint=lambda t, *_: states.update({t.global_step: batches.state_dict()}))
+        loader = DataLoader(ROWS, batch_sampler=batches, num_workers=workers)
+        return fit(lambda: loader, tmp_path, done, every_step=True, hooks=[hook], max_epochs=3), states
+
+    for stack in (under_lightning, lambda *arguments: train(tmp_path, *arguments)):
+        whole, states = stack(BatchSampler(make()), 0, 0)
+        for done, workers in [(5, 0), (5, 2), (7, 0), (7, 2)]:
+            with pytest.raises(ValueError, match="has not restored.*load_state_dict"):
+                stack(BatchSampler(make()), done, workers)
+            (batches := BatchSampler(make())).load_state_dict(states[done])
+            assert stack(batches, done, workers)[0] == whole[done:]
+
+    stateful = loaders(0, StatefulDataLoader, make)
+    assert fit(stateful, tmp_path)[5:] == fit(stateful, tmp_path, 5)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
+def test_training_follows_a_search_for_the_learning_rate(kind, workers, tmp_path):
+    unseeded = loaders(workers, kind, lambda: reshuffling(None))
+    kept, sampler = unseeded(), reshuffling()
+    for make in (unseeded, lambda: kept):
+        seen = fit(make, tmp_path, tune=True, max_epochs=2)
+        assert len(seen) == 10 and seen[:5] != seen[5:]
+        assert sorted(itertools.chain(*seen[:5])) == sorted(itertools.chain(*seen[5:])) == list(ROWS)
+    with pytest.raises(ValueError, match="Tuner has moved the sampler: build it in train_dataloader"):
+        fit(loaders(workers, kind, lambda: sampler), tmp_path, tune=True)
+    assert fit(loaders(workers, kind), tmp_path, tune=True, max_epochs=2) == expected(range(10))
+    assert fit(loaders(workers, kind), tmp_path, 5, max_epochs=2) == expected(range(5, 10))
+
+
+def test_accelerate_saves_each_loader_that_it_still_has_after_the_users_own_objects(tmp_path):
+    def make(*seeds):
+        engine, counter = accelerator(), torch.nn.Linear(1, 1)
+        for seed in seeds:
+            engine.free_memory()
+            pair = engine.prepare(*(loaders(0, make=lambda: reshuffling(seed))() for _ in range(2)))  # noqa: B023
+        engine.register_for_checkpointing(counter)
+        return engine, counter, pair
+
+    engine, counter, (first, second) = make(1, 0)
+    run(first, 2), run(second)
+    engine.save_state(tmp_path)
+    engine, restored, (first, second) = make(None)
+    engine.load_state(tmp_path)
+    assert run(second) + run(first) == expected(range(5, 15)) and restored.weight == counter.weight
+
+
+@pytest.mark.parametrize("name", ["SkipBatchSampler", "DataLoaderAdapter"])
+def test_a_class_of_a_framework_that_is_not_known_is_refused(name):
+    from accelerate import data_loader
+
+    engine, _, loader = prepared(reshuffling())
+    (kind := getattr(data_loader, name)).__name__ = "Renamed"
+    try:
+        with pytest.raises(RuntimeError, match="cannot follow accelerate.data_loader"):
+            run(engine.skip_first_batches(loader, 1))
+    finally:
+        kind.__name__ = name
+
+
+def test_a_lightning_that_hides_its_resumes_can_only_start_afresh(tmp_path, monkeypatch):
+    monkeypatch.setattr("lightning.pytorch.loops.loop._Loop.is_resuming", None)
+    assert fit(loaders(0), tmp_path) == expected(range(20))
+    with pytest.raises(ValueError, match="install Lightning"):
+        fit(loaders(0), tmp_path, 5)
 
 
 def test_lightning_is_refused_what_would_make_a_stateful_resume_inexact(tmp_path):

@@ -175,6 +175,49 @@ def accelerate(folder, workers):
     assert run(accelerator().prepare(explicit), 2) == expected(range(10))
 
 
+def accelerate_unregistered(folder, workers):
+    def make(sampler, dataset=ROWS):
+        batches, engine = BatchSampler(sampler), accelerator()
+        return engine, batches, engine.prepare(DataLoader(dataset, batch_sampler=batches, num_workers=workers))
+
+    (engine, _, loader), seen = make(reshuffling()), []
+    for _ in range(2):
+        for rows in loader:
+            seen.append(rows.tolist())
+            save_state(engine, folder / str(len(seen)))
+    for done, begin in itertools.product((7, 10), (make, prepared)):
+        engine, _, loader = begin(reshuffling(1))
+        engine.load_state(folder / str(done))
+        assert run(loader, 2) == expected(range(done, done - done % 5 + 10))
+    # Some loops go back to the epoch that was saved, and skip all of it.
+    engine, _, loader = make(reshuffling())
+    engine.load_state(folder / "10")
+    loader.set_epoch(1)
+    assert run(engine.skip_first_batches(loader, 5)) + run(loader) == expected(range(10, 15))
+    with pytest.raises(RuntimeError, match="registered objects"):
+        accelerator().load_state(folder / "7")
+
+    engine, batches, loader = make(reshuffling())
+    save_state(accelerator(), folder / "without")
+    with pytest.raises(ValueError, match="holds no BatchSampler: call its set_epoch"):
+        engine.load_state(folder / "without")
+    batches.set_epoch(2)
+    engine.load_state(folder / "without")
+    assert run(loader) == expected(range(10, 15))
+
+    def make_weighted():
+        engine, batches, loader = make(importance(), Corrected(ROWS))
+        return batches.sampler, loader, lambda step: save_state(engine, folder / f"w{step}"), engine.load_state
+
+    assert_weighted_resumes(make_weighted)
+
+    # Accelerate would cut the last batch to `n % batch_size` rows, if it were told a batch size.
+    sampler = fn.WithReplacement(len(ROWS), 7, rng=0)
+    engine, _, loader = make(sampler)
+    gathered = [sorted(engine.gather_for_metrics(rows.tolist(), use_gather_object=True)) for rows in loader]
+    assert gathered == [sorted(sampler.batch(t)) for t in range(6)]
+
+
 def accelerate_with_updated_weights(folder, workers):
     def make(stateful):
         batches, engine = BatchSampler(importance()), accelerator(use_stateful_dataloader=stateful)
@@ -194,7 +237,7 @@ def fit(make_loader, folder, resume=None, every_step=False, validate=False, hook
     import lightning
 
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
-    seen = []
+    seen, tune = [], options.pop("tune", False)
 
     class Model(lightning.LightningModule):
         def __init__(self):
@@ -227,13 +270,17 @@ def fit(make_loader, folder, resume=None, every_step=False, validate=False, hook
     )
     if group()[1] > 1:
         options = {"devices": 2, "strategy": "ddp", "use_distributed_sampler": False} | options
-    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "default_root_dir": folder}
     with warnings.catch_warnings():
         # It advises more workers, and warns that a plain DataLoader cannot resume.
         warnings.simplefilter("ignore")
         options = {"max_epochs": 4, "limit_val_batches": int(validate) * 2, "accelerator": "cpu"} | quiet | options
         trainer = lightning.Trainer(callbacks=[saver, *hooks], **options)
-        trainer.fit(Model(), ckpt_path=resume and folder / f"step={resume}.ckpt")
+        model = Model()
+        if tune:
+            lightning.pytorch.tuner.Tuner(trainer).lr_find(model, num_training=7, update_attr=False)
+            seen.clear()
+        trainer.fit(model, ckpt_path=folder / f"step={resume}.ckpt" if resume else None)
     return seen
 
 
@@ -308,10 +355,11 @@ def fabric(folder, workers):
     assert run(loader, 2) == expected(range(12, 20))
 
 
-def transformers_trainer(folder, workers):
-    from transformers import Trainer, TrainingArguments
+def train(folder, batches, resume=0, workers=0):
+    """A run of Transformers' Trainer, and the BatchSampler's state at each of its checkpoints."""
+    from transformers import Trainer, TrainerCallback, TrainingArguments
 
-    seen = []
+    seen, states = [], {}
 
     class Model(torch.nn.Linear):
         def forward(self, rows):
@@ -320,15 +368,22 @@ def transformers_trainer(folder, workers):
 
     class Ours(Trainer):
         def get_train_dataloader(self):
-            data, batches = [{"rows": row} for row in ROWS], BatchSampler(reshuffling())
+            data = [{"rows": row} for row in ROWS]
             return self.accelerator.prepare(DataLoader(data, batch_sampler=batches, num_workers=workers))
 
+    class Saver(TrainerCallback):
+        def on_save(self, args, state, control, **_):
+            states[state.global_step] = batches.state_dict()
+
+    options = {"num_train_epochs": 3, "save_steps": 1, "use_cpu": True, "disable_tqdm": True, "report_to": []}
+    trainer = Ours(Model(1, 1, bias=False), TrainingArguments(folder, **options), train_dataset=ROWS, callbacks=[Saver])
+    trainer.train(str(folder / f"checkpoint-{resume}") if resume else None)
+    return seen, states
+
+
+def transformers_trainer(folder, workers):
     for done in (0, 7, 10):
-        seen.clear()
-        options = {"num_train_epochs": 3, "save_steps": 1, "use_cpu": True, "disable_tqdm": True, "report_to": []}
-        trainer = Ours(Model(1, 1, bias=False), TrainingArguments(folder, **options), train_dataset=ROWS)
-        trainer.train(str(folder / f"checkpoint-{done}") if done else None)
-        assert seen == expected(range(done, 15)), done
+        assert train(folder, BatchSampler(reshuffling()), done, workers)[0] == expected(range(done, 15)), done
 
 
 def refusals_on_two_ranks(folder):
@@ -358,7 +413,7 @@ def refusals_on_two_ranks(folder):
 
     with pytest.raises(ValueError, match="explicit seed"):
         run(prepared(reshuffling(None))[2])
-    with pytest.raises(ValueError, match="register_for_checkpointing"):
+    with pytest.raises(ValueError, match="use_stateful_dataloader.*set it to False"):
         run(prepared(reshuffling(), use_stateful_dataloader=True)[2])
     with pytest.raises(ValueError, match="split_batches"):
         prepared(reshuffling(), split_batches=True)
@@ -374,6 +429,7 @@ SCENARIOS = [
     stateful_loader,
     updated_weights,
     accelerate,
+    accelerate_unregistered,
     accelerate_with_updated_weights,
     transformers_trainer,
     fabric,

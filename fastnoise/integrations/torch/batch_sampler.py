@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -15,30 +15,25 @@ from ..._core.arguments import as_integer
 from ...sampling.importance import Importance
 from ...sampling.sampler import Sampler
 from ...sampling.streaming import Streaming
-from .lightning import Progress, progress_of, unloaded_state
-from .passes import Drawn, Pass
+from .checkpoints import Progress, join_checkpoints, progress_of, unloaded_state
+from .passes import Batch, Drawn, Pass
 from .ranks import check_agreement, check_group, check_shares
-from .readers import Reader, called_by_torchdata, caller, epoch_is_automatic
+from .readers import FRAMEWORKS, Reader, called_by_torchdata, caller, epoch_setter, preparing_accelerator
 from .states import DeferredState, drawn_fields, drawn_in
 
 
 def _batches_to_cover(sampler: Sampler) -> int:
     """`ceil(n / batch_size)`, where a fractional size that divides `n` but for rounding counts as doing so."""
     n, size, limit = sampler.n, sampler.batch_size, sampler._scheme.limit
-    if size == int(size):
-        return min(-(-n // int(size)), limit)
-    return min(math.ceil(min(n / size, limit) * (1 - 1e-14)), limit)
+    count = -(-n // int(size)) if size == int(size) else math.ceil(min(n / size, limit) * (1 - 1e-14))
+    return min(count, limit)
 
 
-class _LentSetEpoch:
+class _LentSetEpoch(weakref.WeakValueDictionary[int, "BatchSampler"]):
     """The `set_epoch` of a sampler's latest BatchSampler that is still alive."""
 
-    def __init__(self) -> None:
-        self.owners: list[weakref.ref[BatchSampler]] = []
-
     def __call__(self, epoch: int) -> None:
-        self.owners = [owner for owner in self.owners if owner() is not None]
-        if self.owners and (owner := self.owners[-1]()) is not None:
+        for owner in list(self.values())[-1:]:
             owner.set_epoch(epoch)
 
 
@@ -58,47 +53,54 @@ class BatchSampler(TorchSampler):  # type: ignore[misc]
     ) -> None:
         if not isinstance(sampler, Sampler):
             raise TypeError(f"sampler must be a fastnoise sampler, not {type(sampler).__name__}")
-        self.sampler = sampler
         self.world_size = 1 if world_size is None else as_integer(world_size, "world_size", 1)
         self.rank = as_integer(rank, "rank", 0, self.world_size - 1)
-        if self.world_size > 1:
-            check_shares(sampler, self.world_size)
+        check_shares(sampler, self.world_size)
         epoch: int | None = getattr(sampler, "batches_per_epoch", None)
         self._length = (epoch or _batches_to_cover(sampler)) if batches is None else as_integer(batches, "batches", 1)
         # Passes start at `_origin` and every `_length` batches from there.
         self._origin = 0 if epoch and batches is None else sampler.position
         self._knows_ranks = world_size is not None
+        self._attach(sampler)
+
+    @property
+    def sampler(self) -> Sampler:
+        # Reading this is all that Accelerate does with a batch sampler before it can be asked to load a checkpoint.
+        if accelerator := preparing_accelerator():
+            join_checkpoints(accelerator, self)
+        return cast(Sampler, self.__dict__["sampler"])
+
+    def _attach(self, sampler: Sampler) -> None:
+        """Set up what a pickle may not hold."""
+        self.__dict__["sampler"] = sampler
         self._running: Pass | None = None
         # Whether a state or an epoch was given; whether a state was; and the prefetched batches that came with it.
         self._placed = self._restored = False
         self._loaded: Drawn = {}
-        self._attach()
-
-    def _attach(self) -> None:
-        """Set up what a pickle does not hold."""
         self._parameters: tuple[object, dict[str, Any]] = None, {}
-        self._deferred: list[weakref.ref[DeferredState]] = []
-        self._fetcher: weakref.ref[Any] | None = None
+        self._deferred = weakref.WeakValueDictionary[int, DeferredState]()
+        self._setup: object = None
         # Frameworks look for `set_epoch` on `batch_sampler.sampler`.
-        vars(self.sampler).setdefault("set_epoch", _LentSetEpoch()).owners.append(weakref.ref(self))
+        vars(sampler).setdefault("set_epoch", _LentSetEpoch())[id(self)] = self
 
     def __getstate__(self) -> dict[str, Any]:
-        return {k: v for k, v in vars(self).items() if k not in ("_parameters", "_deferred", "_fetcher")}
+        return {k: v for k, v in vars(self).items() if k not in ("_parameters", "_deferred", "_setup")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._knows_ranks, self._placed, self._restored, self._loaded = state["world_size"] > 1, False, False, {}
-        self.__dict__.update(state)
-        self._attach()
+        self._attach(state["sampler"])
+        self.__dict__.update({"_knows_ranks": state["world_size"] > 1} | state)
 
     def __len__(self) -> int:
         shard = caller("BatchSamplerShard")
         return self._length * (1 if shard is None else int(shard.num_processes))
 
-    def __iter__(self) -> Pass:
+    def __iter__(self) -> Iterator[Batch]:
         if self._running:
             # The loader is about to forget its count.
             self._running.reader.yielded()
-        return Pass(self)
+        # Accelerate takes one batch in every `num_processes` for this rank.
+        shard, batches = caller("BatchSamplerShard"), Pass(self)
+        return batches if shard is None else (batch for batch in batches for _ in range(shard.num_processes))
 
     def _pass_start(self, position: int) -> int:
         return position - (position - self._origin) % self._length
@@ -111,10 +113,9 @@ class BatchSampler(TorchSampler):  # type: ignore[misc]
         return self._running if self._running and self._running.position == self.sampler.position else None
 
     def _next_pass(self) -> tuple[int, int]:
-        start = self.sampler.position
         if running := self._current():
-            start = running.start if running.reader.gave_nothing() else running.stop
-        return self._rest_from(start)
+            return self._rest_from(running.start if running.reader.gave_nothing() else running.stop)
+        return self._rest_from(self.sampler.position)
 
     def _open(self, new: Pass, reader: Reader, fit_loop: Any) -> None:
         """Fit a pass to what is reading it, or refuse."""
@@ -124,20 +125,23 @@ class BatchSampler(TorchSampler):  # type: ignore[misc]
                 f"the sampler has {sampler.n} rows but the dataset has {reader.rows}: "
                 "build the sampler with n=len(dataset), or take a Subset of the dataset"
             )
-        progress = None
-        if fit_loop is not None and not (self._fetcher and self._fetcher() is fit_loop._data_fetcher):
-            progress = progress_of(fit_loop, self._length)
-            needs_state = progress.is_resuming and (self._running or not self._restored)
-            if needs_state and (state := unloaded_state(fit_loop, self)):
-                self._load(state)
-        rank, ranks = self._ranks_under(reader)
+        rank, ranks = reader.shard or (self.rank, self.world_size)
+        if self.world_size not in (1, ranks):
+            raise ValueError(f"world_size is {self.world_size}, but Accelerate has {ranks} ranks: leave it out")
+        progress = fit_loop and progress_of(fit_loop, self._length)
+        progress = progress if progress and progress.setup != self._setup else None
+        needs_state = progress and progress.is_resuming and (self._running or not self._restored)
+        if needs_state and (state := unloaded_state(fit_loop, self)):
+            self._running = None
+            self.load_state_dict(state)
+        check_shares(sampler, ranks)
         is_shared = check_group(rank, ranks if self._knows_ranks or reader.shard else None)
         start, stop = (new.position, new.stop) if new.stop >= 0 else self._next_pass()
         running = self._current()
         if progress:
             start, stop = self._rest_from(self._start_under_lightning(start, progress, reader))
-            self._fetcher = weakref.ref(fit_loop._data_fetcher)
-            new.must_not_update_first = progress.is_resuming and not progress.batches
+            is_between_epochs = progress.passes > 0 and not progress.batches
+            self._setup, new.must_not_update_first = progress.setup, progress.is_resuming and is_between_epochs
         elif reader.skipped or (reader.epoch and not self._placed and not self._running):
             start, stop = self._rest_from(self._start_under_accelerate(start, reader))
         if is_shared and not running:
@@ -149,17 +153,14 @@ class BatchSampler(TorchSampler):  # type: ignore[misc]
         new.reader, new.rank, new.ranks, new.updates, new.is_open = reader, rank, ranks, sampler._updates, True
         self._running, self._loaded = new, {}
 
-    def _ranks_under(self, reader: Reader) -> tuple[int, int]:
-        rank, ranks = reader.shard or (self.rank, self.world_size)
-        if self.world_size not in (1, ranks):
-            raise ValueError(f"world_size is {self.world_size}, but Accelerate has {ranks} ranks: leave it out")
-        if ranks > 1:
-            check_shares(self.sampler, ranks)
-        return rank, ranks
-
-    def _follows_from_counts(self) -> bool:
-        """Whether another run that has taken as many batches must be in the same state."""
-        return self.sampler._seeded and not hasattr(self.sampler, "update")
+    def _require_counts_suffice(self, resumer: str, other_remedy: str = "", was_moved: bool = False) -> None:
+        """Refuse a resume from a count of batches, unless any run that has taken as many must be in the same state."""
+        if was_moved or not self.sampler._seeded or hasattr(self.sampler, "update"):
+            raise ValueError(
+                f"{resumer} is resuming, but has not restored {self.sampler!r}. A count of batches suffices only for a "
+                "seeded sampler that starts at batch 0 and has no weights. Save the BatchSampler's state_dict with "
+                f"each checkpoint, and call its load_state_dict before resuming{other_remedy}"
+            )
 
     def _start_under_lightning(self, start: int, progress: Progress, reader: Reader) -> int:
         """Where the first pass begins after Lightning has set up its loaders."""
@@ -171,13 +172,12 @@ class BatchSampler(TorchSampler):  # type: ignore[misc]
             if self._placed or was_moved:
                 return start
             return max(start, counted) if progress.passes else counted
-        if not self._restored or self._running:
-            if (was_moved and not self._placed) or not self._follows_from_counts():
-                raise ValueError(
-                    f"Lightning is resuming, but has not restored {self.sampler!r}. Its count of batches suffices only "
-                    "for a seeded sampler that starts at batch 0 and has no weights. Train with torchdata's "
-                    "StatefulDataLoader, or call the BatchSampler's load_state_dict before resuming"
-                )
+        # The Tuner ends by restoring a checkpoint of no batches.
+        if counted == self._origin and was_moved and not self._placed:
+            raise ValueError("the Tuner has moved the sampler: build it in train_dataloader, and do not call its seek")
+        if counted > self._origin and (not self._restored or self._running):
+            remedy = "; or train from the start with torchdata's StatefulDataLoader"
+            self._require_counts_suffice("Lightning", remedy, was_moved and not self._placed)
         elif was_moved:
             # Lightning leaves a pass before its end is reached, so the state is still that of the pass before.
             return self._pass_start(start - 1) + (progress.batches or self._length)
@@ -185,16 +185,13 @@ class BatchSampler(TorchSampler):  # type: ignore[misc]
 
     def _start_under_accelerate(self, start: int, reader: Reader) -> int:
         """Where a pass begins that `skip_first_batches` shortens, or that only the loader was told the epoch of."""
-        if reader.skipped and not (self._restored or self._running or self._follows_from_counts()):
-            raise ValueError(
-                f"skip_first_batches cannot restore {self.sampler!r}, which has weights or no seed: "
-                "call accelerator.register_for_checkpointing(batch_sampler) before saving and loading"
-            )
+        if reader.skipped and not (self._restored or self._running):
+            self._require_counts_suffice("skip_first_batches")
         if not self._placed and not self._running and reader.epoch:
             return self._origin + reader.epoch * self._length
-        back = start - reader.skipped
         # A loaded state has skipped the same batches already.
-        if self._restored and not self._running and back >= self._origin and back == self._pass_start(back):
+        back = start - reader.skipped
+        if self._restored and not self._running and self._origin <= back == self._pass_start(start - 1):
             return back
         if start != self._pass_start(start):
             raise ValueError(
@@ -210,13 +207,17 @@ class BatchSampler(TorchSampler):  # type: ignore[misc]
     def set_epoch(self, epoch: int) -> None:
         """Make pass number `epoch` the next one. A position just loaded inside that pass is kept."""
         start = self._origin + as_integer(epoch, "epoch") * self._length
-        running = self._current()
-        if epoch_is_automatic() or (running and running.reader.is_waiting() and running.stop == start + self._length):
+        running, setter = self._current(), epoch_setter()
+        is_drawn = running and running.reader.is_waiting() and running.stop == start + self._length
+        # Most frameworks count from 0 again after a resume.
+        if is_drawn or setter.startswith(FRAMEWORKS):
             return
         self._refuse_if_prefetched("set_epoch")
         if self._running or self._pass_start(self.sampler.position) != start:
+            if setter.startswith("transformers.") and not self._running:
+                self._require_counts_suffice("The Trainer")
             self.sampler.seek(start)
-            self._loaded = {}
+            self._loaded, self._restored = {}, False
         self._settle()
         self._running, self._placed = None, True
 
@@ -235,7 +236,7 @@ class BatchSampler(TorchSampler):  # type: ignore[misc]
         if is_snapshot and type(sampler).state_dict is Importance.state_dict:
             state = DeferredState(Sampler.state_dict(sampler) | fields, sampler, drawn)
             if running and running.reader.ahead:
-                self._deferred.append(weakref.ref(state))
+                self._deferred[id(state)] = state
             else:
                 state.settle()
             return state
@@ -248,8 +249,7 @@ class BatchSampler(TorchSampler):  # type: ignore[misc]
     def _position_after(self, consumed: int | None) -> int:
         sampler, running = self.sampler, self._running
         if consumed is None:
-            position = running.consumed() if running and running is self._current() else sampler.position
-            if position is None:
+            if (position := running.consumed() if running and self._current() else sampler.position) is None:
                 raise ValueError(
                     "the loader draws ahead, out of order or through a wrapper, so the batches consumed are not known: "
                     "leave in_order=True, and pass consumed=, the number that this for loop has had"
@@ -262,23 +262,16 @@ class BatchSampler(TorchSampler):  # type: ignore[misc]
             raise ValueError(f"batch {position} was drawn too long ago, with other weights: prefetch fewer batches")
         return position
 
-    def _settle(self, consumed: int | None = 2**63) -> None:
+    def _settle(self, consumed: int | None = None) -> None:
         """Fix the deferred states of the steps before batch `consumed`, or else all."""
-        states = [state for reference in self._deferred if (state := reference()) is not None]
-        self._deferred = []
-        for state in states:
+        for key, state in list(self._deferred.items()):
             if consumed is None or state.position <= consumed:
-                state.settle()
-            else:
-                self._deferred.append(weakref.ref(state))
+                self._deferred.pop(key).settle()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass the rest of the one that `state` was saved in."""
         if not called_by_torchdata():
             self._refuse_if_prefetched("load_state_dict")
-        self._load(state)
-
-    def _load(self, state: Mapping[str, Any]) -> None:
         if not isinstance(state, Mapping) or not all(name in state for name in ("pass_origin", "pass_length")):
             raise ValueError("state must come from a BatchSampler's state_dict()")
         length, sampler = as_integer(state["pass_length"], "state's pass_length"), self.sampler

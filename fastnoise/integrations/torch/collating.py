@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import itertools
 import random
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any
@@ -54,10 +55,8 @@ class _PairCollator:
         self._collate, self._takes_pairs, self._trials = collate, takes_pairs, ORDER_TRIALS
 
     def __call__(self, pairs: list[tuple[Any, float]]) -> Any:
-        if self._takes_pairs:
-            return self._collate(pairs)
         if self._takes_pairs is not None:
-            return self._apart(pairs)
+            return self._collate(pairs) if self._takes_pairs else self._apart(pairs)
         try:
             batch, takes_pairs = self._collate(pairs), True
         except Exception:
@@ -67,10 +66,9 @@ class _PairCollator:
 
     def _apart(self, pairs: list[tuple[Any, float]]) -> list[Any]:
         corrections = torch.tensor([correction for _, correction in pairs], dtype=torch.float64)
-        for sample, correction in pairs[1 : 1 + self._trials]:
-            if correction != pairs[0][1] and self._trials:
-                self._trials -= 1
-                self._require_order(pairs[0][0], sample)
+        for sample in itertools.islice((sample for sample, c in pairs if c != pairs[0][1]), self._trials):
+            self._trials -= 1
+            self._require_order(pairs[0][0], sample)
         return [self._collate([sample for sample, _ in pairs]), corrections]
 
     def _require_order(self, a: Any, b: Any) -> None:

@@ -42,18 +42,15 @@ class Pass:
     def __init__(self, owner: BatchSampler) -> None:
         self.owner = owner
         self.start = self.position = self.stop = -1
-        self.is_open = False
+        self.is_open = self.must_not_update_first = False
         self.reader = Reader()
         self.rank, self.ranks = 0, 1
         # Weighted batches cannot be drawn again once the weights have changed.
         self.drawn: Drawn = {}
-        self.updates = 0
-        self.must_not_update_first = False
+        self.updates = self._stand_ins = 0
         # The next batches, last first, and the key of the sampler when it drew them.
         self._ahead: list[Batch] = []
         self._key = 0
-        self._repeats: list[Batch] = []
-        self._stand_ins = 0
         # In a copy: the position that it was made at, and what `consumed` then gave.
         self._copied_at: dict[int, int | None] = {}
 
@@ -61,8 +58,6 @@ class Pass:
         return self
 
     def __next__(self) -> Batch:
-        if self._repeats:
-            return self._repeats.pop()
         owner, sampler = self.owner, self.owner.sampler
         if not self.is_open:
             reader, fit_loop = Reader.of(owner)
@@ -86,9 +81,6 @@ class Pass:
         self.position += 1
         sampler.seek(self.position)
         owner._running = self
-        if self.reader.shard:
-            # Accelerate takes one batch in every `ranks` for this rank.
-            self._repeats = self._ahead[-1:] * (self.ranks - 1)
         return self._ahead.pop()
 
     def consumed(self) -> int | None:

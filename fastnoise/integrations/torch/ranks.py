@@ -13,6 +13,8 @@ _shared: dict[str, list[str]] = {}
 
 
 def check_shares(sampler: Sampler, ranks: int) -> None:
+    if ranks == 1:
+        return
     if not sampler._seeded or sampler._key != sampler._batch_key:
         raise ValueError(f"{ranks} ranks need an explicit seed: give the sampler the same rng= on each")
     if min(sampler.batch_size, sampler._scheme.capacity) < ranks:
@@ -27,23 +29,16 @@ def check_shares(sampler: Sampler, ranks: int) -> None:
 
 
 def check_group(rank: int, ranks: int | None) -> bool:
-    """Compare with PyTorch's process group, and say whether its ranks share the batches.
-
-    `ranks` is None if nobody has said.
-    """
+    """Whether PyTorch's process group shares the batches. `ranks` is None if nobody has said."""
     size = distributed.get_world_size() if distributed.is_available() and distributed.is_initialized() else 1
-    if size == 1:
-        return False
-    if ranks is None:
+    if size > 1 and ranks is None:
         raise ValueError(
             f"each of {size} ranks would get the same rows: give BatchSampler rank= and world_size={size}, "
             "or world_size=1 if this rank is meant to have all of its sampler's rows"
         )
-    if ranks != size:
-        return False
-    if rank != distributed.get_rank():
+    if size > 1 and ranks == size and rank != distributed.get_rank():
         raise ValueError(f"BatchSampler has rank {rank} on rank {distributed.get_rank()}: pass rank=get_rank()")
-    return True
+    return size > 1 and ranks == size
 
 
 def check_agreement(sampler: Sampler, start: int) -> None:

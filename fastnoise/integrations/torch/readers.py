@@ -6,13 +6,22 @@ before it announces the epoch. None of them tells the batch sampler, so it looks
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import weakref
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
+from .checkpoints import trains_on
+
 FRAMEWORKS = ("torch.utils.data.", "torchdata.", "accelerate.data_loader", "lightning.", "pytorch_lightning.")
+# The classes of the modules that drive a pass. With any other, we could not tell what happens to the batches.
+KNOWN = {
+    "dataloader": "DataLoader _BaseDataLoaderIter",
+    "data_loader": "DataLoaderAdapter BatchSamplerShard SkipBatchSampler IterableDatasetShard MpDeviceLoaderWrapper",
+    "fit_loop": "_FitLoop",
+}
 
 
 def _frames() -> Iterator[tuple[str, FrameType]]:
@@ -36,52 +45,50 @@ def _is(thing: object, *names: str) -> bool:
 
 def caller(name: str) -> Any:
     """The object whose method called into this package, if it is a framework's, of a class with that name."""
-    owner = _owner(*next(_frames()))
-    return owner if _is(owner, name) else None
+    return owner if _is(owner := _owner(*next(_frames())), name) else None
+
+
+def preparing_accelerator() -> Any:
+    """The Accelerator, if any, whose `prepare` is looking at a batch sampler's attribute."""
+    if sys._getframe(2).f_globals.get("__name__") != "accelerate.data_loader":
+        return None
+    return next((frame.f_locals["self"] for module, frame in _frames() if module == "accelerate.accelerator"), None)
 
 
 def called_by_torchdata() -> bool:
     return any(module == "torchdata.stateful_dataloader.stateful_dataloader" for module, _ in _frames())
 
 
-def epoch_is_automatic() -> bool:
-    """Whether a framework is calling `set_epoch` of its own accord. Most count from 0 again after a resume."""
-    for module, frame in _frames():
-        if frame.f_code.co_name != "set_epoch":
-            return module.startswith(FRAMEWORKS)
-    return False
+def epoch_setter() -> str:
+    """The module that began this chain of `set_epoch` calls."""
+    return next((module for module, frame in _frames() if frame.f_code.co_name != "set_epoch"), "")
 
 
 class _Watched:
     """An attribute of an object that must be free to die, and its last value once it has."""
 
     def __init__(self, owner: object, name: str) -> None:
-        self._fields, self._name = vars(owner), name
+        self._fields, self._name, self.first = vars(owner), name, getattr(owner, name)
         self.owner = weakref.ref(owner, self._keep)
 
     def _keep(self, _: object) -> None:
-        self._fields = {self._name: self.value}
+        self._fields = {self._name: self.value()}
 
-    @property
     def value(self) -> int:
-        return int(self._fields.get(self._name, 0))
+        return int(self._fields.get(self._name, self.first))
 
 
 class Reader:
     """What stands between a batch sampler and the training loop, as found when a pass begins."""
 
-    def __init__(self) -> None:
-        self.ahead = 0  # batches drawn before the loop has them
-        self.skipped = 0
-        self.shard: tuple[int, int] | None = None  # Accelerate's rank and number of ranks
-        self.epoch = 0  # Accelerate's
-        self.rows: int | None = None
-        self.snapshots_are_rare = False
-        self._is_countable = True
-        self._yielded: _Watched | None = None
-        self._yielded_before = self._most_yielded = 0
-        self._is_wrapped = False
-        self._ended: _Watched | None = None
+    ahead = 0  # batches drawn before the loop has them
+    skipped = epoch = 0  # Accelerate's
+    shard: tuple[int, int] | None = None  # Accelerate's rank and number of ranks
+    rows: int | None = None
+    snapshots_are_rare = _is_wrapped = _is_countable = False
+    _yielded: _Watched | None = None
+    _ended: _Watched | None = None
+    _most_yielded = 0
 
     @classmethod
     def of(cls, source: object) -> tuple[Reader, Any]:
@@ -89,64 +96,56 @@ class Reader:
         self, outermost, fit_loop, has_loader = cls(), source, None, False
         for module, frame in _frames():
             owner = _owner(module, frame)
-            if _is(owner, "BatchSamplerShard", "SkipBatchSampler") and owner.batch_sampler is outermost:
-                outermost = owner
-                self.skipped += getattr(owner, "skip_batches", 0)
-                if _is(owner, "BatchSamplerShard"):
-                    self.shard = owner.process_index, owner.num_processes
+            if owner is not None and not _is(owner, *KNOWN.get(module.split(".")[-1], "object").split()):
+                raise RuntimeError(f"fastnoise cannot follow {module}.{type(owner).__name__}: use an earlier release")
+            if _is(owner, "BatchSamplerShard") and owner.batch_sampler is outermost:
+                outermost, self.shard = owner, (owner.process_index, owner.num_processes)
+            elif _is(owner, "SkipBatchSampler") and owner.batch_sampler is outermost:
+                outermost, self.skipped = owner, self.skipped + owner.skip_batches
             elif _is(owner, "_BaseDataLoaderIter") and not has_loader:
                 has_loader = True
                 self._note_loader(owner, owner._index_sampler is outermost)
             elif _is(owner, "DataLoaderShard", "DataLoaderDispatcher") and owner._index_sampler is outermost:
                 self._note_accelerate(owner)
-            elif _is(owner, "_FitLoop") and owner._combined_loader is not None:
-                samplers = (getattr(loader, "batch_sampler", None) for loader in owner._combined_loader.flattened)
-                fit_loop = owner if any(sampler is source for sampler in samplers) else None
+            elif _is(owner, "_FitLoop") and trains_on(owner, source):
+                fit_loop = owner
         self._is_wrapped = outermost is not source
         return self, fit_loop
 
     def _note_loader(self, iterator: Any, is_direct: bool) -> None:
-        self.ahead = iterator._num_workers * getattr(iterator, "_prefetch_factor", 0)
-        self._is_countable = is_direct and getattr(iterator, "_in_order", True)
-        if not is_direct:
-            return
-        self._yielded, self._yielded_before = _Watched(iterator, "_num_yielded"), iterator._num_yielded
-        self.snapshots_are_rare = getattr(iterator, "_snapshot_interval", 1) != 1
-        try:
-            self.rows = len(iterator._dataset)
-        except (TypeError, NotImplementedError):
-            self.rows = None
+        self.ahead = iterator._num_workers and iterator._num_workers * iterator._prefetch_factor
+        if is_direct:
+            self._yielded = _Watched(iterator, "_num_yielded")
+            self._is_countable = getattr(iterator, "_in_order", True)
+            is_stateful = hasattr(iterator, "state_dict")
+            self.snapshots_are_rare = self.ahead > 0 and is_stateful and iterator._snapshot_interval != 1
+            with contextlib.suppress(TypeError, NotImplementedError):
+                self.rows = len(iterator._dataset)
 
     def _note_accelerate(self, loader: Any) -> None:
         if _is(loader, "DataLoaderDispatcher") and "state" in vars(loader) and loader.state.num_processes > 1:
             raise ValueError("dispatch_batches pads and cuts up a BatchSampler's batches: set it to False")
         if self.shard and loader.use_stateful_dataloader:
-            raise ValueError(
-                "on several ranks, use_stateful_dataloader does not save a BatchSampler: set it to False, "
-                "and call accelerator.register_for_checkpointing(batch_sampler)"
-            )
+            raise ValueError("on several ranks, use_stateful_dataloader does not save a BatchSampler: set it to False")
         if self._ended is None:
             self.ahead += 1
             self.epoch, self._ended = vars(loader).get("iteration", 0), _Watched(loader, "end_of_dataloader")
 
-    def yielded(self) -> int | None:
+    def yielded(self) -> int:
         """The batches that the loader has given out. With persistent workers, its own count restarts at each pass."""
-        if self._yielded is None:
-            return None
-        self._most_yielded = max(self._most_yielded, self._yielded.value - self._yielded_before)
+        if self._yielded:
+            self._most_yielded = max(self._most_yielded, self._yielded.value() - self._yielded.first)
         return self._most_yielded
 
     def consumed(self) -> int | None:
         """The batches that the training loop has had from a loader, if that can be known."""
-        if (count := self.yielded()) is None or not self._is_countable:
-            return None
         # Accelerate holds one back, to learn which is the last.
-        held = self._ended is not None and not self._ended.value
-        return max(count - held, 0)
+        held = self._ended is not None and not self._ended.value()
+        return max(self.yielded() - held, 0) if self._is_countable else None
 
     def gave_nothing(self) -> bool:
         """Whether all that was drawn was drawn ahead. A wrapper begins its next pass too late for this to be known."""
-        return not self._is_wrapped and self.yielded() == 0 < self.ahead
+        return self._yielded is not None and not self._is_wrapped and self.yielded() == 0 < self.ahead
 
     def is_waiting(self) -> bool:
         """Whether a loader holds batches that it drew ahead, and has yet to give out the first."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from typing import Any, cast
@@ -10,25 +11,21 @@ import numpy as np
 import torch
 
 from ..._core.arguments import as_floats, as_indices
-from ..._core.schemes import Weighted
+from ..._core.schemes import Scheme, Weighted
 from ...api import SamplerHandle
 from ...sampling.sampler import Sampler
 from .passes import Drawn
 
-DRAWN_FIELDS = ("drawn_rows", "drawn_corrections")
-
 
 def drawn_fields(drawn: Drawn, position: int) -> dict[str, Any]:
     """The batches from `position` on that have been drawn already."""
-    batches: list[tuple[Any, Any]] = []
-    while position + len(batches) in drawn:
-        batches.append(drawn[position + len(batches)])
+    batches = [drawn[t] for t in itertools.takewhile(drawn.__contains__, itertools.count(position))]
     columns = (torch.from_numpy(np.stack(column)) for column in zip(*batches, strict=True))
-    return dict(zip(DRAWN_FIELDS, columns, strict=True)) if batches else {}
+    return dict(zip(("drawn_rows", "drawn_corrections"), columns, strict=False))
 
 
 def drawn_in(state: Mapping[str, Any], sampler: Sampler) -> Drawn:
-    if DRAWN_FIELDS[0] not in state:
+    if "drawn_rows" not in state:
         return {}
     rows = as_indices(state["drawn_rows"], sampler.n, "state's drawn_rows").copy()
     corrections = as_floats(state.get("drawn_corrections"), "state's drawn_corrections", True)
@@ -46,22 +43,21 @@ class DeferredState(Mapping[str, Any]):
 
     def __init__(self, fields: dict[str, Any], sampler: Sampler, drawn: Drawn) -> None:
         self.position: int = fields["position"]
-        self._fields, self._drawn = fields, drawn
-        self._source: Sampler | Weighted = sampler
+        self._fields, self._sampler, self._drawn = fields, sampler, drawn
+        self._settled: Scheme | None = None
 
     def settle(self) -> None:
-        if isinstance(self._source, Sampler):
-            # While a handle lives, an update goes to a copy of the weights.
-            self._handle = SamplerHandle(self._source)
-            self._source, self._drawn = cast(Weighted, self._source._scheme), dict(self._drawn)
+        # While a handle lives, an update goes to a copy of the weights.
+        self._handle, self._settled = SamplerHandle(self._sampler), self._sampler._scheme
+        self._drawn = dict(self._drawn)
 
     def _small_fields(self) -> dict[str, Any]:
-        return {**self._fields, **drawn_fields(self._drawn, self.position)}
+        return self._fields | drawn_fields(self._drawn, self.position)
 
     def __getitem__(self, name: str) -> Any:
         if name != "weights":
             return self._small_fields()[name]
-        scheme = cast(Weighted, self._source._scheme) if isinstance(self._source, Sampler) else self._source
+        scheme = cast(Weighted, self._settled or self._sampler._scheme)
         return torch.from_numpy(scheme.read(lambda tree: tree.weights.copy()))
 
     def __iter__(self) -> Iterator[str]:

@@ -1,9 +1,12 @@
-"""How far a Lightning Trainer has got. It restores its own counters from a checkpoint, but not a plain DataLoader."""
+"""Resumes from Lightning's and Accelerate's checkpoints, which by themselves leave a batch sampler out."""
 
 from __future__ import annotations
 
 import copy
 import math
+import weakref
+from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 
@@ -11,18 +14,24 @@ class Progress(NamedTuple):
     passes: int  # that are over
     batches: int  # of the pass that is under way
     is_resuming: bool
+    setup: object  # changes whenever Lightning sets up its loaders
 
 
-def _pending(fit_loop: Any) -> dict[str, Any] | None:
+def trains_on(fit_loop: Any, source: object) -> bool:
+    loaders = () if fit_loop._combined_loader is None else fit_loop._combined_loader.flattened
+    return any(getattr(loader, "batch_sampler", None) is source for loader in loaders)
+
+
+def _pending(fit_loop: Any) -> Any:
     """The loop's part of a checkpoint that is not restored yet, as under `estimated_stepping_batches`."""
-    saved: dict[str, Any] = fit_loop.trainer._checkpoint_connector._loaded_checkpoint.get("loops", {})
-    return saved.get("fit_loop")
+    return fit_loop.trainer._checkpoint_connector._loaded_checkpoint.get("loops", {}).get("fit_loop")
 
 
 def progress_of(fit_loop: Any, length: int) -> Progress:
-    """The Trainer's progress through a loader of `length` batches a pass."""
+    """Lightning's progress through a loader of `length` batches a pass."""
     counts, epoch, loaders = fit_loop.epoch_loop.batch_progress, fit_loop.epoch_progress, fit_loop._combined_loader
-    is_resuming = bool(getattr(fit_loop, "is_resuming", fit_loop.restarting))
+    if (is_resuming := getattr(fit_loop, "is_resuming", None)) is None and fit_loop.trainer.ckpt_path:
+        raise ValueError("this Lightning does not say when it is resuming, so rows could repeat: install Lightning 2.6")
     is_restarting = is_resuming and fit_loop.epoch_loop.restarting
     if saved := _pending(fit_loop):
         counts, epoch = (copy.deepcopy(progress) for progress in (counts, epoch))
@@ -37,10 +46,10 @@ def progress_of(fit_loop: Any, length: int) -> Progress:
     done = counts.current.processed if goes_on else 0
     # Lightning also counts an epoch that `max_steps` cut short and a resume finishes, so batches are the better guide.
     epochs, odd = divmod(counts.total.processed - done, steps)
-    if odd:
-        epochs = epoch.current.processed
+    epochs = epoch.current.processed if odd else epochs
     # Beside a longer loader, an epoch takes several passes.
-    return Progress(epochs * -(-steps // length) + done // length, done % length, is_resuming or goes_on)
+    passes = epochs * -(-steps // length) + done // length
+    return Progress(passes, done % length, bool(is_resuming or goes_on), weakref.ref(fit_loop._data_fetcher))
 
 
 def unloaded_state(fit_loop: Any, source: object) -> Any:
@@ -52,3 +61,21 @@ def unloaded_state(fit_loop: Any, source: object) -> Any:
         if getattr(loader, "batch_sampler", None) is source:
             return state.get("_snapshot", {}).get("_main_snapshot", state).get("_index_sampler_state")
     return None
+
+
+def join_checkpoints(accelerator: Any, batches: Any) -> None:
+    """Have Accelerate save and load `batches`. It is registered late, so the user's own objects keep their numbers."""
+    if not accelerator.use_stateful_dataloader:
+        accelerator.register_save_state_pre_hook(partial(_register, accelerator, batches, False))
+        accelerator.register_load_state_pre_hook(partial(_register, accelerator, batches, True))
+
+
+def _register(accelerator: Any, batches: Any, is_loading: bool, *arguments: Any) -> None:
+    registered, folder = accelerator._custom_objects, Path(arguments[-1])
+    sources = (loader.batch_sampler for loader in accelerator._dataloaders)
+    if batches in registered or batches not in (getattr(source, "batch_sampler", source) for source in sources):
+        return
+    if not is_loading or (folder / f"custom_checkpoint_{len(registered)}.pkl").exists():
+        accelerator.register_for_checkpointing(batches)
+    elif not batches._placed:
+        raise ValueError(f"{folder} holds no BatchSampler: call its set_epoch or load_state_dict before load_state")
