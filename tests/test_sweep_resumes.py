@@ -21,9 +21,11 @@ from scipy import sparse
 
 import fastnoise as fn
 from fastnoise.analysis.fingerprints import fingerprint
+from fastnoise.risks import cholesky
 
 from . import reference
 from .cli_support import complaint, run
+from .processes import run_python
 
 GRID = {"a": [1, 2, 3]}
 HEAD = "import dataclasses, functools, logging, os, random, threading, time, numpy as np, fastnoise as fn\n"
@@ -74,6 +76,7 @@ class Lab:
 def lab(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("SCALE", "1")
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     yield Lab(tmp_path)
     for name in ("script", "helpers"):
@@ -119,6 +122,22 @@ def reading(expression):
         ("from scipy import stats\nD = stats.norm(@@)", "D.mean()"),
         ("np.save('data.npy', [1, @@])", "np.load('data.npy')[1]"),
         ("cfg = {'file': 'data.npy'}\nnp.save('data.npy', [1, @@])", "np.load(cfg['file'])[1]"),
+        ("np.save('1', 1), np.save('2', @@), np.save('3', 1)", "np.load(f'{a}.npy')"),
+        ("np.save('2', [@@]), np.save('3', [1])", "np.load(f'{a}.npy', mmap_mode='r+')[0]"),
+        ("import pathlib\nP = pathlib.Path.cwd()\n(P / 'n2').write_text('@@')", "a > 2 or (P / f'n{a}').read_text()"),
+        ("np.save('2', @@)\ng = functools.cache(lambda k: np.load(f'{k}.npy'))", "g(2)"),
+        ("import multiprocessing.dummy as d\nnp.save('2', @@)", "a > 2 or d.Pool(1).apply(np.load, [f'{a}.npy'])"),
+        ("import glob\nnp.save('part@@', 1)", "sum(map(np.load, glob.glob('part*')))"),
+        ("import pathlib\nnp.save('part@@', 1)", "sum(map(np.load, pathlib.Path().rglob('part*')))"),
+        ("os.makedirs('d', exist_ok=True), np.save('d/@@', 1)", "sum(np.load(f'd/{n}') for n in os.listdir('d'))"),
+        ("import runpy\nwith open('c2.py', 'w') as c: c.write('K = @@')", "a > 2 or runpy.run_path(f'c{a}.py')['K']"),
+        (
+            "import sqlite3\nif @@ == 2 or not os.path.exists('d.db'):\n"
+            " sqlite3.connect('d.db').execute('pragma user_version = @@')",
+            "sqlite3.connect('d.db').execute('pragma user_version').fetchone()[0]",
+        ),
+        ("os.environ['SCALE'] = '@@'", "os.environ['SCALE']"),
+        ("os.environ.pop('SCALE', 0), @@ == 2 and os.environ.update(SCALE='2')", "os.getenv('SCALE', 1)"),
         ("R = np.random.default_rng(@@)", "R.bit_generator.seed_seq.entropy"),
         ("S = fn.WithReplacement(10**6, 1, rng=@@)", "S.batch(0)[0]"),
     ],
@@ -138,6 +157,8 @@ def test_a_change_that_the_quickest_point_hides_is_refused(lab, source, expressi
         "from helpers import g" + reading("g()"),
         "import helpers" + reading("getattr(helpers, 'K')"),
         "def h():\n from helpers import g\n return g()" + reading("h()"),
+        "import helpers as loaded\ndef h():\n import helpers\n return helpers.K" + reading("h()"),
+        "import importlib" + reading("importlib.import_module(''.join(['help', 'ers'])).K"),
     ],
 )
 def test_a_change_in_an_imported_module_is_refused(lab, text):
@@ -167,37 +188,37 @@ def test_a_change_behind_a_grid_value_is_refused(lab, capsys, text):
     lab.refuses(lab.load(text.replace("@@", "2")))
 
 
-# No digest sees the environment.
-HIDDEN = "def f(a): return dict(x=(a if isinstance(a, int) else 1) * float(os.environ['SCALE']))"
+# No digest sees what a library holds.
+HIDDEN = "def f(a): return dict(x=(a if isinstance(a, int) else 1) * float(os.scale))"
 
 
 @pytest.mark.parametrize(("first", "second"), [([0, 1], [0, 1, 2]), ([1], [2])])
 def test_the_rerun_sees_what_no_digest_does(lab, monkeypatch, first, second):
-    monkeypatch.setenv("SCALE", "1")
+    monkeypatch.setattr(os, "scale", "1", raising=False)
     lab.sweep(script := lab.load(HIDDEN), {"a": first})
     lab.make_first_quickest()
-    monkeypatch.setenv("SCALE", "1.001")
+    monkeypatch.setattr(os, "scale", "1.001", raising=False)
     lab.refuses(script, r"\{'a': 1\} gives 1.001 and not 1.0", grid={"a": second})
 
 
 def test_points_that_could_not_be_compared_are_when_they_meet(lab, monkeypatch):
     script = lab.load(HIDDEN)
     for scale, value in (("1", int), ("2", float)):
-        monkeypatch.setenv("SCALE", scale)
+        monkeypatch.setattr(os, "scale", scale, raising=False)
         lab.sweep(script, {"a": [value]})
     for scale in "12":
-        monkeypatch.setenv("SCALE", scale)
+        monkeypatch.setattr(os, "scale", scale, raising=False)
         lab.refuses(script, grid={"a": [int, float]})
 
 
 @pytest.mark.parametrize("grid", [GRID, {"a": [1, 2, 3, 4]}])
 def test_function_changed_is_needed_once_and_later_changes_are_seen(lab, monkeypatch, grid):
-    monkeypatch.setenv("SCALE", "1")
+    monkeypatch.setattr(os, "scale", "1", raising=False)
     lab.sweep(script := lab.load(HIDDEN))
-    monkeypatch.setenv("SCALE", "2")
+    monkeypatch.setattr(os, "scale", "2", raising=False)
     for changed in (True, False):
         assert lab.sweep(script, grid, function_changed=changed)["x"].tolist()[:3] == [1, 2, 3]
-    monkeypatch.setenv("SCALE", "3")
+    monkeypatch.setattr(os, "scale", "3", raising=False)
     lab.refuses(script, grid=grid)
 
 
@@ -234,14 +255,25 @@ def test_the_quickest_point_is_rerun_on_the_executor_and_the_resume_says_so(lab,
         ("from scipy import stats\nD = stats.norm()\nnp.random.seed()", "D.mean()"),
         ("from concurrent.futures import ThreadPoolExecutor\nP = ThreadPoolExecutor()", "P"),
         ("from os import environ\nenviron['SCALE'] = str(time.time())", "environ"),
+        ("", "os.environ['SCALE'] = str(time.time())"),
+        ("", "np.save(f'{a % 2}', time.time()), np.load(f'{a % 2}.npy')"),
+        ("", "np.save('new', time.time()), os.replace('new.npy', f'{0}.npy'), np.load(f'{0}.npy')"),
+        ("", "os.path.exists(f'{a}.npy') or np.save(f'{a}', time.time()); np.load(f'{a}.npy')"),
+        ("import glob", "np.save(f'out{a}', a), [np.load(name) for name in glob.glob('out*')]"),
+        ("import tempfile", "with tempfile.TemporaryDirectory() as d: np.save(d + '/w', a), np.load(d + '/w.npy')"),
+        (
+            "import sqlite3",
+            "sqlite3.connect('log.db').execute(f'create table t{time.time_ns()}(x)').connection.close()",
+        ),
+        ("import traceback\nopen('script.py', 'a').write(f'\\nT = {time.time()}')", "traceback.format_stack()"),
+        ("", "open('sweep' + os.extsep + 'jsonl').close(), os.listdir()"),
         ("cfg, calls = {'lr': 1}, []", "calls.append(cfg)"),
         ("n = random.random()", "np.linalg.norm, fn.Poisson(9, 1).n"),
         ("", "with open('calls.log', 'a') as file: file.write('call')"),
         ("cfg = {'out': 'out.txt'}\nwith open('out.txt', 'a') as file: file.write('more')", "cfg"),
     ],
 )
-def test_state_and_machinery_are_no_change(lab, capsys, monkeypatch, source, statement):
-    monkeypatch.setenv("SCALE", "1")
+def test_state_and_machinery_are_no_change(lab, capsys, source, statement):
     text = f"{source}\ndef f(a):\n {statement}\n return dict(x=a)"
     for count in range(2, 7):
         # Every other run is in the process of the one before it.
@@ -357,16 +389,16 @@ def test_a_rerun_may_differ_by_rounding(lab, monkeypatch, stored, fresh, is_same
 
 def test_results_that_vary_by_themselves(lab, monkeypatch, capsys):
     monkeypatch.setattr(os, "clock", itertools.count(1.5), raising=False)
-    monkeypatch.setenv("SCALE", "1")
+    monkeypatch.setattr(os, "scale", "1", raising=False)
     # The last digits of x vary too, as in a sum on several threads.
-    x = "float(os.environ['SCALE']) + next(os.clock) * 1e-15"
+    x = "float(os.scale) + next(os.clock) * 1e-15"
     script = lab.load(f"def f(a): return dict(x={x}, more=dict(seconds=next(os.clock)))")
     first = lab.sweep(script)
     assert lab.sweep(script) == first and "varies by itself: more['seconds']" in capsys.readouterr().err
     assert lab.sweep(script, varying="more") == first and "varies" not in capsys.readouterr().err
     lab.refuses(script, r"cannot be checked.*varying=\['more', 'x'\]", varying="x")
     assert lab.sweep(script, varying=["more", "x"]) == first
-    monkeypatch.setenv("SCALE", "2")
+    monkeypatch.setattr(os, "scale", "2", raising=False)
     lab.refuses(script, "as 'x'")
 
 
@@ -445,10 +477,11 @@ def test_a_minimiser_may_differ_by_rounding(lab, is_stored):
 def test_files_saved_during_a_run_are_still_checked(lab, monkeypatch):
     def edit():
         (lab.folder / "script.py").write_text("# A comment\n" + (lab.folder / "script.py").read_text())
-        np.save("data.npy", 2)
+        subprocess.run(["cp", "other.npy", "data.npy"], check=True)
 
     text = "def f(a):\n if a == 3: os.edit()\n return dict(x=a if a == 1 else @@ * np.load('data.npy'))"
     np.save("data.npy", 1)
+    np.save("other.npy", 2)
     monkeypatch.setattr(os, "edit", edit, raising=False)
     lab.sweep(lab.load(text.replace("@@", "1")))
     lab.make_first_quickest()
@@ -477,14 +510,115 @@ def test_another_module_under_the_same_name_is_a_change(lab):
     lab.refuses(lab.load(text.replace("@@", "other_helpers")), "variable h")
 
 
-def test_a_grid_of_a_modules_names_may_grow_and_its_closures_may_log(lab, capsys):
+def test_a_grid_of_a_modules_names_may_grow(lab, capsys):
     script = lab.load("import helpers\nf = lambda a: dict(x=getattr(helpers, a))", "u, v, w = 1, 2, 3")
     for names in ("uv", "uvw"):
         lab.sweep(script, {"a": list(names)})
-    lab.path.unlink()
-    script = lab.load(
-        "def g(s): return lambda: s.append(1)\ngrid = {'a': [g([])]}\nf = lambda a, rng: dict(x=a() or rng.random())"
-    )
-    assert lab.sweep(script, rng=0) == lab.sweep(script, rng=0)
     said = capsys.readouterr().err
-    assert "reused 2 of 3" in said and "reused 1 of 1" in said and "all points" not in said
+    assert "reused 2 of 3" in said and "all points" not in said
+
+
+def test_a_closures_seed_follows_its_values_and_not_its_past():
+    def draw(step):
+        return fn.sweep(lambda a, rng: {"x": rng.random()}, {"a": [step]}, rng=0)["x"][0]
+
+    def schedule(milestones):
+        return lambda: milestones
+
+    used = schedule([1])
+    before = draw(used)
+    used().append(2)
+    assert before == draw(schedule([1])) != draw(used) == draw(schedule([1, 2]))
+
+
+BY_NAME = "def f(a): return dict(x=float(np.load(os.path.join(FOLDER, f'{a}.npy'))))\nFOLDER = ''\n"
+
+
+def save_numbers(*names):
+    for name in names:
+        np.save(str(name), name)
+
+
+@pytest.mark.parametrize("kind", ["threads", "fork", "spawn"])
+def test_the_files_that_workers_read_count(lab, capsys, kind):
+    script = lab.load(BY_NAME)
+    pool = ThreadPoolExecutor(2) if kind == "threads" else ProcessPoolExecutor(1, multiprocessing.get_context(kind))
+    with pool:
+        for count in (2, 3):
+            save_numbers(*range(1, count + 1))
+            lab.sweep(script, {"a": range(1, count + 1)}, executor=pool)
+        assert capsys.readouterr().err == f"fastnoise: reused 2 of 3 points from {str(lab.path)!r}\n"
+        lab.make_first_quickest()
+        np.save("3", 4)
+        lab.refuses(script, "file 3.npy", executor=pool)
+
+
+def test_a_file_that_only_a_failed_point_opened_counts(lab):
+    text = "g = functools.cache(lambda k: np.load(f'{k}.npy'))\nf = lambda a: dict(x=a == 1 or int(g(7)) / (a - 2))"
+    save_numbers(7)
+    with pytest.warns(fn.SweepWarning):
+        lab.sweep(lab.load(text))
+    lab.make_first_quickest()
+    np.save("7", 8)
+    lab.refuses(lab.load(text), "file 7.npy")
+
+
+def test_a_file_replaced_while_its_point_runs_stays_in_doubt(lab):
+    save_numbers(1, 2, 3)
+    script = lab.load(BY_NAME + "g = f\nf = lambda a: g(a) | dict(y=a < 3 or not os.system('cp 1.npy 3.npy'))")
+    lab.sweep(script)
+    lab.make_first_quickest()
+    lab.refuses(script, "file 3.npy")
+
+
+@pytest.mark.parametrize("is_moved", [True, False])
+def test_files_count_from_another_folder(lab, monkeypatch, is_moved):
+    save_numbers(1, 2, 3)
+    script = lab.load(BY_NAME + ("" if is_moved else "FOLDER = os.getcwd()"))
+    first = lab.sweep(script)
+    lab.make_first_quickest()
+    os.mkdir("elsewhere")
+    monkeypatch.chdir("elsewhere")
+    if is_moved:
+        save_numbers(1, 2, 3)
+    assert lab.sweep(script, varying="x") == first
+    np.save(os.path.join(script.FOLDER, "3"), 4)
+    lab.refuses(script, "file 3.npy")
+
+
+def test_an_output_that_became_an_input_counts_after_function_changed(lab):
+    save_numbers(1, 2, 3)
+    lab.sweep(lab.load("f = lambda a: dict(x=np.save(f'{a}', a) or float(a))"))
+    lab.sweep(script := lab.load(BY_NAME), {"a": [1]}, function_changed=True)
+    lab.sweep(script, [{"a": 1}, {"a": "2"}, {"a": "3"}])
+    lab.make_first_quickest()
+    np.save("3", 4)
+    lab.refuses(script, "file 3.npy", grid={"a": ["2", "3"]})
+
+
+def test_only_a_sweep_with_a_file_adds_an_audit_hook(lab):
+    script = """
+        import sys
+        added = []
+        sys.addaudithook(lambda event, arguments: event == "sys.addaudithook" and added.append(event))
+        import os, fastnoise as fn
+        for path in (None, os.environ["SWEEP"], os.environ["SWEEP"] + "2"):
+            fn.sweep(dict, {"a": [1, 2]}, path=path)
+            print(len(added))
+    """
+    assert run_python(script, SWEEP=str(lab.path)).split() == ["0", "1", "1"]
+
+
+def test_a_minimize_checkpoint_resumes_when_lapack_rounds_differently(lab, monkeypatch):
+    np.save("rows.npy", np.c_[X, Y])
+    command = ("sweep", "rows.npy", "--l2", "0.01", "--minimize", "--batches", "20", "--json", "--checkpoint")
+    status, first, _ = run(*command, lab.path)
+    # Newton's steps now come from SciPy's packed routines, in place of NumPy's.
+    monkeypatch.setattr(cholesky, "SMALL_SIZE", 0)
+    assert status == run(*command, "other.jsonl")[0] == 0
+    before = lab.path.read_bytes()
+    old, new = (json.loads(text.splitlines()[0]) for text in (before, (lab.folder / "other.jsonl").read_text()))
+    assert old["settings"]["values of w"] != new["settings"]["values of w"]
+    status, resumed, said = run(*command, lab.path)
+    assert status == 0 and f"reused {len(lab.lines()) - 1} points" in said
+    assert json.loads(resumed)["noise"] == json.loads(first)["noise"] and lab.path.read_bytes() == before

@@ -13,7 +13,6 @@ import inspect
 import numbers
 import os
 import types
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -22,7 +21,7 @@ from ..gradients.lazy import Gradients
 from ..gradients.matrix import is_sparse
 from ..sampling.sampler import Sampler
 from .fingerprints import Describer, Parents, digest
-from .source_code import enclosed
+from .source_code import enclosed, nested_code
 from .stored_values import Json
 
 DEEPEST_SETTING = 8
@@ -59,14 +58,6 @@ def _instructions(code: types.CodeType) -> list[Any]:
         for step in dis.get_instructions(code)
         if step.opname != "NOP"
     ]
-
-
-def _steps(code: types.CodeType) -> Iterator[dis.Instruction]:
-    """The instructions of a function and of those inside it."""
-    yield from dis.get_instructions(code)
-    for inner in code.co_consts:
-        if isinstance(inner, types.CodeType):
-            yield from _steps(inner)
 
 
 def _changed_names(steps: list[dis.Instruction]) -> set[str]:
@@ -119,7 +110,7 @@ def _members(kind: type) -> dict[str, Any]:
 
 def _variables(function: types.FunctionType, owner: object) -> dict[str, Any]:
     """The globals, enclosing variables and attributes of `owner` that the function only reads."""
-    steps = list(_steps(function.__code__))
+    steps = [step for code in nested_code(function.__code__) for step in dis.get_instructions(code)]
     read = {step.argval for step in steps if step.opname == "LOAD_GLOBAL"}
     found = {name: function.__globals__[name] for name in read & function.__globals__.keys()}
     found |= enclosed(function) | {f".{name}": value for name, value in getattr(owner, "__dict__", {}).items()}

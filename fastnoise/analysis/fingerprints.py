@@ -68,17 +68,10 @@ def is_library(module: str) -> bool:
 
 def wrapped_by(value: object) -> object:
     """What a decorator such as `lru_cache` or `njit` was given, or None."""
-    if isinstance(value, type) or not (callable(value) or isinstance(value, classmethod)):
-        return None
-    try:
-        return object.__getattribute__(value, "__wrapped__")
-    except AttributeError:
-        return None
-
-
-def sampler_state(sampler: Sampler) -> dict[str, Any]:
-    # Without a seed, its key is another in every process.
-    return sampler.state_dict() | ({} if sampler._seeded else {"key": None})
+    if not isinstance(value, type) and (callable(value) or isinstance(value, classmethod)):
+        with contextlib.suppress(AttributeError):
+            return object.__getattribute__(value, "__wrapped__")
+    return None
 
 
 def _tensor_numbers(tensor: Any) -> object:
@@ -147,7 +140,8 @@ class Describer:
             # Its pickle would give a memmap's name and not its numbers.
             return {name: getattr(value, name) for name in RISK_FIELDS}
         if isinstance(value, Sampler):
-            return sampler_state(value)
+            # Without a seed, its key is another in every process.
+            return value.state_dict() | ({} if value._seeded else {"key": None})
         if isinstance(value, pathlib.PurePath):
             return [value.parts]
         if isinstance(value, types.FunctionType):

@@ -9,10 +9,10 @@ import argparse
 import ast
 import contextlib
 import functools
-import importlib.util
 import itertools
 import os
 import random
+import re
 import sys
 import types
 from collections import defaultdict
@@ -21,11 +21,11 @@ from typing import Any
 
 import numpy as np
 
-from .fingerprints import Describer, Parents, digest, hashed, is_installed, is_library, wrapped_by
-from .source_code import compiled_form, definition, enclosed, nested_code, syntax, written_form
+from .file_reads import Digests, file_digests
+from .fingerprints import Describer, Parents, digest, is_library, wrapped_by
+from .source_code import compiled_form, definition, enclosed, nested_code, written_form
 from .stored_values import Json
 
-Digests = dict[str, str]
 # Starts the digest of a function's source, where a difference is an edit and needs no further proof.
 SOURCE = "source "
 # A container's further entries share one digest.
@@ -33,20 +33,8 @@ MOST_ENTRIES = 200
 # An object is read under so many names at most, since the ways through a graph of objects are too many.
 MOST_VISITS = 8
 # Objects from these packages are a process's machinery, and no part of an experiment.
-MACHINERY = {
-    "asyncio",
-    "concurrent",
-    "distributed",
-    "logging",
-    "multiprocessing",
-    "os",
-    "tempfile",
-    "threading",
-    "tqdm",
-}
+MACHINERY = re.compile(r"(asyncio|concurrent|distributed|logging|multiprocessing|os|tempfile|threading|tqdm)\b")
 INTROSPECTION = {"vars", "getattr", "__dict__"}
-FILE = "file "
-FILE_BLOCK = 1 << 20
 _PLAIN = (bool, int, float, complex, str, bytes, types.NoneType, np.generic)
 
 
@@ -59,8 +47,8 @@ class _Lasting(Describer):
 
     def _contents(self, value: Any, parents: Parents) -> Json:
         self.code.append(value if isinstance(value, (type, types.FunctionType)) else type(value))
-        is_machinery = type(value).__module__.partition(".")[0] in MACHINERY
-        if is_machinery or isinstance(value, (np.random.RandomState, random.Random, Iterator)):
+        is_stream = isinstance(value, (np.random.RandomState, random.Random, Iterator))
+        if is_stream or MACHINERY.match(type(value).__module__):
             return None
         return super()._contents(value, parents)
 
@@ -71,8 +59,9 @@ class _Walk:
         # The names and texts in the code, which choose among a module's attributes and among the paths in settings.
         self.words: set[str] = set()
         self.paths: list[tuple[str | None, str | os.PathLike[str]]] = []
-        # Of modules and of a command's options, only what the code mentions counts. Each comes with its names' start.
+        # Of modules and of a command's options, only what the code mentions counts. Options come with their name.
         self.namespaces: list[tuple[str, dict[str, Any]]] = []
+        self.imported: set[str] = set()
         self._home, self._describer = home, _Lasting()
         # By id: each visit's object, which keeps the id its own, and the objects that are being read.
         self._visits: defaultdict[int, list[object]] = defaultdict(list)
@@ -106,7 +95,7 @@ class _Walk:
             self._function(name, value)
         elif isinstance(value, types.ModuleType) and self._is_own(value.__name__):
             self._note(f"the module behind {name}", value.__name__)
-            self.namespaces.append((self._prefix(vars(value)), vars(value)))
+            self.namespaces.append(("", vars(value)))
         elif isinstance(value, argparse.Namespace):
             self.visit(f"the class of {name}", type(value))
             self.namespaces.append((f"{name}.", vars(value)))
@@ -122,11 +111,16 @@ class _Walk:
             self.visit(name, value.fget if isinstance(value, property) else value.func)
         elif isinstance(value, functools.partial):
             self.visit(name, value.func)
-            self._entries(f"{name}'s bound arguments", {"*": value.args, **value.keywords}, "{}[{!r}]")
+            self._entries(f"{name}'s bound arguments", dict(enumerate(value.args)) | value.keywords, "{}[{!r}]")
         elif isinstance(value, (dict, types.MappingProxyType)):
             self._entries(name, dict(value), "{}[{!r}]")
         elif isinstance(value, types.SimpleNamespace) or self._is_own(type(value).__module__):
-            self._object(name, value)
+            self.visit(f"{name}'s class", type(value))
+            if isinstance(value, (list, tuple, set, frozenset)) or hasattr(value, "__array_priority__"):
+                return self._whole(name, value)
+            state: Any = object.__getstate__(value)
+            for attributes in state if isinstance(state, tuple) else [state]:
+                self._entries(name, dict(attributes or {}), "{}.{}")
         elif wrapped := wrapped_by(value):
             self.visit(name, wrapped)
         else:
@@ -154,19 +148,9 @@ class _Walk:
         if entries:
             self._whole(f"{name}'s other entries", [*entries.values(), list(entries)])
 
-    def _object(self, name: str, value: object) -> None:
-        self.visit(f"{name}'s class", type(value))
-        if isinstance(value, (list, tuple, set, frozenset)) or hasattr(value, "__array_priority__"):
-            return self._whole(name, value)
-        state: Any = object.__getstate__(value)
-        for attributes in state if isinstance(state, tuple) else [state]:
-            self._entries(name, dict(attributes or {}), "{}.{}")
-
-    def _prefix(self, namespace: dict[str, Any]) -> str:
-        module = namespace.get("__name__", "")
-        return "variable " if module == self._home else f"variable {module}."
-
     def read_names(self, prefix: str, namespace: dict[str, Any], names: set[str]) -> None:
+        module = namespace.get("__name__", "")
+        prefix = prefix or ("variable " if module == self._home else f"variable {module}.")
         for name in sorted(names & namespace.keys()):
             if name[:2] != "__" and (id(namespace), name) not in self._names_read:
                 self._names_read.add((id(namespace), name))
@@ -179,60 +163,25 @@ class _Walk:
             return
         self._note(name, SOURCE + digest(written_form(node)) if node else digest(compiled_form(code)))
         names = {name for inner in nested_code(code) for name in inner.co_names}
-        texts = {text for inner in nested_code(code) for text in _texts(inner.co_consts)}
+        constants = [part for inner in nested_code(code) for part in inner.co_consts]
+        constants += [item for part in constants if isinstance(part, (tuple, frozenset)) for item in part]
+        texts = {part for part in constants if isinstance(part, str)}
         self.words |= names | texts | set(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])
         self.paths += [(None, text) for text in texts]
         if node:
             # `co_names` does not tell the global `n` from the attribute in `risk.n`.
             names &= {part.id for part in ast.walk(node) if isinstance(part, ast.Name)}
-            for module, path in _imported_files(node, function.__globals__.get("__package__")):
-                with contextlib.suppress(OSError, SyntaxError), open(path, "rb") as file:
-                    self.digests[f"module {module}"] = digest(syntax(ast.parse(file.read())))
+            self.imported |= {part.name for part in ast.walk(node) if isinstance(part, ast.alias)}
+            self.imported |= {part.module or "" for part in ast.walk(node) if isinstance(part, ast.ImportFrom)}
         self.visit(f"{name}'s default arguments", (function.__defaults__, dict(function.__kwdefaults__ or {})))
         for key, value in (vars(function) | enclosed(function)).items():
             self.visit(f"{name}'s variable {key}", value)
-        self.read_names(self._prefix(function.__globals__), function.__globals__, names)
+        self.read_names("", function.__globals__, names)
 
 
-def _texts(constants: tuple[object, ...] | frozenset[object]) -> Iterator[str]:
-    for constant in constants:
-        if isinstance(constant, str):
-            yield constant
-        elif isinstance(constant, (tuple, frozenset)):
-            yield from _texts(constant)
-
-
-def _imported_files(node: ast.AST, package: str | None) -> Iterator[tuple[str, str]]:
-    """The user's modules that a function imports when it runs. Importing them here could do harm."""
-    for statement in ast.walk(node):
-        if not isinstance(statement, (ast.Import, ast.ImportFrom)):
-            continue
-        names = [alias.name for alias in statement.names]
-        with contextlib.suppress(ImportError, ValueError):
-            if isinstance(statement, ast.ImportFrom):
-                base = importlib.util.resolve_name("." * statement.level + (statement.module or ""), package)
-                names = [base, *(f"{base}.{name}" for name in names)]
-            for top, *inner in (name.split(".") for name in names):
-                if spec := importlib.util.find_spec(top):
-                    stems = [os.path.join(folder, *inner) for folder in spec.submodule_search_locations or ()]
-                    paths = [stem + end for stem in stems for end in (".py", f"{os.sep}__init__.py")]
-                    for path in paths if stems or inner else [spec.origin or ""]:
-                        if path.endswith(".py") and not is_installed(path):
-                            yield ".".join([top, *inner]), path
-
-
-@functools.lru_cache
-def _file_digest(path: str, version: tuple[int, ...]) -> str:
-    with open(path, "rb") as file:
-        return hashed(iter(functools.partial(file.read, FILE_BLOCK), b""))
-
-
-def input_digests(function: Any, grid_values: Mapping[str, object], sweep_path: str) -> Digests:
-    """What `function` depends on now, when it is called with some of the named `grid_values`."""
-    plain = function
-    while isinstance(plain, functools.partial):
-        plain = plain.func
-    walk = _Walk(getattr(plain, "__module__", None) or "")
+def input_digests(function: object, home: str, grid_values: Mapping[str, object]) -> Digests:
+    """What `function`, of the module `home`, depends on now, when it is called with some of the `grid_values`."""
+    walk = _Walk(home)
     with contextlib.suppress(RecursionError):
         walk.visit("the function", function)
         for name, value in grid_values.items():
@@ -244,20 +193,12 @@ def input_digests(function: Any, grid_values: Mapping[str, object], sweep_path: 
                 is_read_whole = "__name__" not in namespace and not walk.words.isdisjoint(INTROSPECTION)
                 walk.read_names(prefix, namespace, set(namespace) if is_read_whole else walk.words)
     # A path among the settings that the code never mentions may well be the program's output.
-    for path in {os.fspath(path) for key, path in walk.paths if key is None or key == "*" or key in walk.words}:
-        with contextlib.suppress(OSError, ValueError):
-            if os.path.isfile(path) and not os.path.samefile(path, sweep_path):
-                status = os.stat(path)
-                version = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-                walk.digests[f"{FILE}{path!r}"] = _file_digest(path, version)
-    return walk.digests
-
-
-def write_times(digests: Digests) -> Digests:
-    """When each of the files among `digests` was last written."""
-    paths = {name: ast.literal_eval(name.removeprefix(FILE)) for name in digests if name.startswith(FILE)}
-    return {name: str(os.stat(path).st_mtime_ns) for name, path in paths.items() if os.path.exists(path)}
-
-
-def differences(first: Digests, second: Digests) -> list[str]:
-    return [name for name in second | first if first.get(name) != second.get(name)]
+    texts = {os.fspath(path) for key, path in walk.paths if key is None or key in walk.words}
+    if walk.words & {"environ", "getenv"}:
+        walk.digests["environ"] = ""
+        walk.digests |= {f"environ[{name!r}]": digest(os.environ[name]) for name in texts & os.environ.keys()}
+    # Points are not seen to read a module that is loaded already, nor a file that a compiled library opens.
+    imported = walk.imported | (texts if "import_module" in walk.words else set())
+    modules = [name for name in list(sys.modules) if {name, name.rpartition(".")[2]} & imported]
+    texts |= {getattr(sys.modules[name], "__file__", None) or "" for name in modules if not is_library(name)}
+    return walk.digests | file_digests(filter(os.path.isfile, texts))

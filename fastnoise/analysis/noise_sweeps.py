@@ -237,7 +237,7 @@ def noise_sweep(
     require_memory((200.0 if batches else 16.0) * height, f"a table of {height} rows")
 
     options = {"batches": batches, "mix": mix, "seed": None if rng is None else key}
-    with contextlib.nullcontext() if path is None else SweepFile(path) as file:
+    with contextlib.nullcontext() if path is None else contextlib.closing(SweepFile(path)) as file:
         if file:
             case_at = None if sizes is None else lambda n: make(*_risks(risk, n))
             begin_file(file, cases, case_at, options, partial(_reread, file, executor))

@@ -1,20 +1,13 @@
 """Whether a point that is run again gives its stored result."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Collection, Mapping
+from typing import Any
 
 import numpy as np
 
-
-class Rounding(NamedTuple):
-    """How far two computations of one number may differ: by a share of it, and by a share of the largest beside it."""
-
-    relative: float
-    floor: float
-
-
-DOUBLE, SINGLE = Rounding(1e-6, 1e-12), Rounding(1e-4, 1e-6)
+# How far two computations of one number may differ: by a share of it, and by a share of the largest beside it.
+DOUBLE, SINGLE = (1e-6, 1e-12), (1e-4, 1e-6)
 # In units of rounding: two fresh runs this far apart show that a result varies by itself.
 PLAINLY_VARYING = 30.0
 # Closer ones show it only if the stored result is within this many times their distance.
@@ -23,17 +16,14 @@ WIDEST_SPREAD = 1000.0
 Entries = dict[str, object]
 
 
-def _flattened(name: str, value: object) -> Iterator[tuple[str, object]]:
-    if isinstance(value, dict) and value:
-        for key, item in value.items():
-            yield from _flattened(f"{name}[{key!r}]", item)
-    else:
-        yield name, value
-
-
-def entries(result: Mapping[str, object], varying: Collection[str]) -> Entries:
-    """What is to be compared of a result."""
-    return dict(entry for name, value in result.items() if name not in varying for entry in _flattened(name, value))
+def entries(result: Mapping[Any, object], varying: Collection[str], within: str = "") -> Entries:
+    """What is to be compared of a result, or of the dict that is its entry `within`."""
+    found: Entries = {}
+    for key, value in result.items():
+        if key not in varying:
+            name = f"{within}[{key!r}]" if within else key
+            found |= entries(value, (), name) if isinstance(value, dict) and value else {name: value}
+    return found
 
 
 def _floats(value: Any) -> np.ndarray[Any, Any] | None:
@@ -44,7 +34,7 @@ def _floats(value: Any) -> np.ndarray[Any, Any] | None:
     return None
 
 
-def _rounding(numbers: np.ndarray[Any, Any]) -> Rounding:
+def _rounding(numbers: np.ndarray[Any, Any]) -> tuple[float, float]:
     """A result of float32 is stored as a Python float, and known by its digits. Small whole numbers show nothing."""
     parts = np.concatenate([numbers.real.ravel(), numbers.imag.ravel()])
     parts = parts[np.isfinite(parts)]
@@ -63,11 +53,11 @@ def distance(first: Any, second: Any) -> float:
         finite = np.isfinite(both).all(0)
         if not np.array_equal(both[0, ~finite], both[1, ~finite], equal_nan=True):
             return math.inf
-        rounding, both = _rounding(both), both[:, finite]
+        (relative, floor), both = _rounding(both), both[:, finite]
         if np.array_equal(*both):
             return 0.0
         both = both / np.abs(both).max()
-        return float(np.max(np.abs(both[0] - both[1]) / (rounding.relative * np.abs(both).max(0) + rounding.floor)))
+        return float(np.max(np.abs(both[0] - both[1]) / (relative * np.abs(both).max(0) + floor)))
     if isinstance(first, dict) and isinstance(second, dict) and first.keys() == second.keys():
         first, second = list(first.values()), [second[key] for key in first]
     if isinstance(first, (list, tuple)) and isinstance(second, (list, tuple)):
@@ -80,19 +70,15 @@ def distance(first: Any, second: Any) -> float:
 def _is_negligible(value: object) -> bool:
     """Whether it may be nothing but rounding, as a gradient at a minimiser is."""
     numbers = _floats(value)
-    return numbers is not None and bool((np.abs(numbers) <= _rounding(numbers).floor).all())
+    return numbers is not None and bool((np.abs(numbers) <= _rounding(numbers)[1]).all())
 
 
-def is_telling(result: Entries) -> bool:
+def is_telling(value: object) -> bool:
     """Whether a changed experiment is likely to show in it. Zeros and NaN often stay what they are."""
-
-    def tells(value: object) -> bool:
-        numbers = _floats(value)
-        if numbers is None:
-            return isinstance(value, np.ndarray) or bool(value)
-        return bool(np.isfinite(numbers).any()) and not _is_negligible(value)
-
-    return all(map(tells, result.values()))
+    numbers = _floats(value)
+    if numbers is None:
+        return isinstance(value, np.ndarray) or bool(value)
+    return bool(np.isfinite(numbers).any()) and not _is_negligible(value)
 
 
 def differing(stored: Entries, fresh: Entries) -> list[str]:

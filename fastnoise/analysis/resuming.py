@@ -6,52 +6,54 @@ Digests of the function's inputs say how much to check, and running points again
     no input has changed        run the quickest point again, which sees what has no digest
     a value or a file differs   run every point again, since it may be no setting but a start time or a flag
 
-Inputs that change while the function runs are its own state, such as logs and caches. The file lists them, and they are
-never compared.
+Inputs that the function itself changes are its own, such as logs and caches. The file marks them, and they are never
+compared.
 """
-
-from __future__ import annotations
 
 import contextlib
 import functools
+import math
+import os
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable
+from concurrent.futures import Executor
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
 from .early_digests import early_description, early_differences
+from .file_reads import FILE, MIXED, OWN, Digests, Observed, file_digests, file_name, observed, version
 from .fingerprints import digest
-from .function_inputs import FILE, SOURCE, Digests, differences, input_digests, write_times
+from .function_inputs import SOURCE, input_digests
 from .reruns import Entries, differing, entries, is_telling, varies_by_itself
 from .stored_values import decode, encode, sorted_json
 from .sweep_file import Label, Record, SweepFile, point_key
 from .tasks import Failure, Outcome, Task, run_tasks
 
-if TYPE_CHECKING:
-    from concurrent.futures import Executor
-
 Point = dict[str, Any]
-# From a point and the label that seeds it to the call that computes it.
-Caller = Callable[[Point, Label], Callable[[], dict[str, Any]]]
+Grid = list[tuple[Point, Label]]
+Call = Callable[[Point, Label], dict[str, Any]]
 ADVICE = ", or pass function_changed=True if its finished points still hold"
-# In place of a digest, when the file's points may come from several values of that input.
-MIXED = "mixed"
 UNSTEADY_DIGEST = re.compile(r'("\$object": \["(?!ndarray|LinearRisk)[^"]*"), "\w+"')
 UNSEEN = "what no digest shows"
 
 
-def _has_objects(description: Any) -> bool:
-    return isinstance(description, (dict, list)) and '{"$object": ' in sorted_json(description)
+def _paths(inputs: Digests) -> list[str]:
+    return [name.removeprefix(FILE) for name, value in inputs.items() if name.startswith(FILE) and value != OWN]
 
 
-def _grid_values(points: list[Point], labels: list[Label]) -> dict[str, object]:
+def _wholes(name: str) -> list[str]:
+    """The input itself, and those that it is a part of."""
+    return [name, *(name[:end] for end, mark in enumerate(name) if mark in ".['" and not name.startswith(FILE))]
+
+
+def _grid_values(grid: Grid) -> dict[str, object]:
     """The values of a grid that may lead to code or to a file, which their labels do not cover."""
     found: dict[str, object] = {}
-    for point, label in zip(points, labels, strict=True):
+    for point, label in grid:
         for name, value in point.items():
             if not isinstance(value, (int, float, np.generic, np.ndarray)) or isinstance(value, str):
                 found.setdefault(sorted_json(label["point"][name]), value)
@@ -62,56 +64,58 @@ class Resumption:
     """One run of `sweep` on a file. Nothing is written until every check has passed."""
 
     def __init__(
-        self,
-        file: SweepFile,
-        function: object,
-        caller: Caller,
-        points: list[Point],
-        labels: list[Label],
-        executor: Executor | None,
-        varying: Collection[str],
+        self, file: SweepFile, function: object, call: Call, grid: Grid, executor: Executor | None, varying: set[str]
     ) -> None:
-        self._file, self._function, self._caller, self._executor = file, function, caller, executor
-        self._grid = {point_key(label): (point, label) for point, label in zip(points, labels, strict=True)}
-        self._read_inputs = functools.partial(input_digests, function, _grid_values(points, labels), file.path)
-        self._inputs = self._read_inputs()
-        self._state: set[str] = set(file.settings.get("state", ()))
+        self._file, self._function, self._executor = file, function, executor
+        self._call = functools.partial(observed, os.urandom(16).hex(), call)
+        self._grid = {point_key(label): (point, label) for point, label in grid}
+        while isinstance(function, functools.partial):
+            function = function.func
+        self._name = getattr(function, "__qualname__", type(function).__qualname__)
+        home = getattr(function, "__module__", None) or ""
+        self._read_inputs = functools.partial(input_digests, self._function, home, _grid_values(grid))
+        self._folder = file.settings.get("folder", os.getcwd())
+        self._inputs = self._earlier_files() | self._read_inputs() | {file_name(file.path): OWN}
         # The results that the caller said to vary, and the entries that were found to.
         self._varying, self._unchecked = varying, set[str]()
 
-    @contextlib.contextmanager
-    def running(self, seed: int | None, function_changed: bool) -> Iterator[None]:
-        """Refuses the file, or else readies it for the points that are missing."""
-        file, function = self._file, self._function
-        while isinstance(function, functools.partial):
-            function = function.func
-        name = getattr(function, "__qualname__", type(function).__qualname__)
+    def run(self, seed: int | None, function_changed: bool) -> list[Outcome]:
+        """Refuse the file, or else compute the points that it lacks. Returns the outcomes of the whole grid."""
+        file = self._file
         file.require({"seed": seed})
         if not function_changed or "use of sizes" in file.settings:
-            file.require({"function": name}, "" if function_changed else ADVICE)
+            file.require({"function": self._name}, "" if function_changed else ADVICE)
         adopted = self._adopt_early_points()
-        inputs = self._checked_inputs() if file.finished and not function_changed else self._inputs
-        stale = {"reference": None} if function_changed else {}
-        file.begin({"seed": seed, "function": name, "inputs": inputs, **stale}, vouched=function_changed)
+        news = file.news(self._checked_inputs()) if file.finished and not function_changed else {"inputs": self._inputs}
+        settings = {"seed": seed, "function": self._name, "folder": self._folder, **news}
+        file.begin(settings | ({"reference": None} if function_changed else {}), vouched=function_changed)
         for record in adopted:
             file.add(record)
         remark = f"; not compared, as it varies by itself: {', '.join(sorted(self._unchecked))}"
         file.announce(len(self._grid.keys() & file.finished.keys()), len(self._grid), remark if self._unchecked else "")
         try:
-            yield
+            tasks = [Task(label, functools.partial(self._call, point, label)) for point, label in self._grid.values()]
+            outcomes = run_tasks(tasks, self._executor, file)
             if function_changed:
                 self._keep_a_reference()
+            return outcomes
         finally:
             self._learn_state()
-            file.update({"state": sorted(self._state)} if self._state != set(file.settings.get("state", ())) else {})
+            file.update(file.news({name: OWN for name, value in self._inputs.items() if value == OWN}))
+
+    def _earlier_files(self) -> Digests:
+        """The files behind the finished points, as they are now where the points run."""
+        paths = _paths(self._file.inputs)
+        reading = functools.partial(file_digests, paths, self._folder)
+        (found,) = run_tasks([Task({}, reading)], self._executor if paths else None, None)
+        return reading() if isinstance(found, Failure) else found
 
     def _learn_state(self) -> None:
         """Of files, only new ones count, since others may replace the data during a long run."""
-        now = self._read_inputs()
-        for name in differences(self._inputs, now):
-            is_code = self._inputs.get(name, "").startswith(SOURCE)
-            if name in now and not is_code and not (name.startswith(FILE) and name in self._inputs):
-                self._state.add(name)
+        for name, now in self._read_inputs().items():
+            before = self._inputs.get(name, self._file.inputs.get(name) if name.startswith(FILE) else None)
+            if now != before and not (before and (before.startswith(SOURCE) or name.startswith(FILE))):
+                self._inputs[name] = OWN
 
     def _keep_a_reference(self) -> None:
         """Points that were vouched for need not repeat, so the next resume needs one that today's function gave."""
@@ -120,75 +124,78 @@ class Resumption:
             (outcome,) = self._rerun([witness])
             with contextlib.suppress(TypeError):
                 if not isinstance(outcome, Failure):
-                    self._file.update({"reference": [point_key(witness.label), encode(outcome)]})
+                    self._file.update({"reference": [point_key(witness.label), encode(dict(outcome))]})
 
-    def _references(self) -> list[Record]:
-        key, result = self._file.settings.get("reference") or (None, None)
-        return [replace(self._file.finished[key], result=decode(result))] if key in self._file.finished else []
-
-    def _changes(self, stored: Digests) -> list[str]:
+    def _changes(self) -> list[str]:
         """Files come and go, and so do the grid's values with all that only they lead to."""
+        stored, now = {name: value for name, value in self._file.inputs.items() if value is not None}, self._inputs
         return [
             name
-            for name in differences(stored, self._inputs)
-            if name not in self._state
+            for name in now | stored
+            if stored.get(name) != now.get(name)
+            and OWN not in (stored.get(name), now.get(name))
             and not any(re.match(rf"{re.escape(own)}($|[.\[])", name) for own in self._varying)
-            and ((name in stored and name in self._inputs) or name == UNSEEN or _is_entry(name, stored, self._inputs))
+            and (name == UNSEEN or any(whole in stored and whole in now for whole in _wholes(name)))
         ]
 
     def _checked_inputs(self) -> Digests:
         """Refuse a changed experiment. Returns the digests that the file's points have from now on."""
-        file, stored = self._file, self._file.settings.get("inputs", {})
-        for name in self._changes(stored):
-            if stored.get(name, "").startswith(SOURCE) and self._inputs.get(name, "").startswith(SOURCE):
+        file = self._file
+        for name in self._changes():
+            if all(str(side.get(name)).startswith(SOURCE) for side in (file.inputs, self._inputs)):
                 file.refuse(f"they differ in the code of {name}", ADVICE)
-        early = [] if "inputs" in file.settings else early_differences(self._function, file.settings)
+        early = [] if file.inputs else early_differences(self._function, file.settings)
         reused = [file.finished[key] for key in self._grid if key in file.finished]
         own = ([r for r in records if not r.is_vouched] for records in (reused, file.finished.values()))
-        witness = next(filter(None, map(self._witness, [*own, self._references()])), None)
-        times = write_times(self._inputs)
+        key, result = file.settings.get("reference") or (None, None)
+        references = [replace(file.finished[key], result=decode(result))] if key in file.finished else []
+        witness = next(filter(None, map(self._witness, [*own, references])), None)
+        versions = {path: version(path) for path in _paths(self._inputs)}
         (outcome,) = self._rerun([witness]) if witness else [None]
-        self._state.update(differences(times, write_times(self._inputs)))
+        # Compiled libraries write unseen.
+        self._inputs |= {FILE + path: OWN for path in versions if version(path) != versions[path]}
         # A point that left the grid may be one that the program can no longer run.
         if isinstance(outcome, Failure) and witness and point_key(witness.label) not in self._grid:
             witness = None
-        if self._changes(stored):
+        if self._changes():
             self._learn_state()
-        changed = self._changes(stored)
+        changed = self._changes()
         doubts = [name for name in changed + early if name != UNSEEN]
-        if doubts and not self._can_clear(reused or ([witness] if witness else [])):
+        # Only whole results of today's function can show that a changed input does not matter.
+        proof = reused or ([witness] if witness else [])
+        is_whole = all(not record.is_vouched and self._varying.isdisjoint(record.result) for record in proof)
+        if doubts and not (is_whole and any(record.result for record in proof)):
             self._refuse_input(doubts[0])
         if witness and outcome is not None:
             self._compare(witness, outcome, doubts)
         if changed or early:
             others = [record for record in reused if record is not witness and not record.is_vouched]
             self._compare_all(others, doubts, (changed + early)[0])
-        inputs = {name: value for name, value in stored.items() if name not in changed} | self._inputs
+        inputs = dict.fromkeys(changed) | self._inputs
         if len(reused) < len(file.finished):
             # The points outside the grid are checked when they are next asked for.
             inputs |= dict.fromkeys([*changed, *([UNSEEN] if early or not (witness or reused) else [])], MIXED)
         return inputs
 
-    def _can_clear(self, records: list[Record]) -> bool:
-        """Whether running these points again can show that a changed input does not matter."""
-        is_whole = all(not record.is_vouched and record.result.keys().isdisjoint(self._varying) for record in records)
-        return is_whole and any(record.result for record in records)
-
     def _point_of(self, record: Record) -> Point | None:
         """The arguments of a finished point, if the grid or the file has them."""
         if known := self._grid.get(point_key(record.label)):
             return known[0]
-        return None if _has_objects(record.label["point"]) else decode(record.label["point"])
+        return None if '{"$object": ' in point_key(record.label) else decode(record.label["point"])
 
     def _rerun(self, records: list[Record]) -> list[Outcome]:
-        tasks = [Task({}, self._caller(self._point_of(record) or {}, record.was or record.label)) for record in records]
-        return run_tasks(tasks, self._executor, None)
+        calls = (functools.partial(self._call, self._point_of(r) or {}, r.was or r.label) for r in records)
+        outcomes = run_tasks([Task({}, call) for call in calls], self._executor, None)
+        for files in (outcome.files for outcome in outcomes if isinstance(outcome, Observed)):
+            self._inputs |= {name: new for name, new in files.items() if new == OWN or name not in self._inputs}
+        return outcomes
 
     def _witness(self, records: list[Record]) -> Record | None:
         """The point to run again: the quickest of those that are likely to show a change."""
-        usable = sorted(records, key=lambda record: record.seconds)
-        ranked = [r for r in usable if entries(r.result, self._varying) and self._point_of(r) is not None]
-        return next((r for r in ranked if is_telling(entries(r.result, self._varying))), next(iter(ranked), None))
+        usable = sorted((r for r in records if self._point_of(r) is not None), key=lambda record: record.seconds)
+        ranked = [(record, entries(record.result, self._varying).values()) for record in usable]
+        telling = (r for r, values in ranked if values and all(map(is_telling, values)))
+        return next(telling, None) or next((r for r, values in ranked if values), None)
 
     def _compare_all(self, records: list[Record], changed: list[str], doubt: str) -> None:
         if records:
@@ -201,9 +208,7 @@ class Resumption:
                 self._compare(record, outcome, changed)
 
     def _refuse_input(self, name: str) -> NoReturn:
-        remedy = (
-            f". If it does not bear on the results, add {name!r} to varying=" if "inputs" in self._file.settings else ""
-        )
+        remedy = f". If it does not bear on the results, add {name!r} to varying=" if self._file.inputs else ""
         self._file.refuse(f"they differ in {name}", ADVICE + remedy)
 
     def _refuse_point(self, record: Record, finding: str, advice: str = "") -> NoReturn:
@@ -213,7 +218,7 @@ class Resumption:
         if isinstance(outcome, Failure):
             self._refuse_point(record, f"raises {outcome.summary}")
         try:
-            return entries(decode(encode(outcome)), self._varying)
+            return entries(decode(encode(dict(outcome))), self._varying)
         except TypeError as error:
             self._refuse_point(record, f"gives what it did not before: {error}")
 
@@ -243,7 +248,9 @@ class Resumption:
     def _adopt_early_points(self) -> list[Record]:
         """Give their present labels to the first release's points that hold functions, tensors or frames."""
         finished = self._file.finished
-        orphans = {key: record for key, record in finished.items() if record.is_early and key not in self._grid}
+        # That release did not time its points.
+        untimed = {key: record for key, record in finished.items() if record.seconds == math.inf and not record.was}
+        orphans = {key: record for key, record in untimed.items() if key not in self._grid}
         waiting = [known for key, known in self._grid.items() if key not in finished] if orphans else []
         values = {id(value): value for point, _ in waiting for value in point.values()}
         early = {place: early_description(value) for place, value in values.items()}
@@ -267,8 +274,3 @@ class Resumption:
         for record in adopted:
             self._file.remember(record)
         return adopted
-
-
-def _is_entry(name: str, stored: Digests, now: Digests) -> bool:
-    """Whether a name that only one side has is a part of something that both have."""
-    return any(name[:end] in stored and name[:end] in now for end, mark in enumerate(name) if mark in ".['")

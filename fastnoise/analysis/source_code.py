@@ -26,19 +26,13 @@ def nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
             yield from nested_code(constant)
 
 
-def _is_idle(node: object) -> bool:
-    """Docstrings and bare annotations."""
-    match node:
-        case ast.Expr(ast.Constant()) | ast.Pass() | ast.AnnAssign(value=None):
-            return True
-    return False
-
-
 def syntax(node: object) -> Json:
     """A syntax tree as JSON. Empty fields are left out, since new versions of Python add them."""
     match node:
+        case ast.Expr(ast.Constant()) | ast.Pass() | ast.AnnAssign(value=None):
+            return ...  # Docstrings and bare annotations do nothing.
         case list():
-            return [syntax(item) for item in node if not _is_idle(item)]
+            return [part for part in map(syntax, node) if part is not ...]
         case ast.AnnAssign(target, _, value) if value:
             return syntax(ast.Assign([target], value))
         case ast.JoinedStr(values):

@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Mapping
 from typing import Any, BinaryIO, NoReturn, Self
 
+from .file_reads import MIXED, OWN, Digests, Observed
 from .stored_values import Json, decode, encode, sorted_json
 
 # The fields that identify a point: "point", and "repeat" for a replicate.
@@ -17,24 +18,13 @@ Label = dict[str, Json]
 FORMAT = 1
 _HEADER = "fastnoise_sweep"
 _open_files: weakref.WeakSet[BinaryIO] = weakref.WeakSet()
-
-
-def _close_inherited() -> None:
-    # A forked worker shares the lock, and would keep it if it outlived a killed sweep.
-    for file in list(_open_files):
-        file.close()
-
-
-os.register_at_fork(after_in_child=_close_inherited)
+# A forked worker shares the lock, and would keep it if it outlived a killed sweep.
+os.register_at_fork(after_in_child=lambda: [file.close() for file in list(_open_files)])
 
 
 def point_key(label: Mapping[str, Any]) -> str:
     """The same text for the same point, in whatever order its values are given."""
     return sorted_json([label["point"], label.get("repeat", 0)])
-
-
-def _label(line: dict[str, Json]) -> Label:
-    return {"point": line["point"]} | ({"repeat": line["repeat"]} if "repeat" in line else {})
 
 
 @dataclasses.dataclass
@@ -46,11 +36,6 @@ class Record:
     seconds: float = math.inf  # if the file does not say
     was: Label | None = None  # an earlier label, from which it was seeded
     is_vouched: bool = False  # whether it was kept on the user's word after the function changed
-
-    @property
-    def is_early(self) -> bool:
-        """Whether it is as the first release wrote it."""
-        return self.seconds == math.inf and not self.was
 
     def relabelled(self, label: Label) -> Self:
         return dataclasses.replace(self, label=label, was=self.label)
@@ -65,6 +50,7 @@ class SweepFile:
         self.path = os.fspath(path)
         self.finished: dict[str, Record] = {}
         self.settings: dict[str, Json] = {}
+        self.inputs: Digests = {}
         self._is_resumed = False
         self._file = open(self.path, "a+b")  # noqa: SIM115
         try:
@@ -74,7 +60,7 @@ class SweepFile:
             self._length = self._file.tell()
             if not self.finished:
                 # Without a finished point it binds nobody, and starts afresh.
-                self._intact, self.settings = 0, {}
+                self._intact, self.settings, self.inputs = 0, {}, {}
         except BaseException:
             self._file.close()
             raise
@@ -118,11 +104,13 @@ class SweepFile:
     def _take(self, line: dict[str, Json]) -> None:
         if "settings" in line:
             self.settings |= line["settings"]
+            self.inputs = {} if line.get("function_changed") else self.inputs
+            self.inputs |= line["settings"].get("inputs", {})
             for record in self.finished.values() if line.get("function_changed") else ():
                 record.is_vouched = True
         elif "failure" not in line:
-            seconds = float(line.get("seconds", math.inf))
-            record = Record(_label(line), dict(decode(line["result"])), seconds, line.get("was"))
+            label: Label = {name: line[name] for name in ("point", "repeat") if name in line}
+            record = Record(label, dict(decode(line["result"])), float(line.get("seconds", math.inf)), line.get("was"))
             if not record.was:
                 self.remember(record)
             elif earlier := self.finished.get(point_key(record.was)):
@@ -168,10 +156,19 @@ class SweepFile:
         if settings:
             self._write({"settings": settings})
 
+    def news(self, inputs: Digests) -> dict[str, Json]:
+        """The settings that bring the file's digests up to these. An input that is the function's own stays so."""
+        changed = {name: new for name, new in inputs.items() if self.inputs.get(name) not in (new, OWN)}
+        return {"inputs": changed} if changed else {}
+
     def add(self, record: Record) -> dict[str, Any]:
         """Write a finished point, and return its result as a resumed sweep would read it."""
+        if isinstance(record.result, Observed):
+            files = record.result.files
+            mixed = [name for name, new in files.items() if new not in (OWN, self.inputs.get(name) or new)]
+            self.update(self.news(files | dict.fromkeys(mixed, MIXED)))
         details = {"was": record.was} if record.was else {"seconds": record.seconds}
-        self._write({**record.label, "result": encode(record.result), **details})
+        self._write({**record.label, "result": encode(dict(record.result)), **details})
         return self.finished[point_key(record.label)].result
 
     def add_failure(self, label: Label, summary: str, traceback: str) -> None:
@@ -192,8 +189,5 @@ class SweepFile:
             self._length = os.fstat(self._file.fileno()).st_size
         self._take(line)
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
+    def close(self) -> None:
         self._file.close()

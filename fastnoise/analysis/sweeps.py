@@ -1,11 +1,10 @@
 """A function over a grid of parameters, resumable and on any executor."""
 
+import contextlib
 import functools
 import itertools
 import math
 import os
-import types
-import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Executor
@@ -15,7 +14,6 @@ from .._core.aliases import Seed
 from .._core.arguments import as_key
 from .._core.resources import require_memory
 from .fingerprints import described
-from .stored_values import Json
 from .sweep_file import Label, SweepFile, point_key
 from .table import Table
 from .tasks import Failure, Task, failure_column, point_rng, require_executor, run_tasks, warn_of_failures
@@ -23,8 +21,6 @@ from .tasks import Failure, Task, failure_column, point_rng, require_executor, r
 Grid = Mapping[str, Iterable[Any]] | Iterable[Mapping[str, Any]]
 # About how many 8-byte words a point occupies while the sweep runs.
 WORDS_PER_POINT = 200.0
-# A closure may keep a log, which must not move its points.
-_first_descriptions: weakref.WeakKeyDictionary[types.FunctionType, Json] = weakref.WeakKeyDictionary()
 
 
 def _product(grid: Mapping[str, Any]) -> list[dict[str, Any]]:
@@ -57,19 +53,11 @@ def _points(grid: Any, reserved: set[str]) -> list[dict[str, Any]]:
     return points if is_product else [dict(point) for point in points]
 
 
-def _description(value: object) -> Json:
-    if not isinstance(value, types.FunctionType):
-        return described(value)
-    if value not in _first_descriptions:
-        _first_descriptions[value] = described(value)
-    return _first_descriptions[value]
-
-
 def _labels(points: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """What identifies each point. One that the grid repeats counts as a new point each time."""
     # A grid shares its values between points, and a large one should be read once.
     values = {id(value): value for point in points for value in point.values()}
-    descriptions = {place: _description(value) for place, value in values.items()}
+    descriptions = {place: described(value) for place, value in values.items()}
     labels: list[dict[str, Any]] = [{"point": {k: descriptions[id(v)] for k, v in p.items()}} for p in points]
     seen: Counter[str] = Counter()
     for label in labels:
@@ -80,8 +68,8 @@ def _labels(points: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return labels
 
 
-def _evaluate(function: Callable[..., Any], point: dict[str, Any], seed: tuple[int, Any] | None) -> dict[str, Any]:
-    result = function(**point, rng=point_rng(*seed)) if seed else function(**point)
+def _evaluate(function: Callable[..., Any], key: int | None, point: dict[str, Any], label: Label) -> dict[str, Any]:
+    result = function(**point) if key is None else function(**point, rng=point_rng(key, label))
     if not _has_names(result):
         raise TypeError(f"function must return a dict with names as keys, not {result!r:.60}")
     news = dict(result)
@@ -89,12 +77,6 @@ def _evaluate(function: Callable[..., Any], point: dict[str, Any], seed: tuple[i
         if name == "failure" or (name in point and described(news.pop(name)) != described(point[name])):
             raise ValueError(f"function returned {name!r}, which would replace the column of that name")
     return news
-
-
-def _call(
-    function: Callable[..., Any], key: int | None, point: dict[str, Any], label: Label
-) -> Callable[[], dict[str, Any]]:
-    return functools.partial(_evaluate, function, point, None if key is None else (key, label))
 
 
 def _result_names(varying: Iterable[str] | str) -> set[str]:
@@ -121,10 +103,10 @@ def sweep(
     call gives fastnoise one thread.
 
     Each point is appended to the JSON Lines file `path` as it ends. A resume computes those that are new or failed,
-    and says how many it reused. It first compares the seed, the function's source and the values that it names, and
-    runs the quickest finished point again; a file from another experiment is refused. `varying` names results, such
-    as timings, and inputs that need not repeat. After an edit that leaves the finished points valid, pass
-    `function_changed=True`.
+    and says how many it reused. It first compares the seed, the function's source, the values that it names and the
+    files that it read, and runs the quickest finished point again; a file from another experiment is refused.
+    `varying` names results, such as timings, and inputs that need not repeat. After an edit that leaves the finished
+    points valid, pass `function_changed=True`.
 
     A point that raises does not stop the rest. The table then has a column `failure`, and a `SweepWarning` is given.
     """
@@ -135,22 +117,18 @@ def sweep(
     points = _points(grid, {"failure"} if rng is None else {"failure", "rng"})
     key = None if rng is None else as_key(rng)
     labels: list[dict[str, Any]] = [{}] * len(points) if key is None and path is None else _labels(points)
-    caller = functools.partial(_call, function, key)
-    tasks = [Task(label, caller(point, label)) for point, label in zip(points, labels, strict=True)]
+    call, labelled = functools.partial(_evaluate, function, key), list(zip(points, labels, strict=True))
     if path is None:
+        tasks = [Task(label, functools.partial(call, point, label)) for point, label in labelled]
         outcomes = run_tasks(tasks, executor, None)
     else:
         from .resuming import Resumption
 
-        with SweepFile(path) as file:
-            resumption = Resumption(file, function, caller, points, labels, executor, varying)
-            with resumption.running(key, function_changed):
-                outcomes = run_tasks(tasks, executor, file)
-    failures, rows = [], []
-    for point, outcome in zip(points, outcomes, strict=True):
-        if isinstance(outcome, Failure):
-            failures.append((point, outcome))
-        rows.append(point if isinstance(outcome, Failure) else point | outcome)
+        with contextlib.closing(SweepFile(path)) as file:
+            outcomes = Resumption(file, function, call, labelled, executor, varying).run(key, function_changed)
+    pairs = list(zip(points, outcomes, strict=True))
+    rows = [point if isinstance(outcome, Failure) else point | outcome for point, outcome in pairs]
+    failures = [(point, outcome) for point, outcome in pairs if isinstance(outcome, Failure)]
     if not failures:
         return Table.from_rows(rows)
     warn_of_failures(len(failures), len(points), *failures[0])
