@@ -1,5 +1,6 @@
 """A resume never mixes stale points with new ones, and never refuses an unchanged experiment."""
 
+import contextlib
 import errno
 import fcntl
 import importlib
@@ -8,6 +9,7 @@ import json
 import linecache
 import multiprocessing
 import os
+import sqlite3
 import subprocess
 import sys
 import threading
@@ -551,6 +553,24 @@ def test_the_files_that_workers_read_count(lab, capsys, kind):
         lab.make_first_quickest()
         np.save("3", 4)
         lab.refuses(script, "file 3.npy", executor=pool)
+
+
+@pytest.mark.parametrize("name", ["f'{a}.db'", "'data/n_%d' % a + '.db'", "os.path.join('data', f'{a}_train.db')"])
+def test_a_computed_name_counts_though_compiled_code_opens_it(lab, name):
+    def store(path, number):
+        with contextlib.closing(sqlite3.connect(path)) as database:
+            database.execute(f"pragma user_version = {number}")
+
+    os.mkdir("data")
+    query = "sqlite3.connect(name(a)).execute('pragma user_version').fetchone()"
+    script = lab.load(f"import sqlite3\nname = lambda a: {name}\nf = lambda a: dict(x={query}[0])")
+    for count in (1, 2, 3):
+        store(script.name(count), count)
+        store("results.db", count)
+        lab.sweep(script, {"a": range(1, count + 1)}, varying="x")
+    lab.make_first_quickest()
+    store(script.name(3), 4)
+    lab.refuses(script, f"file {script.name(3)}")
 
 
 def test_a_file_that_only_a_failed_point_opened_counts(lab):

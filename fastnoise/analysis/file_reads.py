@@ -6,6 +6,7 @@ import fnmatch
 import functools
 import glob
 import os
+import re
 import sys
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -19,7 +20,7 @@ Digests = dict[str, str | None]
 FILE = "file "
 # In place of a digest: the points may come from several values of that input; the function itself changes it.
 MIXED, OWN = "mixed", "own"
-FILE_BLOCK = 1 << 20
+NO_DATA = re.compile(r"^/(proc|sys|etc|usr/share)/|/__pycache__/|/\.(cache/)?matplotlib/")
 LISTINGS = {"os.listdir", "os.scandir", "pathlib.Path.glob", "pathlib.Path.rglob"}
 EVENTS = {"open", "exec", "os.rename", "glob.glob/2", *LISTINGS}
 # For each running point, the paths that it has used, with their versions at the time.
@@ -52,7 +53,7 @@ def _file_digest(path: str, version: str) -> str:
     with open(path, "rb") as file:
         if path.endswith(".py"):
             return digest(syntax(ast.parse(file.read())))
-        return hashed(iter(functools.partial(file.read, FILE_BLOCK), b""))
+        return hashed(iter(functools.partial(file.read, 1 << 20), b""))
 
 
 def file_digests(paths: Iterable[str], folder: str = "") -> Digests:
@@ -80,9 +81,7 @@ def _notice(event: str, arguments: tuple[Any, ...]) -> None:
         path = os.path.abspath(os.path.join(arguments[2] or "", path) if event == "glob.glob/2" else path)
         # Imports search folders, tracebacks quote the script, and a glob counts by its pattern alone.
         bystanders = ("glob", "pathlib") if event == "os.scandir" else ("importlib", "_frozen", "pkgutil", "tokenize")
-        if event != "exec" and caller.startswith(bystanders):
-            return
-        if not (path.startswith(("/proc/", "/sys/", "/etc/")) or "__pycache__" in path or is_installed(path)):
+        if not (NO_DATA.search(path) or is_installed(path) or (event != "exec" and caller.startswith(bystanders))):
             is_written = event == "os.rename" or (event == "open" and arguments[2] & os.O_CREAT)
             for used in list(_running.values()):
                 used[path] = OWN if is_written else used.get(path) or version(path)

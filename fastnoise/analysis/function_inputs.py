@@ -9,6 +9,7 @@ import argparse
 import ast
 import contextlib
 import functools
+import glob
 import itertools
 import os
 import random
@@ -34,6 +35,8 @@ MOST_ENTRIES = 200
 MOST_VISITS = 8
 # Objects from these packages are a process's machinery, and no part of an experiment.
 MACHINERY = re.compile(r"(asyncio|concurrent|distributed|logging|multiprocessing|os|tempfile|threading|tqdm)\b")
+# Formats that compiled libraries read, as a computed name ends.
+ENDING = re.compile(r"[\w-]*\.(parquet|feather|arrow|csv|h5|hdf5|nc|db|sqlite|safetensors)")
 INTROSPECTION = {"vars", "getattr", "__dict__"}
 _PLAIN = (bool, int, float, complex, str, bytes, types.NoneType, np.generic)
 
@@ -179,13 +182,13 @@ class _Walk:
         self.read_names("", function.__globals__, names)
 
 
-def input_digests(function: object, home: str, grid_values: Mapping[str, object]) -> Digests:
-    """What `function`, of the module `home`, depends on now, when it is called with some of the `grid_values`."""
+def input_digests(function: object, home: str, grid_values: Mapping[str, object], spelled: set[str]) -> Digests:
+    """What `function`, of the module `home`, depends on now. `spelled` has the grid's texts and whole numbers."""
     walk = _Walk(home)
+    walk.words |= spelled
     with contextlib.suppress(RecursionError):
         walk.visit("the function", function)
         for name, value in grid_values.items():
-            walk.words.update([value] if isinstance(value, str) else ())
             walk.visit(name, value)
         size = None
         while size != (size := (len(walk.namespaces), len(walk.words))):
@@ -193,11 +196,15 @@ def input_digests(function: object, home: str, grid_values: Mapping[str, object]
                 is_read_whole = "__name__" not in namespace and not walk.words.isdisjoint(INTROSPECTION)
                 walk.read_names(prefix, namespace, set(namespace) if is_read_whole else walk.words)
     # A path among the settings that the code never mentions may well be the program's output.
-    texts = {os.fspath(path) for key, path in walk.paths if key is None or key in walk.words}
+    texts = {os.fsdecode(path) for key, path in walk.paths if key is None or key in walk.words}
     if walk.words & {"environ", "getenv"}:
         walk.digests["environ"] = ""
         walk.digests |= {f"environ[{name!r}]": digest(os.environ[name]) for name in texts & os.environ.keys()}
     # Points are not seen to read a module that is loaded already, nor a file that a compiled library opens.
+    folders = {"", *filter(os.path.isdir, texts | set(map(os.path.dirname, texts)))}
+    for folder, ending in itertools.product(folders, list(filter(ENDING.fullmatch, texts))):
+        stems = {name: name.removesuffix(ending) for name in glob.glob(f"?*{ending}", root_dir=folder or None)}
+        texts |= {os.path.join(folder, n) for n, stem in stems.items() if spelled & {stem, *re.split(r"[\W_]", stem)}}
     imported = walk.imported | (texts if "import_module" in walk.words else set())
     modules = [name for name in list(sys.modules) if {name, name.rpartition(".")[2]} & imported]
     texts |= {getattr(sys.modules[name], "__file__", None) or "" for name in modules if not is_library(name)}

@@ -38,6 +38,7 @@ Grid = list[tuple[Point, Label]]
 Call = Callable[[Point, Label], dict[str, Any]]
 ADVICE = ", or pass function_changed=True if its finished points still hold"
 UNSTEADY_DIGEST = re.compile(r'("\$object": \["(?!ndarray|LinearRisk)[^"]*"), "\w+"')
+NUMBERS = (int, float, np.generic, np.ndarray)
 UNSEEN = "what no digest shows"
 
 
@@ -45,18 +46,10 @@ def _paths(inputs: Digests) -> list[str]:
     return [name.removeprefix(FILE) for name, value in inputs.items() if name.startswith(FILE) and value != OWN]
 
 
-def _wholes(name: str) -> list[str]:
-    """The input itself, and those that it is a part of."""
-    return [name, *(name[:end] for end, mark in enumerate(name) if mark in ".['" and not name.startswith(FILE))]
-
-
 def _grid_values(grid: Grid) -> dict[str, object]:
     """The values of a grid that may lead to code or to a file, which their labels do not cover."""
-    found: dict[str, object] = {}
-    for point, label in grid:
-        for name, value in point.items():
-            if not isinstance(value, (int, float, np.generic, np.ndarray)) or isinstance(value, str):
-                found.setdefault(sorted_json(label["point"][name]), value)
+    pairs = ((label["point"][name], value) for point, label in grid for name, value in point.items())
+    found = {sorted_json(d): v for d, v in pairs if isinstance(v, str) or not isinstance(v, NUMBERS)}
     return {f"grid value {digest(description)[:12]}": value for description, value in found.items()}
 
 
@@ -73,7 +66,8 @@ class Resumption:
             function = function.func
         self._name = getattr(function, "__qualname__", type(function).__qualname__)
         home = getattr(function, "__module__", None) or ""
-        self._read_inputs = functools.partial(input_digests, self._function, home, _grid_values(grid))
+        spelled = {str(v) for point, _ in grid for v in point.values() if isinstance(v, (str, int, np.integer))}
+        self._read_inputs = functools.partial(input_digests, self._function, home, _grid_values(grid), spelled)
         self._folder = file.settings.get("folder", os.getcwd())
         self._inputs = self._earlier_files() | self._read_inputs() | {file_name(file.path): OWN}
         # The results that the caller said to vary, and the entries that were found to.
@@ -129,14 +123,13 @@ class Resumption:
     def _changes(self) -> list[str]:
         """Files come and go, and so do the grid's values with all that only they lead to."""
         stored, now = {name: value for name, value in self._file.inputs.items() if value is not None}, self._inputs
-        return [
-            name
-            for name in now | stored
-            if stored.get(name) != now.get(name)
-            and OWN not in (stored.get(name), now.get(name))
-            and not any(re.match(rf"{re.escape(own)}($|[.\[])", name) for own in self._varying)
-            and (name == UNSEEN or any(whole in stored and whole in now for whole in _wholes(name)))
-        ]
+        exempt = tuple(f"{own}{mark}" for own in self._varying for mark in ".[")
+        changed = [name for name in now | stored if stored.get(name) != now.get(name) and name not in self._varying]
+        changed = [n for n in changed if OWN not in (stored.get(n), now.get(n)) and not n.startswith(exempt)]
+        # An entry that only one side has counts if both have what it is a part of.
+        both = {name for name in stored.keys() & now.keys() if not name.startswith(FILE)}
+        parts = {name for name in changed if any(name[:end] in both for end, mark in enumerate(name) if mark in ".['")}
+        return [name for name in changed if name == UNSEEN or name in parts or (name in stored and name in now)]
 
     def _checked_inputs(self) -> Digests:
         """Refuse a changed experiment. Returns the digests that the file's points have from now on."""
