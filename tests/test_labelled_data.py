@@ -80,6 +80,12 @@ def test_pickles_keep_row_labels(index):
             fn.noise(g, sampler)
 
 
+def test_a_streams_names_do_not_change_the_seed_of_its_point():
+    streams = [fn.GaussianRegression(W, covariance, 1.0) for covariance in (FRAME.cov(), FRAME.cov().to_numpy())]
+    named, plain = (fn.sweep(lambda s, rng: {"x": rng.random()}, {"s": [s]}, rng=0)["x"][0] for s in streams)
+    assert named == plain
+
+
 def test_equal_labels_may_repeat_or_be_missing():
     index = np.resize([1.0, np.nan, 1.0], 30)
     assert fn.LinearRisk(FRAME.set_axis(index), TARGET.set_axis(index), "quadratic").value(W) == RISK.value(W)
@@ -99,6 +105,7 @@ TAKERS_OF_W = {
     "frame of points": lambda w: fn.moments_along(RISK, pd.DataFrame([w, w]))[0].mean,
     "noise sweep": lambda w: fn.noise_sweep(RISK, w, batch_sizes=2)["exact"],
     "recommend": lambda w: fn.recommend(RISK, excess_risk=0.1, w0=w, batch_sizes=[4])["steps"],
+    "pickled stream": lambda w: pickle.loads(pickle.dumps(fn.GaussianRegression(W, FRAME.cov(), 1.0))).value(w),
     "stream": lambda w: fn.GaussianRegression(w, FRAME.cov(), 1.0).value(np.zeros(3)),
     "stream's point": lambda w: fn.GaussianRegression(pd.Series(W, NAMES), 1.0, 1.0).sample(9, rng=0).value(w),
 }

@@ -19,6 +19,7 @@ import numpy as np
 from .._core.aliases import Array
 from ..gradients.axes import is_instance
 from ..gradients.matrix import is_sparse
+from ..risks.gaussian import GaussianRisk
 from ..risks.linear import LinearRisk
 from ..sampling.sampler import Sampler
 from .source_code import compiled_form, definition, enclosed, written_form
@@ -139,6 +140,10 @@ class Describer:
         if type(value) is LinearRisk:
             # Its pickle would give a memmap's name and not its numbers.
             return {name: getattr(value, name) for name in RISK_FIELDS}
+        if isinstance(value, GaussianRisk):
+            # Its pickle, but for the names, which change no number.
+            state = {name: part for name, part in value.__getstate__().items() if name != "feature_names"}
+            return [(type(value),), state, None, None]
         if isinstance(value, Sampler):
             # Without a seed, its key is another in every process.
             return value.state_dict() | ({} if value._seeded else {"key": None})

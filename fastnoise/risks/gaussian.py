@@ -92,10 +92,12 @@ class GaussianRisk(StreamingRisk):
         return {"l2": self.l2, "l1": self.l1}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"w_true": self._w_true, "covariance": self._features.covariance, **self._options()}
+        names = {"feature_names": self._axes.columns} if self._axes.columns else {}
+        return {"w_true": self._w_true, "covariance": self._features.covariance, **self._options(), **names}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        type(self).__init__(self, **state)
+        type(self).__init__(self, **{name: value for name, value in state.items() if name != "feature_names"})
+        self._axes = self._model.rows.axes = Axes(columns=state.get("feature_names"))
 
     def _generated_rows(self, key: int, first: int, n: int) -> GaussianRows:
         rows = GaussianRows(key, first, n, self._features.factor, self._w_true, self._noise_std)
