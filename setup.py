@@ -17,7 +17,7 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import CCompilerError
 
-CORE = Path("fastnoise/_core")
+HEADER = Path("fastnoise/_core/simd/vectors.h")
 SANITIZE = os.environ.get("FASTNOISE_SANITIZE") == "1"
 GENERATED = Path("build", "checked" if SANITIZE else "cython")
 
@@ -42,12 +42,12 @@ def instruction_sets() -> dict[str, list[str]]:
 INSTRUCTION_SETS = instruction_sets()
 
 # Arithmetic that decides an index must round alike everywhere, so only the row kernels may fuse a*b + c.
-DRAW_KERNELS = {"generator", "shuffle", "subset", "bijection", "weight_tree"}
+DRAW_KERNELS = {"generator", "shuffle", "subset", "feistel", "weight_tree"}
 ROW_KERNELS = {"rows", "row_major", "column_major", "sparse", "gaussian", "losses", "model", "tile_math"}
 ROW_KERNELS |= {"products", "steps"}
 # Built once. Every module is listed, so that a renamed kernel cannot become a baseline build unnoticed.
 PLAIN = {"api", "arguments", "called_steps", "coordinates", "cpu", "cursor", "dense_deviations", "deviations"}
-PLAIN |= {"estimates", "grouped_deviations", "grouping", "history", "numba_errors", "one_off", "parallel", "passes"}
+PLAIN |= {"batch_sums", "grouped_deviations", "grouping", "history", "numba_errors", "one_off", "parallel", "walk"}
 PLAIN |= {"schemes", "small_sums"}
 
 FLAGS = ["-g0", "-fno-math-errno", "-fno-strict-aliasing", "-fno-wrapv", "-fvisibility=hidden", "-Wno-psabi"]
@@ -67,11 +67,11 @@ def compiled(name: str, source: Path, flags: list[str], depends: list[str]) -> E
     return Extension(
         name,
         [str(source)],
-        include_dirs=[numpy.get_include(), str(CORE)],
+        include_dirs=[numpy.get_include(), str(HEADER.parent)],
         define_macros=[("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION")],
         extra_compile_args=[*FLAGS, *flags, *(["-O1", "-g", *SANITIZERS] if SANITIZE else [])],
         extra_link_args=list(SANITIZERS),
-        depends=[str(CORE / "simd.h"), *depends],
+        depends=[str(HEADER), *depends],
     )
 
 
@@ -113,8 +113,8 @@ class BuildCore(build_ext):
         super().build_extensions()
 
     def copy_extensions_to_source(self) -> None:
-        for isa in INSTRUCTION_SETS:
-            (CORE / isa).mkdir(exist_ok=True)
+        for extension in self.extensions:
+            Path(*extension.name.split(".")[:-1]).mkdir(exist_ok=True)
         super().copy_extensions_to_source()
 
     def openmp_flags(self) -> tuple[list[str], list[str]]:

@@ -18,6 +18,8 @@ install_in() {
 test_in() {
     "$1/bin/pip" install -q pytest hypothesis mpmath Cython setuptools scikit-learn pandas numba "${@:2}"
     "$1/bin/pytest" -q -p no:cacheprovider \
-        tests/test_{generator,laws,reproducibility,samplers,gradients,accuracy,noise,sgd,verify,fuzz}.py \
-        tests/test_{shapes,minimize,streams,bounds,steady,catalogue,compiled}.py
+        tests/core/test_{generator,accuracy,shapes}.py tests/sampling/test_{laws,reproducibility,samplers}.py \
+        tests/gradients/test_gradients.py tests/analysis/test_{noise,verify}.py tests/training/test_sgd.py \
+        tests/solvers/test_minimize.py tests/risks/test_streams.py tests/theory/test_{bounds,steady,catalogue}.py \
+        tests/fuzz/test_core.py tests/integrations/test_compiled.py
 }

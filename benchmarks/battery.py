@@ -10,8 +10,8 @@ import sys
 
 import numpy as np
 
-from fastnoise._core.arguments import as_key
-from fastnoise._core.generator import random_words
+from fastnoise._core.random.generator import random_words
+from fastnoise._core.runtime.arguments import as_key
 
 SEEDS = range(16)
 UNIFORM_STREAM = 2**63  # the one that WithReplacement and WithoutReplacement read

@@ -3,11 +3,12 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from ._core.batches import Batches
-from ._core.config import show_config, threads
-from ._core.one_off import choice, permutation
-from ._core.resources import TooLargeError
+from ._core.random.batches import Batches
+from ._core.random.one_off import choice, permutation
+from ._core.runtime.config import show_config, threads
+from ._core.runtime.resources import TooLargeError
 from ._core.version import __version__
+from ._moved import keep_former_modules
 from .analysis.exact import noise
 from .gradients.lazy import Gradients
 from .gradients.statistics import Moments, moments
@@ -21,25 +22,27 @@ from .sampling.stratified import Stratified
 from .sampling.with_replacement import WithReplacement
 from .sampling.without_replacement import WithoutReplacement
 
+keep_former_modules()
+
 # These load on first use, which keeps `import fastnoise` quick.
 _LAZY = {
     "Interpolation": "theory.interpolation",
-    "SweepWarning": "analysis.tasks",
+    "SweepWarning": "sweeps.tasks",
     "moments_along": "analysis.paths",
-    "ConvergenceError": "risks.minimization",
-    "Runs": "analysis.runs",
-    "sgd": "analysis.descent",
+    "ConvergenceError": "solvers.minimization",
+    "Runs": "training.runs",
+    "sgd": "training.descent",
     "NoiseScaleEstimate": "analysis.estimators",
     "NoiseScaleEstimator": "analysis.estimators",
     "estimate_noise_scale": "analysis.estimators",
-    "noise_sweep": "analysis.noise_sweeps",
+    "noise_sweep": "sweeps.noise_sweeps",
     "Check": "analysis.report",
     "Report": "analysis.report",
-    "Decaying": "analysis.schedules",
-    "EpochDoubling": "analysis.schedules",
+    "Decaying": "training.schedules",
+    "EpochDoubling": "training.schedules",
     "Simulation": "analysis.simulation",
     "simulate": "analysis.simulation",
-    "sweep": "analysis.sweeps",
+    "sweep": "sweeps.grids",
     "Table": "analysis.table",
     "control_variate": "analysis.control_variates",
     "neyman_allocation": "analysis.variance_reduction",
@@ -65,17 +68,11 @@ _LAZY = {
 
 if TYPE_CHECKING:
     from .analysis.control_variates import control_variate
-    from .analysis.descent import sgd
     from .analysis.estimators import NoiseScaleEstimate, NoiseScaleEstimator, estimate_noise_scale
-    from .analysis.noise_sweeps import noise_sweep
     from .analysis.paths import moments_along
     from .analysis.report import Check, Report
-    from .analysis.runs import Runs
-    from .analysis.schedules import Decaying, EpochDoubling
     from .analysis.simulation import Simulation, simulate
-    from .analysis.sweeps import sweep
     from .analysis.table import Table
-    from .analysis.tasks import SweepWarning
     from .analysis.variance_reduction import neyman_allocation, optimal_poisson, optimal_weights
     from .analysis.verification import verify
     from .integrations.compiled import get_include
@@ -83,13 +80,19 @@ if TYPE_CHECKING:
     from .risks.additive import AdditiveNoise
     from .risks.constants import Constants
     from .risks.gaussian import GaussianClassification, GaussianRegression
-    from .risks.minimization import ConvergenceError
     from .sampling.streaming import Streaming
+    from .solvers.minimization import ConvergenceError
+    from .sweeps.grids import sweep
+    from .sweeps.noise_sweeps import noise_sweep
+    from .sweeps.tasks import SweepWarning
     from .theory.advice import recommend
     from .theory.bounds import Bound, bound, verify_bounds
     from .theory.catalogue import verify_all
     from .theory.interpolation import Interpolation, interpolation_step
     from .theory.steady import SteadyState, steady_state
+    from .training.descent import sgd
+    from .training.runs import Runs
+    from .training.schedules import Decaying, EpochDoubling
 else:
 
     def __getattr__(name):

@@ -6,12 +6,12 @@ from libc.stdint cimport int64_t, uint64_t
 from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy
 
-from ._core.cursor cimport Cursor
-from ._core.losses cimport SLOPE
-from ._core.model cimport Model, weighted
-from ._core.parallel cimport Team, solo
-from ._core.schemes cimport Scheme
-from ._core.simd cimport MAX_LANES
+from ._core.random.cursor cimport Cursor
+from ._core.passes.losses cimport SLOPE
+from ._core.passes.model cimport Model, weighted
+from ._core.runtime.parallel cimport Team, solo
+from ._core.random.schemes cimport Scheme
+from ._core.simd.vectors cimport MAX_LANES
 
 
 cdef enum:

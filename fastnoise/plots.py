@@ -1,5 +1,233 @@
-"""Figures of the noise, of its bounds and of SGD, drawn with matplotlib (the `plot` extra)."""
+"""Figures for a paper. `fastnoise.plots` is their public home."""
 
-from .cli.plots import plot_bound, plot_noise, plot_sgd
+from __future__ import annotations
 
-__all__ = ["plot_bound", "plot_noise", "plot_sgd"]
+import itertools
+import math
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ._core.runtime.aliases import Array, ArrayLike
+from ._core.runtime.arguments import as_floats, as_numbers
+from .analysis.exact import noise
+from .analysis.table import Table
+from .sampling.sampler import Sampler
+from .training.runs import Runs
+
+if TYPE_CHECKING:
+    from .theory.steady import SteadyState
+
+# Okabe and Ito's colours, which most colour-blind readers can tell apart. Dashes and markers serve in grey, and
+# where two schemes coincide.
+STYLES: dict[str, tuple[str, Any, str]] = {
+    "with-replacement": ("#000000", "-", "o"),
+    "without-replacement": ("#56B4E9", (0, (7, 1.5)), "s"),
+    "reshuffling": ("#0072B2", (0, (1.2, 2.2)), "x"),
+    "poisson": ("#D55E00", (0, (4, 2.5)), "^"),
+    "importance": ("#009E73", (0, (5, 1.5, 1.2, 1.5)), "D"),
+    "stratified": ("#CC79A7", (0, (2, 1.2)), "v"),
+}
+OTHER_STYLE = ("#777777", "-", "+")
+CURVE_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+INCHES = (5.5, 3.6)
+MOST_KEYS = 8
+NOISE = r"$\mathrm{E}\,\Vert\mathrm{noise}\Vert^2$"
+AXIS_NAMES = {"batch_size": "batch size $B$", "n": "rows $N$", "point": "point"}
+SYMBOLS = {"batch_size": "$B$ =", "n": "$N$ =", "point": "point"}
+QUANTITIES = {"msd": r"$\mathrm{E}\,\Vert w - w^{{\ast}}\Vert^2$", "excess_risk": "excess risk"}
+
+Style = dict[str, Any]
+
+
+def scheme_label(scheme: str) -> str:
+    return scheme.replace("-", " ").replace("poisson", "Poisson")
+
+
+def _styles(scheme: str, colour: Any = None) -> tuple[Style, Style]:
+    """How a scheme's lines and its points look."""
+    own, dashes, marker = STYLES.get(scheme, OTHER_STYLE)
+    colour = own if colour is None else colour
+    point = {"color": colour, "marker": marker, "markersize": 4.5, "markerfacecolor": "none", "markeredgewidth": 0.9}
+    return {"color": colour, "linestyle": dashes, "linewidth": 1.3}, point
+
+
+def _axes(ax: Any, x: str, y: str) -> Any:
+    if ax is None:
+        from matplotlib import pyplot
+
+        ax = pyplot.subplots(figsize=INCHES, layout="constrained")[1]
+    ax.set(xlabel=x, ylabel=y)
+    ax.spines[["top", "right"]].set_visible(False)
+    ax.grid(color="0.92", linewidth=0.6)
+    ax.set_axisbelow(True)
+    return ax
+
+
+def _drawable(values: Array) -> Array:
+    """NaN in place of what a logarithmic axis cannot show."""
+    return np.where((values > 0) & (values < 1e150), values, np.nan)
+
+
+def _finish(ax: Any, keys: Mapping[str, Style], title: str | None, loc: str = "best") -> Any:
+    from matplotlib.lines import Line2D
+
+    if any(np.isfinite(line.get_ydata()).any() for line in ax.lines):
+        ax.set_yscale("log")
+    else:
+        ax.text(0.5, 0.5, "every value is zero or infinite", ha="center", transform=ax.transAxes)
+    handles = [Line2D([], [], label=label, **style) for label, style in keys.items()]
+    spacing = {"handlelength": 3, "labelspacing": 0.3, "alignment": "left", "loc": loc}
+    ax.legend(handles=handles, title=title, edgecolor="none", fontsize="small", title_fontsize="small", **spacing)
+    return ax
+
+
+def _short(value: Any) -> str:
+    power = round(math.log10(max(value, 1)))
+    return f"$10^{{{power}}}$" if power > 2 and value == 10**power else f"{value:,}"
+
+
+def _noise_table(columns: Mapping[str, Any], x: str) -> Table:
+    table = Table(columns)
+    if lacking := [name for name in ("scheme", "exact", x) if name not in table]:
+        raise ValueError(f"table lacks {', '.join(lacking)}; its columns are {', '.join(table)}")
+    if not table.height:
+        raise ValueError("table has no rows")
+    drawn = (name for name in ("exact", "measured", "error") if name in table)
+    return Table(table | {name: as_numbers(table[name], f"table[{name!r}]").astype(np.float64) for name in drawn})
+
+
+def _coloured(table: Table, name: str) -> tuple[list[tuple[Table, Any]], dict[str, Style]]:
+    """The rows for each value of a column with their colour, and a few keys for the legend."""
+    from matplotlib import colormaps
+
+    values = np.unique(table[name]).tolist()
+    colours = colormaps["viridis"](np.linspace(0, 0.85, len(values)))
+    shown = np.linspace(0, len(values) - 1, min(len(values), MOST_KEYS)).round().astype(int)
+    keys = {f"{SYMBOLS[name]} {_short(values[k])}": {"color": colours[k], "linewidth": 4} for k in shown}
+    return [(table.where(**{name: value}), colour) for value, colour in zip(values, colours, strict=True)], keys
+
+
+def plot_noise(table: Mapping[str, Any], *, x: str = "batch_size", ax: Any = None) -> Any:
+    """Draw the noise of each scheme against the column `x`, and return the matplotlib axes.
+
+    `table` is a result of `noise_sweep`, or any mapping of columns with `scheme`, `exact` and `x`. The exact noise
+    is a line; a `measured` column adds points, and `error` their bars of two standard errors. One more of `n`,
+    `point` and `batch_size` may vary, and is shown by colour. A noise of zero is not drawn.
+    """
+    table = _noise_table(table, x)
+    varying = [name for name in AXIS_NAMES if name != x and name in table and len(set(table[name])) > 1]
+    if len(varying) > 1:
+        raise ValueError(f"table has several values of both {' and '.join(varying[:2])}; choose with table.where")
+    groups, keys = _coloured(table, varying[0]) if varying else ([(table, None)], {})
+    ax = _axes(ax, AXIS_NAMES.get(x, x), NOISE)
+    for scheme in dict.fromkeys(table["scheme"]):
+        for group, colour in groups:
+            rows, (line, point) = group.where(scheme=scheme), _styles(scheme, colour)
+            order = np.argsort(rows[x])
+            # A single value makes no line.
+            alone = {"marker": "_", "markersize": 14} if rows.height == 1 else {}
+            ax.plot(rows[x][order], _drawable(rows["exact"])[order], label=scheme, **line, **alone)
+            if "measured" in rows:
+                # Where there is no noise, rounding is all that was measured.
+                measured = np.where(rows["exact"] > 0, rows["measured"], np.nan)
+                errors = 2 * rows["error"] if "error" in rows else None
+                ax.errorbar(rows[x], _drawable(measured), errors, linestyle="none", elinewidth=0.8, **point)
+        line, point = _styles(scheme, "black" if varying else None)
+        keys[scheme_label(scheme)] = line | point if "measured" in table else line
+    if x != "point" and np.any(table["exact"] > 0):
+        ax.set_xscale("log")
+    title = "lines: exact, points: measured" if "measured" in table else None
+    return _finish(ax, keys, title, "lower left" if x == "batch_size" and "point" not in varying else "best")
+
+
+def plot_bound(risk: Any, samplers: Sampler | Iterable[Sampler], *, direction: ArrayLike = None, ax: Any = None) -> Any:
+    """Draw each sampler's `bound` above its exact noise, along a ray from the minimiser. Returns the axes.
+
+    The ray follows `direction`, by default towards w = 0.
+    """
+    from .theory.bounds import bound
+
+    samplers = list(samplers) if isinstance(samplers, Iterable) and not isinstance(samplers, Sampler) else [samplers]
+    if not samplers:
+        raise ValueError("samplers is empty")
+    bounds = [bound(risk, sampler) for sampler in samplers]
+    best = bounds[0].minimizer
+    risk._axes.check_point(direction, "direction")
+    ray = (-best if best.any() else np.ones_like(best)) if direction is None else as_floats(direction, "direction")
+    if ray.size != best.size or not ray.any():
+        raise ValueError(f"direction must have {best.size} entries, not all zero")
+    ray = ray.reshape(best.shape) / math.hypot(*ray.ravel())
+    # The two terms of a bound are equal at its knee.
+    knees = [math.sqrt(found.sigma2 / found.beta2) for found in bounds if found.sigma2 and found.beta2] or [1.0]
+    distances = np.geomspace(min(knees) / 10, max(knees) * 100, 97)
+    ax, keys = _axes(ax, r"distance $\Vert w - w^{{\ast}}\Vert$", NOISE), {}
+    schemes = [sampler._name for sampler in samplers]
+    one_size = len({sampler.batch_size for sampler in samplers}) == 1
+    for k, (sampler, found) in enumerate(zip(samplers, bounds, strict=True)):
+        colour = CURVE_COLOURS[k % len(CURVE_COLOURS)] if len(set(schemes)) < len(schemes) else None
+        label = scheme_label(schemes[k]) + ("" if one_size else f", $B$ = {sampler.batch_size:g}")
+        line, point = _styles(schemes[k], colour)
+        # Staggered points stay visible where schemes coincide.
+        probes = distances[k * 2 % 12 :: 12 if len(samplers) > 2 else 4]
+        exact = np.array([noise(risk.gradients(best + d * ray), sampler).second_moment for d in probes])
+        ax.plot(distances, _drawable(found.beta2 * distances**2 + found.sigma2), label=label, **line)
+        ax.plot(probes, _drawable(exact), linestyle="none", **point)
+        keys[label] = line | point
+    ax.set_xscale("log")
+    size = f"$B$ = {samplers[0].batch_size:g}; " if one_size else ""
+    return _finish(ax, keys, f"{size}lines: bound, points: exact")
+
+
+def plot_sgd(
+    runs: Runs | Mapping[str, Runs],
+    steady: SteadyState | Mapping[str, SteadyState] | None = None,
+    *,
+    quantity: str = "msd",
+    ax: Any = None,
+) -> Any:
+    """Draw the curves of `sgd`, with each predicted `steady_state` as a dashed level. Returns the axes.
+
+    Give one of each, or mappings from the same labels. `quantity` is "msd", with a band of two standard errors, or
+    "excess_risk". The runs need a `record_every`.
+    """
+    if quantity not in QUANTITIES:
+        raise ValueError(f"quantity must be one of {', '.join(QUANTITIES)}, not {quantity!r}")
+    curves = runs if isinstance(runs, Mapping) else {"SGD": runs}
+    if not curves or not all(isinstance(curve, Runs) for curve in curves.values()):
+        raise TypeError("runs must be a result of sgd, or a mapping from labels to such results")
+    levels = steady if isinstance(steady, Mapping) else {} if steady is None else dict.fromkeys(curves, steady)
+    if not all(hasattr(level, quantity) for level in levels.values()):
+        raise TypeError("steady must be a result of steady_state, or a mapping from labels to such results")
+    if unknown := [label for label in levels if label not in curves]:
+        raise ValueError(f"steady has the label {unknown[0]!r}, but runs does not")
+    ax, keys = _axes(ax, "steps", QUANTITIES[quantity]), {}
+    for (label, curve), colour in zip(curves.items(), itertools.cycle(CURVE_COLOURS)):
+        values = _drawable(getattr(curve, quantity))
+        is_unstable = label in levels and getattr(levels[label], quantity) == math.inf
+        label_shown = label + (" (diverged)" if curve.diverged.any() else " (unstable)" if is_unstable else "")
+        keys[label_shown] = {"color": colour, "linewidth": 1.3}
+        ax.plot(curve.steps, values, label=label, **keys[label_shown])
+        if quantity == "msd":
+            band = 2 * _drawable(curve.msd_error)
+            ax.fill_between(curve.steps, _drawable(values - band), values + band, color=colour, alpha=0.2, linewidth=0)
+        if label in levels and 0 < (level := getattr(levels[label], quantity)) < math.inf:
+            ax.plot(curve.steps[[0, -1]], [level, level], color=colour, linestyle="--", linewidth=1)
+    if any(0 < getattr(level, quantity) < math.inf for level in levels.values()):
+        keys["predicted steady state"] = {"color": "0.3", "linestyle": "--", "linewidth": 1}
+    ax.margins(x=0)
+    return _finish(ax, keys, None)
+
+
+def save(path: Path, draw: Callable[..., Any], *arguments: Any, **options: Any) -> None:
+    """Draw to a file, with no window and with none of pyplot's state."""
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=INCHES, layout="constrained")
+    draw(*arguments, ax=figure.add_subplot(), **options)
+    # Many publishers refuse Type 3 fonts.
+    with matplotlib.rc_context({"pdf.fonttype": 42, "ps.fonttype": 42}):
+        figure.savefig(path, dpi=200)

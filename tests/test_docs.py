@@ -5,11 +5,11 @@ import re
 import runpy
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[1]
+from .support.paths import ROOT
+
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"(?:<!-- (not run|needs torch) -->\n)?```python\n(.*?)```", re.DOTALL)
 SKIPPED = {"not run"} if importlib.util.find_spec("torch") else {"not run", "needs torch"}

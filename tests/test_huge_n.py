@@ -1,16 +1,16 @@
 import subprocess
 import sys
 from fractions import Fraction
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import fastnoise as fn
 
-from .processes import measures_memory
+from .support.paths import ROOT
+from .support.processes import measures_memory
 
-SCRIPT = Path(__file__).parents[1] / "docs" / "examples" / "huge_n.py"
+SCRIPT = ROOT / "docs" / "examples" / "huge_n.py"
 
 
 def run(part):
@@ -44,7 +44,7 @@ def test_rows_past_2_to_the_32_are_new_rows():
 def test_a_sweep_keeps_64_bit_counts(tmp_path, monkeypatch):
     n, b = 10**10 + 1, 2**33 + 1
     known = fn.Moments(n, np.array([2.0]), 3.0)
-    monkeypatch.setattr("fastnoise.analysis.noise_sweeps.moments_along", lambda risk, points: [known])
+    monkeypatch.setattr("fastnoise.sweeps.noise_sweeps.moments_along", lambda risk, points: [known])
     risk = fn.GaussianRegression([1.0], [[1.0]], 0.5).sample(n, rng=0)
     for _ in range(2):
         table = fn.noise_sweep(risk, [0], batch_sizes=b, schemes=["reshuffling", "poisson"], path=tmp_path / "f")

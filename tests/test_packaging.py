@@ -12,6 +12,8 @@ import pytest
 
 import fastnoise as fn
 
+from .support.paths import ROOT
+
 
 def test_a_checkout_that_is_not_built_says_what_to_do(tmp_path):
     shutil.copytree(Path(fn.__file__).parent, tmp_path / "fastnoise", ignore=shutil.ignore_patterns("*.so"))
@@ -44,7 +46,7 @@ BOTH = "-O2 -arch arm64 -arch x86_64"
 def test_a_mac_builds_for_its_targets_and_not_for_its_own_processor(
     monkeypatch, machine, python_flags, archflags, avx2
 ):
-    choose = runpy.run_path(str(Path(__file__).parents[1] / "setup.py"))["instruction_sets"]
+    choose = runpy.run_path(str(ROOT / "setup.py"))["instruction_sets"]
     with monkeypatch.context() as mac:
         mac.setattr(sys, "platform", "darwin")
         mac.setattr(platform, "machine", lambda: machine)

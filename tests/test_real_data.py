@@ -11,7 +11,7 @@ from sklearn.datasets import load_svmlight_file
 
 import fastnoise as fn
 
-from .reference import assert_close, data_file, explicit_gradients
+from .support.reference import assert_close, data_file, explicit_gradients
 
 FILES = {
     "heart_scale": "hinge",

@@ -2,16 +2,15 @@
 
 import json
 import pickle
-from pathlib import Path
 
 import pytest
 
 import fastnoise as fn
 
-from .schemes import fingerprints
 from .stored.write import as_json, shown
+from .support.paths import STORED
+from .support.schemes import fingerprints
 
-STORED = Path(__file__).parent / "stored"
 RELEASES = sorted(STORED.glob("objects-*.pickle"))
 PICKLES = {(file.stem, name): data for file in RELEASES for name, data in pickle.loads(file.read_bytes()).items()}
 

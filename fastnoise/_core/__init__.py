@@ -1,20 +1,20 @@
 """The compiled core.
 
 Its vector modules are built once for each instruction set, each set into a folder of its own. Putting the
-chosen folder on this package's path makes every import, from Python or Cython, find that build.
+chosen folder on a subpackage's path makes every import, from Python or Cython, find that build.
 """
 
 import os
 
 try:
-    from .cpu import instruction_sets
+    from .runtime.cpu import instruction_sets
 except ModuleNotFoundError:
     raise ImportError(
         f"fastnoise was imported from {os.path.dirname(os.path.dirname(__file__))}, where its core is not "
         "compiled. Run `python -m pip install -e .` in the checkout, or start Python in another folder."
     ) from None
 
-from .resources import note_import
+from .runtime.resources import note_import
 
 _ALL_SETS = ("baseline", "avx2", "avx512")
 
@@ -27,5 +27,9 @@ def _choose_instruction_set() -> str:
 
 
 ISA = _choose_instruction_set()
-__path__.append(os.path.join(__path__[0], ISA))
 note_import()
+
+
+def vector_folder(package_folder: str) -> str:
+    """Where a subpackage's vector modules are, for the chosen instruction set."""
+    return os.path.join(package_folder, ISA)

@@ -5,15 +5,15 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from .._core.aliases import Array, Floats, Indices
-from .._core.batches import Batches
-from .._core.estimates import batch_sums
-from .._core.resources import require_memory
-from .._core.schemes import Sequence
-from .._core.small_sums import squared_norm
-from ..gradients.cloud import Cloud, PerRow, part
+from .._core.passes.batch_sums import batch_sums
+from .._core.random.batches import Batches
+from .._core.random.schemes import Sequence
+from .._core.runtime.aliases import Array, Floats, Indices
+from .._core.runtime.resources import require_memory
+from .._core.simd.small_sums import squared_norm
 from ..gradients.lazy import Gradients, as_gradients
 from ..gradients.statistics import Moments, centred_cloud
+from ..gradients.weighted_rows import Cloud, PerRow, part
 from ..sampling.sampler import Sampler, as_batches
 from ..sampling.streaming import STREAM_ROWS
 

@@ -5,15 +5,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .._core.aliases import ArrayLike
-from .._core.results import Result
-from .._core.small_sums import squared_norm
-from ..gradients.axes import require_order, same_rows
-from ..gradients.cloud import Cloud
+from .._core.runtime.aliases import ArrayLike
+from .._core.simd.small_sums import squared_norm
 from ..gradients.lazy import BLOCK_NUMBERS, Gradients, as_gradients
 from ..gradients.statistics import centred_cloud, measure
-from ..risks.design import Design
+from ..gradients.weighted_rows import Cloud
+from ..inputs.axes import require_order, same_rows
+from ..results import Result
 from ..risks.linear import LinearRisk
+from ..solvers.design import Design
 
 CACHED_NUMBERS = 1 << 15
 # A difference below this share of its terms has lost too many digits.

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._core.aliases import ArrayLike
-from .._core.arguments import as_integer, as_real
-from .._core.results import Result
-from .._core.small_sums import squared_norm
+from .._core.runtime.aliases import ArrayLike
+from .._core.runtime.arguments import as_integer, as_real
+from .._core.simd.small_sums import squared_norm
 from ..gradients.lazy import Gradients
+from ..results import Result
 from ..sampling.without_replacement import subset_factor
 from .groups import Groups, random_groups
 

@@ -1,10 +1,10 @@
 """The exact noise of a sampler's next batch."""
 
-from .._core.aliases import ArrayLike
-from ..gradients.axes import RowLabels, same_rows
-from ..gradients.cloud import require_covariance
+from .._core.runtime.aliases import ArrayLike
 from ..gradients.lazy import Gradients, as_gradients
 from ..gradients.statistics import Moments
+from ..gradients.weighted_rows import require_covariance
+from ..inputs.axes import RowLabels, same_rows
 from ..sampling.noise_law import Noise
 from ..sampling.sampler import Sampler
 from ..sampling.streaming import STREAM_ROWS, Streaming

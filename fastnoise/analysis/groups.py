@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._core.aliases import ArrayLike, Floats, Indices
-from .._core.grouping import group_rows
-from .._core.resources import require_memory
-from .._core.small_sums import is_finite, squared_norm
+from .._core.random.grouping import group_rows
+from .._core.runtime.aliases import ArrayLike, Floats, Indices
+from .._core.runtime.resources import require_memory
+from .._core.simd.small_sums import is_finite, squared_norm
 from ..gradients.chunk_stream import is_chunked, use_chunks
 from ..gradients.lazy import BLOCK_NUMBERS, Gradients, as_gradients, blocks
 from ..gradients.statistics import measure

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from .._core.aliases import ArrayLike, Floats
-from .._core.arguments import as_floats
+from .._core.runtime.aliases import ArrayLike, Floats
+from .._core.runtime.arguments import as_floats
 from ..gradients.lazy import Gradients
 from ..gradients.statistics import Moments, moments, moments_at
 

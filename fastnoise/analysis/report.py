@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from .._core.results import format_table
+from ..results import format_table
 
 Status = Literal["passed", "failed", "inconclusive"]
 # A check that would overlook an error of this share of the expected value has shown nothing.

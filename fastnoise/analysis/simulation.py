@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from .._core.aliases import ArrayLike, Floats
-from .._core.arguments import as_integer
-from .._core.resources import require_memory
-from .._core.results import Result
-from .._core.small_sums import is_finite, power_sums
+from .._core.runtime.aliases import ArrayLike, Floats
+from .._core.runtime.arguments import as_integer
+from .._core.runtime.resources import require_memory
+from .._core.simd.small_sums import is_finite, power_sums
 from ..gradients.lazy import Gradients
 from ..gradients.statistics import Moments, moments
+from ..results import Result
 from ..sampling.sampler import Sampler
 from .batch_noise import BatchNoise, checked_repeats, largest_term
 from .exact import checked_gradients

@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from .._core.aliases import Array
-from .._core.results import format_table
+from .._core.runtime.aliases import Array
+from ..results import format_table
 
 PRINTED_ROWS = 60
 _SCALARS = {type(None), bool, int, float, str, bytes}

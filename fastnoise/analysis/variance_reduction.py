@@ -5,13 +5,13 @@ import math
 
 import numpy as np
 
-from .._core.aliases import ArrayLike, Floats, Indices
-from .._core.arguments import as_integer, as_real
-from .._core.grouping import group_rows
-from ..gradients.axes import row_labels, same_rows
-from ..gradients.labels import encode_labels
+from .._core.random.grouping import group_rows
+from .._core.runtime.aliases import ArrayLike, Floats, Indices
+from .._core.runtime.arguments import as_integer, as_real
 from ..gradients.lazy import Gradients, as_gradients
 from ..gradients.statistics import measure
+from ..inputs.axes import row_labels, same_rows
+from ..inputs.labels import encode_labels
 
 
 def as_mix(mix: float) -> float:

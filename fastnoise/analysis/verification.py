@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._core.aliases import Array, ArrayLike, Floats
-from .._core.arguments import as_integer
-from .._core.batches import Batches
-from .._core.small_sums import squared_norm
-from ..gradients.cloud import Cloud
+from .._core.random.batches import Batches
+from .._core.runtime.aliases import Array, ArrayLike, Floats
+from .._core.runtime.arguments import as_integer
+from .._core.simd.small_sums import squared_norm
 from ..gradients.lazy import Gradients
 from ..gradients.statistics import Moments, centred_cloud, moments
+from ..gradients.weighted_rows import Cloud
 from ..sampling.sampler import Sampler, as_batches
 from ..sampling.streaming import STREAM_ROWS
 from .batch_noise import BLOCK_ROWS, BatchNoise, checked_repeats, largest_term

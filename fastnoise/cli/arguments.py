@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ..analysis.swept_schemes import SCHEMES
-from ..risks.losses import LOSSES
+from ..losses.builtin import LOSSES
+from ..sweeps.swept_schemes import SCHEMES
 from .reading import READERS
 
 

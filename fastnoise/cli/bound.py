@@ -3,7 +3,7 @@
 import argparse
 
 from ..analysis.report import Report
-from ..analysis.swept_schemes import SCHEMES
+from ..sweeps.swept_schemes import SCHEMES
 from ..theory.bounds import bound, verify_bounds
 from .arguments import add_plot, add_problem, add_schemes, count
 from .output import Output, Row
@@ -40,7 +40,7 @@ def run(options: argparse.Namespace) -> int:
     output.fields |= {"batch_size": options.batch_size, "bounds": bounds, "checks": checks, "passed": report.passed}
     output.show(options.json)
     if options.plot:
-        from .plots import plot_bound, save
+        from ..plots import plot_bound, save
 
         save(options.plot, plot_bound, risk, list(samplers.values()))
     return 0 if report.passed else 1

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from .._core import ISA
-from .._core.parallel import thread_count
-from .._core.results import format_table
+from .._core.runtime.parallel import thread_count
 from .._core.version import __version__
+from ..results import format_table
 
 Row = dict[str, Any]
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from .._core.aliases import Array, Floats
-from .._core.resources import require_memory
-from ..gradients.labels import distinct_labels
+from .._core.runtime.aliases import Array, Floats
+from .._core.runtime.resources import require_memory
+from ..inputs.labels import distinct_labels
 from ..risks.linear import LinearRisk
 from .output import Output, plural, quoted
 from .reading import FORMATS_OF_OPTION, flag, read_dataset, read_numbers

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from .._core.config import threads
+from .._core.runtime.config import threads
 from .._core.version import __version__
 from .arguments import count
 

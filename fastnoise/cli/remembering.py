@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
-from .._core.aliases import Floats
+from .._core.runtime.aliases import Floats
 from ..gradients.lazy import Gradients
 from ..gradients.statistics import measure
 from ..risks.linear import LinearRisk

@@ -3,16 +3,16 @@
 import argparse
 import dataclasses
 
-from .._core.small_sums import squared_norm
+from .._core.simd.small_sums import squared_norm
 from ..analysis.exact import noise
 from ..analysis.report import Report
 from ..analysis.simulation import simulate
-from ..analysis.swept_schemes import SCHEMES
 from ..analysis.table import Table
 from ..analysis.verification import verify
 from ..gradients.lazy import Gradients
 from ..gradients.statistics import Moments, moments
 from ..sampling.sampler import Sampler
+from ..sweeps.swept_schemes import SCHEMES
 from .arguments import add_plot, add_point, add_problem, add_schemes, counts, several
 from .output import Output, Row
 from .problem import load_points, load_risk
@@ -89,7 +89,7 @@ def run(options: argparse.Namespace) -> int:
     output.fields["passed"] = passed = all(reports)
     output.show(options.json)
     if options.plot:
-        from .plots import plot_noise, save
+        from ..plots import plot_noise, save
 
         save(options.plot, plot_noise, Table.from_rows(rows))
     return 0 if passed else 1

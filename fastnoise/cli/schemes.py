@@ -5,10 +5,10 @@ from functools import cached_property
 
 import numpy as np
 
-from .._core.aliases import Array, Floats
-from ..analysis.swept_schemes import SCHEMES, SWEPT, SchemeOptions
+from .._core.runtime.aliases import Array, Floats
 from ..risks.linear import LinearRisk
 from ..sampling.sampler import Sampler
+from ..sweeps.swept_schemes import SCHEMES, SWEPT, SchemeOptions
 from .output import Output
 
 

@@ -6,14 +6,14 @@ from collections.abc import Collection
 
 import numpy as np
 
-from ..analysis.descent import sgd
-from ..analysis.runs import Runs
-from ..analysis.swept_schemes import SCHEMES
+from ..plots import plot_sgd, save, scheme_label
 from ..risks.linear import LinearRisk
+from ..sweeps.swept_schemes import SCHEMES
 from ..theory.steady import SteadyState, steady_state
+from ..training.descent import sgd
+from ..training.runs import Runs
 from .arguments import add_plot, add_point, add_problem, add_schemes, amount, count, counts, several
 from .output import Output, Row
-from .plots import plot_sgd, save, scheme_label
 from .problem import load_points, load_risk
 from .remembering import RememberingRisk
 from .schemes import Samplers

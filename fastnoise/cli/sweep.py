@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from .._core.resources import require_memory
-from ..analysis.noise_sweeps import noise_sweep
-from ..analysis.swept_schemes import SCHEMES, SWEPT
+from .._core.runtime.resources import require_memory
 from ..analysis.table import Table
-from ..analysis.tasks import SweepWarning
+from ..sweeps.noise_sweeps import noise_sweep
+from ..sweeps.swept_schemes import SCHEMES, SWEPT
+from ..sweeps.tasks import SweepWarning
 from .arguments import add_plot, add_point, add_problem, add_schemes, counts, several
 from .output import Output, plural
 from .problem import describe_model, load_points, load_risk, refuse_file_options
@@ -109,7 +109,7 @@ def run(options: argparse.Namespace) -> int:
     output.fields |= {"seed": options.seed, "batches": options.batches, "noise": table.rows()}
     output.show(options.json)
     if options.plot:
-        from .plots import plot_noise, save
+        from ..plots import plot_noise, save
 
         x = "batch_size" if len(batch_sizes) > 1 else "n" if len(sizes) > 1 else "point" if points > 1 else "batch_size"
         save(options.plot, plot_noise, table, x=x)

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from .._core.arguments import as_numbers
-from .._core.small_sums import is_finite, squared_norm
-from .axes import column_names, require_order
+from .._core.runtime.arguments import as_numbers
+from .._core.simd.small_sums import is_finite, squared_norm
+from ..inputs.axes import column_names, require_order
+from ..inputs.matrix import is_sparse
 from .lazy import Gradients, as_gradients
-from .matrix import is_sparse
 
 # Using a chunk has fixed costs, so those that fill at most a quarter of a buffer are copied into it.
 BUFFER_NUMBERS = 1 << 16

@@ -10,13 +10,13 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from .._core.aliases import Floats
-from .._core.resources import require_memory
-from .axes import UNLABELLED, Axes, column_names
-from .cloud import require_covariance
+from .._core.runtime.aliases import Floats
+from .._core.runtime.resources import require_memory
+from ..inputs.axes import UNLABELLED, Axes, column_names
 from .dask_blocks import Part, blocks_of, fold, in_whole_rows, parts_of
 from .lazy import Gradients, as_gradients
 from .statistics import MERGED_FOURTH_WIDTH, Moments, measure
+from .weighted_rows import require_covariance
 
 
 def needs_rows(*args: Any, **options: Any) -> NoReturn:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import dask
 import dask.array as da
 
-from .._core.config import threads
+from .._core.runtime.config import threads
 
 MERGED_AT_ONCE = 16
 # Where the package's messages name a row.

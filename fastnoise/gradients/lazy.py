@@ -8,17 +8,17 @@ from typing import Any, NoReturn, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
-from .._core import products
-from .._core.aliases import ArrayLike, Floats, Indices
-from .._core.arguments import as_floats
-from .._core.dense_deviations import DenseDeviations
-from .._core.deviations import Deviations
-from .._core.model import Model
-from .._core.passes import copy_of_rows, loss_terms
-from .._core.resources import require_memory
-from .._core.small_sums import is_finite
-from .axes import UNLABELLED, Axes, is_dask, row_labels, same_rows
-from .matrix import as_rows
+from .._core.passes import products
+from .._core.passes.dense_deviations import DenseDeviations
+from .._core.passes.deviations import Deviations
+from .._core.passes.model import Model
+from .._core.passes.walk import copy_of_rows, loss_terms
+from .._core.runtime.aliases import ArrayLike, Floats, Indices
+from .._core.runtime.arguments import as_floats
+from .._core.runtime.resources import require_memory
+from .._core.simd.small_sums import is_finite
+from ..inputs.axes import UNLABELLED, Axes, is_dask, row_labels, same_rows
+from ..inputs.matrix import as_rows
 
 # All rows, a range of them, or row numbers.
 Selection: TypeAlias = range | Indices | None

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .._core.aliases import Floats
-from .._core.config import threads
-from .._core.resources import require_memory
+from .._core.runtime.aliases import Floats
+from .._core.runtime.config import threads
+from .._core.runtime.resources import require_memory
 from .lazy import BLOCK_NUMBERS
 
 if TYPE_CHECKING:
-    from .cloud import Cloud
+    from .weighted_rows import Cloud
 
 # The largest piece of a product that is held at once, and the most multiplications between looks at Ctrl-C.
 PRODUCT_NUMBERS = 1 << 23

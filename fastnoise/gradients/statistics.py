@@ -10,16 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from .._core.aliases import Array, ArrayLike, Floats
-from .._core.deviations import Deviations
-from .._core.grouped_deviations import spreads_of_groups
-from .._core.resources import require_memory
-from .._core.results import Result, describe
-from .._core.small_sums import plus_scaled, squared_norm
-from .axes import require_order
+from .._core.passes.deviations import Deviations
+from .._core.passes.grouped_deviations import spreads_of_groups
+from .._core.runtime.aliases import Array, ArrayLike, Floats
+from .._core.runtime.resources import require_memory
+from .._core.simd.small_sums import plus_scaled, squared_norm
+from ..inputs.axes import require_order
+from ..results import Result, describe
 from .chunk_stream import is_chunked, use_chunks
-from .cloud import Cloud, require_covariance, squared_frobenius
 from .lazy import BLOCK_NUMBERS, Gradients, Selection, as_gradients
+from .weighted_rows import Cloud, require_covariance, squared_frobenius
 
 # Chunks can be merged to a fourth moment only through their covariance, which is formed unasked up to here.
 MERGED_FOURTH_WIDTH = 2048

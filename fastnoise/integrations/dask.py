@@ -6,8 +6,8 @@ The work runs on Dask's current scheduler: that of the latest `Client`, or else 
 import math
 from functools import partial
 
-from .._core.arguments import as_integer
-from .._core.resources import require_memory
+from .._core.runtime.arguments import as_integer
+from .._core.runtime.resources import require_memory
 from ..gradients.chunked import ChunkedGradients
 from ..gradients.dask_blocks import Part
 from ..risks.chunked import ChunkedRisk

@@ -13,7 +13,7 @@ from numba import njit, types
 from numba.core import cgutils
 from numba.extending import NativeValue, get_cython_function_address, models, register_model, typeof_impl, unbox
 
-from .._core.aliases import Floats, Indices
+from .._core.runtime.aliases import Floats, Indices
 from ..api import Error, LossHandle, SamplerHandle
 from .numba_errors import ERRORS
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from .._core.aliases import Array, ArrayLike
-from ..gradients.foreign import as_native
-from ..gradients.matrix import is_sparse
+from .._core.runtime.aliases import Array, ArrayLike
+from ..inputs.foreign import as_native
+from ..inputs.matrix import is_sparse
 
 # Features that differ by less, beside the size of their column, differ by rounding in float32.
 SAME_FEATURES = 1e-4

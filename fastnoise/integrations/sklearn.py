@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._core.aliases import Array, ArrayLike, Floats
-from .._core.arguments import as_floats, as_numbers
-from ..gradients.axes import column_names, row_labels, same_rows
-from ..gradients.labels import as_labels, label_codes
-from ..gradients.matrix import as_rows, is_sparse
+from .._core.runtime.aliases import Array, ArrayLike, Floats
+from .._core.runtime.arguments import as_floats, as_numbers
+from ..inputs.axes import column_names, row_labels, same_rows
+from ..inputs.labels import as_labels, label_codes
+from ..inputs.matrix import as_rows, is_sparse
 from ..risks.linear import LinearRisk
 from .pipelines import last_step, refuse
 

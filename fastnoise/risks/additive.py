@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from .._core.aliases import ArrayLike, Floats
-from .._core.arguments import as_floats, as_real
-from .._core.gaussian import GaussianRows
-from .._core.model import Model
-from ..gradients.axes import Axes
+from .._core.matrix.gaussian import GaussianRows
+from .._core.passes.model import Model
+from .._core.runtime.aliases import ArrayLike, Floats
+from .._core.runtime.arguments import as_floats, as_real
 from ..gradients.lazy import Gradients
+from ..inputs.axes import Axes
 from ..sampling.streaming import STREAM_ROWS
-from .background import on_matrices
+from ..solvers.background import on_matrices
 from .constants import Constants
 from .gaussian import GaussianRisk
 from .linear import LinearRisk

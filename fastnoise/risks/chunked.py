@@ -9,18 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from .._core.aliases import Array, ArrayLike, Floats
-from .._core.arguments import as_floats
-from ..gradients.axes import Axes, column_names, row_labels, same_rows
+from .._core.runtime.aliases import Array, ArrayLike, Floats
+from .._core.runtime.arguments import as_floats
 from ..gradients.chunked import ChunkedGradients, needs_rows
 from ..gradients.dask_blocks import Part, fold, parts_of
-from ..gradients.labels import as_labels, distinct_labels
 from ..gradients.lazy import Gradients
-from ..gradients.matrix import as_rows
 from ..gradients.statistics import Moments, moments_at
+from ..inputs.axes import Axes, column_names, row_labels, same_rows
+from ..inputs.labels import as_labels, distinct_labels
+from ..inputs.matrix import as_rows
+from ..losses.builtin import loss_spec
 from .dask_rows import paired_blocks
 from .linear import LinearRisk
-from .losses import loss_spec
 
 
 def _labels_in(block: Any) -> Array:

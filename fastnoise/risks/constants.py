@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from .._core import products
-from .._core.aliases import Floats
-from .._core.results import Result
-from .._core.small_sums import squared_norm
-from .curvature import Hessian
-from .design import Design, keeping_last
-from .krylov import Operator
-from .newton_steps import gram_cost
-from .spectra import DECOMPOSED_SIZE, iterated_norm, quadratic_extremes
+from .._core.passes import products
+from .._core.runtime.aliases import Floats
+from .._core.simd.small_sums import squared_norm
+from ..results import Result
+from ..solvers.curvature import Hessian
+from ..solvers.design import Design, keeping_last
+from ..solvers.krylov import Operator
+from ..solvers.newton_steps import gram_cost
+from ..solvers.spectra import DECOMPOSED_SIZE, iterated_norm, quadratic_extremes
 
 if TYPE_CHECKING:
     from .linear import LinearRisk

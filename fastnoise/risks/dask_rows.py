@@ -10,9 +10,9 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
-from ..gradients.axes import disk_shuffles, is_dask, row_labels, same_rows
 from ..gradients.dask_blocks import blocks_of, fold, in_whole_rows, parts_of, row_ranges, with_known_shape
-from ..gradients.labels import as_labels
+from ..inputs.axes import disk_shuffles, is_dask, row_labels, same_rows
+from ..inputs.labels import as_labels
 
 
 def _is_frame(values: Any) -> bool:

@@ -4,14 +4,14 @@ from functools import cached_property
 
 import numpy as np
 
-from .._core.aliases import ArrayLike, Floats
-from .._core.arguments import as_floats
-from .._core.products import times
-from .._core.small_sums import squared_norm
-from ..gradients.cloud import require_covariance
-from .background import on_matrices
-from .cholesky import PACKED_SIZE, cholesky
-from .spectra import Extremes, Spectrum, plain_extremes, plain_spectrum, spectrum_of_factor
+from .._core.passes.products import times
+from .._core.runtime.aliases import ArrayLike, Floats
+from .._core.runtime.arguments import as_floats
+from .._core.simd.small_sums import squared_norm
+from ..gradients.weighted_rows import require_covariance
+from ..solvers.background import on_matrices
+from ..solvers.cholesky import PACKED_SIZE, cholesky
+from ..solvers.spectra import Extremes, Spectrum, plain_extremes, plain_spectrum, spectrum_of_factor
 
 # Rounding, even in float32, leaves a computed covariance more symmetric than this.
 ASYMMETRY = 1e-6

@@ -8,23 +8,23 @@ from typing import Any
 
 import numpy as np
 
-from .._core import passes
-from .._core.aliases import ArrayLike, Floats, Seed
-from .._core.arguments import as_floats, as_integer, as_key, as_real
-from .._core.gaussian import GaussianRows
-from .._core.model import Model
-from .._core.rows import DenseRows
-from .._core.small_sums import is_finite, squared_norm
-from ..gradients.axes import Axes, column_names, require_order
+from .._core.matrix.gaussian import GaussianRows
+from .._core.matrix.rows import DenseRows
+from .._core.passes import walk
+from .._core.passes.model import Model
+from .._core.runtime.aliases import ArrayLike, Floats, Seed
+from .._core.runtime.arguments import as_floats, as_integer, as_key, as_real
+from .._core.simd.small_sums import is_finite, squared_norm
 from ..gradients.lazy import SLOPE
+from ..inputs.axes import Axes, column_names, require_order
+from ..losses.builtin import loss_spec
 from ..sampling.streaming import STREAM_ROWS
+from ..solvers.curvature import CURVATURE
+from ..solvers.proximal import lasso_minimum, proximal_newton, shrunk
 from . import quadrature
 from .constants import Constants
-from .curvature import CURVATURE
 from .features import Features, Split
 from .generated import GeneratedRisk
-from .losses import loss_spec
-from .proximal import lasso_minimum, proximal_newton, shrunk
 from .quadrature import Nodes
 from .stream import STREAM_KEY, Population, StreamGradients, StreamingRisk, finite, refuse_all_rows, unstable
 
@@ -293,7 +293,7 @@ class GaussianClassification(GaussianRisk):
         """The core's own loss, or a derivative, at the nodes."""
         margins = np.einsum("i,ij", split.margins[:, point], nodes.u)
         model = Model(DenseRows(margins[:, None]), self._model.loss, nodes.labels)
-        return passes.loss_terms(model, np.ones(1), None, order)
+        return walk.loss_terms(model, np.ones(1), None, order)
 
     def _mean_loss(self, w: Floats) -> float:
         split = self._split(w)

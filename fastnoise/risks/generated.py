@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from .._core.aliases import ArrayLike, Floats
-from .._core.arguments import as_integer
-from .._core.passes import copy_of_rows
+from .._core.passes.walk import copy_of_rows
+from .._core.runtime.aliases import ArrayLike, Floats
+from .._core.runtime.arguments import as_integer
 from .linear import LinearRisk
 
 if TYPE_CHECKING:

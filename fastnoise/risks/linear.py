@@ -9,17 +9,17 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .._core import passes
-from .._core.aliases import Array, ArrayLike, Floats
-from .._core.arguments import as_floats, as_integer, as_real
-from .._core.losses import Loss
-from .._core.model import Model
-from .._core.rows import Rows
-from .._core.small_sums import is_finite
-from ..gradients.axes import UNLABELLED, Axes, is_dask, row_labels, same_rows, storable
+from .._core.matrix.rows import Rows
+from .._core.passes import walk
+from .._core.passes.losses import Loss
+from .._core.passes.model import Model
+from .._core.runtime.aliases import Array, ArrayLike, Floats
+from .._core.runtime.arguments import as_floats, as_integer, as_real
+from .._core.simd.small_sums import is_finite
 from ..gradients.lazy import SLOPE, Gradients
-from ..gradients.matrix import as_rows, by_reference
-from .losses import Targets, loss_spec
+from ..inputs.axes import UNLABELLED, Axes, is_dask, row_labels, same_rows, storable
+from ..inputs.matrix import as_rows, by_reference
+from ..losses.builtin import Targets, loss_spec
 
 if TYPE_CHECKING:
     from .constants import Constants
@@ -209,7 +209,7 @@ class LinearRisk:
     def value(self, w: ArrayLike) -> float:
         """The risk at `w`."""
         point = self._model.checked(w)
-        value = passes.loss_sum(self._model, point) / self.n + self._model.penalty(point)
+        value = walk.loss_sum(self._model, point) / self.n + self._model.penalty(point)
         if not math.isfinite(value):
             self.gradients(point)._blame(None)
         return value
@@ -221,7 +221,7 @@ class LinearRisk:
 
         With `correction`, from `sampler.correction(indices)`, it is the weighted sum instead.
         """
-        result = passes.gradient(self._model, w, indices, correction, out)
+        result = walk.gradient(self._model, w, indices, correction, out)
         if result is None:
             self.gradients(w)._blame(indices)
         return result
@@ -232,7 +232,7 @@ class LinearRisk:
         Softmax gives one column for each class.
         """
         point = self._model.checked(w)
-        derivatives = passes.loss_terms(self._model, point, indices, SLOPE)
+        derivatives = walk.loss_terms(self._model, point, indices, SLOPE)
         if not is_finite(derivatives):
             self.gradients(point)._blame(indices)
         return derivatives
@@ -252,13 +252,13 @@ class LinearRisk:
         measured by its effect on the margins, so the units of the columns do not matter. Raises `ConvergenceError`,
         a ValueError, if the steps run out or if there is no minimiser, as for separable classes without a penalty.
         """
-        from .minimization import minimize
+        from ..solvers.minimization import minimize
 
         return minimize(self, as_real(tol, "tol", True), as_integer(max_iter, "max_iter", 1))
 
     def _hessian(self, w: ArrayLike) -> Floats:
         """The dense Hessian of the smooth part of the risk, for flattened w."""
-        from .curvature import hessian
+        from ..solvers.curvature import hessian
 
         return hessian(self, self._model.checked(w))
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.polynomial import hermite_e, legendre
 
-from .._core.aliases import Floats
+from .._core.runtime.aliases import Floats
 
 # In standard deviations. Beyond the last, not even an eighth moment has anything left.
 PLAIN_EDGES = np.array([-10.5, -8, -6, -4, -2, 0, 2, 4, 6, 8, 10.5])

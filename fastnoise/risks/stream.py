@@ -8,11 +8,11 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from .._core.aliases import ArrayLike, Floats
-from .._core.model import Model
-from ..gradients.cloud import require_covariance
+from .._core.passes.model import Model
+from .._core.runtime.aliases import ArrayLike, Floats
 from ..gradients.lazy import Gradients
 from ..gradients.statistics import Moments
+from ..gradients.weighted_rows import require_covariance
 from ..sampling.streaming import STREAM_ROWS
 from .constants import Constants
 

@@ -6,11 +6,11 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from .._core.aliases import Floats, Indices
-from .._core.small_sums import squared_norm
-from ..gradients.cloud import PerRow
+from .._core.runtime.aliases import Floats, Indices
+from .._core.simd.small_sums import squared_norm
 from ..gradients.lazy import Gradients
 from ..gradients.statistics import moments
+from ..gradients.weighted_rows import PerRow
 
 
 class Premises(NamedTuple):

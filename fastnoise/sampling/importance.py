@@ -5,15 +5,15 @@ from typing import Any, cast
 
 import numpy as np
 
-from .._core.aliases import ArrayLike, Floats, Seed
-from .._core.arguments import as_integer
-from .._core.schemes import Scheme, Weighted
-from .._core.small_sums import inverse_where_positive, squared_norm
-from .._core.weight_tree import WeightTree
-from ..gradients.axes import row_labels
-from ..gradients.cloud import Cloud, left_out, squared_frobenius, weighted_total
+from .._core.random.schemes import Scheme, Weighted
+from .._core.random.weight_tree import WeightTree
+from .._core.runtime.aliases import ArrayLike, Floats, Seed
+from .._core.runtime.arguments import as_integer
+from .._core.simd.small_sums import inverse_where_positive, squared_norm
 from ..gradients.lazy import Gradients
 from ..gradients.statistics import Moments
+from ..gradients.weighted_rows import Cloud, left_out, squared_frobenius, weighted_total
+from ..inputs.axes import row_labels
 from .bound_law import CENTRED_FOURTH, Premises, Row, Weighting, batch_fourth_factor, weighted_row
 from .noise_law import Noise, with_bias
 from .sampler import Sampler

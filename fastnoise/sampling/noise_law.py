@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .._core.aliases import Floats
-from .._core.results import Result
-from .._core.small_sums import squared_norm
-from ..gradients.cloud import Cloud, PerRow
+from .._core.runtime.aliases import Floats
+from .._core.simd.small_sums import squared_norm
 from ..gradients.statistics import Moments
+from ..gradients.weighted_rows import Cloud, PerRow
+from ..results import Result
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -9,15 +9,15 @@ from typing import Any, Self
 
 import numpy as np
 
-from .._core.aliases import ArrayLike, Floats, Indices, Seed
-from .._core.arguments import as_floats, as_integer, as_real
-from .._core.grouping import group_rows
-from .._core.schemes import Bernoulli, binomial_table
-from .._core.small_sums import inverse_where_positive, squared_norm
-from ..gradients.axes import row_labels
-from ..gradients.cloud import Cloud, PerRow, left_out, squared_frobenius
+from .._core.random.grouping import group_rows
+from .._core.random.schemes import Bernoulli, binomial_table
+from .._core.runtime.aliases import ArrayLike, Floats, Indices, Seed
+from .._core.runtime.arguments import as_floats, as_integer, as_real
+from .._core.simd.small_sums import inverse_where_positive, squared_norm
 from ..gradients.lazy import BLOCK_NUMBERS, Gradients, blocks
 from ..gradients.statistics import Moments
+from ..gradients.weighted_rows import Cloud, PerRow, left_out, squared_frobenius
+from ..inputs.axes import row_labels
 from .bound_law import Premises, Row, Weighting, weighted_row
 from .noise_law import Noise, gaussian_fourth, require_fields, with_bias
 from .sampler import Sampler, digest, read_only

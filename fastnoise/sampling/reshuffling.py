@@ -8,14 +8,14 @@ from typing import Any, Self, cast, overload
 
 import numpy as np
 
-from .._core.aliases import ArrayLike, Indices, Seed
-from .._core.arguments import as_integer, as_key, as_numbers
-from .._core.one_off import epoch_order, look_up
-from .._core.resources import require_memory
-from .._core.schemes import Epochs, Unused
-from ..gradients.cloud import Cloud
+from .._core.random.one_off import epoch_order, look_up
+from .._core.random.schemes import Epochs, Unused
+from .._core.runtime.aliases import ArrayLike, Indices, Seed
+from .._core.runtime.arguments import as_integer, as_key, as_numbers
+from .._core.runtime.resources import require_memory
 from ..gradients.lazy import Gradients
 from ..gradients.statistics import Moments, centred_cloud, from_spread, measure, moments, spreads_by_group
+from ..gradients.weighted_rows import Cloud
 from .bound_law import CENTRED_FOURTH, Premises, Row, Weighting
 from .noise_law import Noise, with_bias
 from .sampler import RESAMPLE_STREAM, STATE_FORMAT, Sampler, as_batches

@@ -8,16 +8,16 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from .._core.aliases import Array, Floats, Indices, Seed
-from .._core.arguments import as_integer, as_key
-from .._core.batches import Batches
-from .._core.cursor import Cursor
-from .._core.generator import random_words
-from .._core.resources import require_memory
-from .._core.schemes import Scheme
-from ..gradients.axes import RowLabels, storable
+from .._core.random.batches import Batches
+from .._core.random.cursor import Cursor
+from .._core.random.generator import random_words
+from .._core.random.schemes import Scheme
+from .._core.runtime.aliases import Array, Floats, Indices, Seed
+from .._core.runtime.arguments import as_integer, as_key
+from .._core.runtime.resources import require_memory
 from ..gradients.lazy import BLOCK_NUMBERS, Gradients
 from ..gradients.statistics import Moments, moments
+from ..inputs.axes import RowLabels, storable
 from .noise_law import Noise
 
 STATE_FORMAT = 1

@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from .._core.aliases import Array, ArrayLike, Floats, Indices, Seed
-from .._core.arguments import as_integer
-from .._core.grouping import group_rows
-from .._core.schemes import Strata
-from .._core.small_sums import squared_norm
-from ..gradients.axes import row_labels
-from ..gradients.cloud import squared_frobenius
-from ..gradients.labels import encode_labels
+from .._core.random.grouping import group_rows
+from .._core.random.schemes import Strata
+from .._core.runtime.aliases import Array, ArrayLike, Floats, Indices, Seed
+from .._core.runtime.arguments import as_integer
+from .._core.simd.small_sums import squared_norm
 from ..gradients.lazy import Gradients
 from ..gradients.statistics import centred_cloud, measure, spreads_by_group
+from ..gradients.weighted_rows import squared_frobenius
+from ..inputs.axes import row_labels
+from ..inputs.labels import encode_labels
 from .bound_law import Premises, Row, Weighting, weighted_row
 from .noise_law import Noise, gaussian_fourth
 from .sampler import Sampler, digest, read_only

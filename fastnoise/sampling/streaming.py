@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .._core.aliases import Seed
+from .._core.runtime.aliases import Seed
 from .with_replacement import WithReplacement
 
 # A stream is a population of this many generated rows, which no experiment can tell from an endless one.

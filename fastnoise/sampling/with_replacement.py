@@ -5,9 +5,9 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
-from .._core.aliases import Seed
-from .._core.arguments import as_integer
-from .._core.schemes import Independent
+from .._core.random.schemes import Independent
+from .._core.runtime.aliases import Seed
+from .._core.runtime.arguments import as_integer
 from ..gradients.lazy import Gradients
 from ..gradients.statistics import Moments
 from .bound_law import CENTRED_FOURTH, Premises, Row, Weighting, batch_fourth_factor, uniform_bounds

@@ -3,9 +3,9 @@
 import itertools
 from collections.abc import Iterable, Sequence
 
-from .._core.aliases import Seed
-from .._core.arguments import as_integer
-from .._core.schemes import Subsets
+from .._core.random.schemes import Subsets
+from .._core.runtime.aliases import Seed
+from .._core.runtime.arguments import as_integer
 from ..gradients.lazy import Gradients
 from ..gradients.statistics import Moments
 from .bound_law import CENTRED_FOURTH, Premises, Row, Weighting, batch_fourth_factor, uniform_bounds

@@ -11,15 +11,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._core.aliases import ArrayLike, Floats
-from .._core.arguments import as_integer, as_real
-from .._core.small_sums import squared_norm
+from .._core.runtime.aliases import ArrayLike, Floats
+from .._core.runtime.arguments import as_integer, as_real
+from .._core.simd.small_sums import squared_norm
 from ..analysis.table import Table
 from ..gradients.statistics import moments
-from ..risks.background import on_matrices
 from ..risks.constants import FORMED_SIZE, Constants
 from ..risks.linear import LinearRisk
-from ..risks.spectra import Spectrum
+from ..solvers.background import on_matrices
+from ..solvers.spectra import Spectrum
 from .premises import Risk, as_point, hessian_spectrum, is_quadratic, require_smooth
 from .row_sums import row_sums
 

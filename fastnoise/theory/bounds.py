@@ -9,11 +9,11 @@ from typing import cast
 
 import numpy as np
 
-from .._core.aliases import Floats
-from .._core.results import Result
-from .._core.small_sums import squared_norm
+from .._core.runtime.aliases import Floats
+from .._core.simd.small_sums import squared_norm
 from ..analysis.exact import noise
 from ..analysis.report import Check, Report
+from ..results import Result
 from ..risks.constants import Constants, reweighted_constants
 from ..risks.linear import LinearRisk
 from ..sampling.bound_law import Analysed, Premises, Row

@@ -2,16 +2,16 @@
 
 import numpy as np
 
-from .._core.aliases import Floats
-from .._core.resources import require_memory
-from ..gradients.cloud import Cloud
+from .._core.runtime.aliases import Floats
+from .._core.runtime.resources import require_memory
 from ..gradients.lazy import Gradients
-from ..risks.background import product
-from ..risks.curvature import CURVATURE
+from ..gradients.weighted_rows import Cloud
 from ..risks.gaussian import GaussianClassification
 from ..risks.linear import LinearRisk
-from ..risks.spectra import Spectrum
 from ..sampling.bound_law import Weighting
+from ..solvers.background import product
+from ..solvers.curvature import CURVATURE
+from ..solvers.spectra import Spectrum
 from .row_sums import row_sums
 
 # The square matrices that an iteration holds, besides one for each group of rows.

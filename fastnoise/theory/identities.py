@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .._core.aliases import ArrayLike, Floats
-from .._core.arguments import as_floats, as_integer
-from .._core.small_sums import squared_norm
+from .._core.runtime.aliases import ArrayLike, Floats
+from .._core.runtime.arguments import as_floats, as_integer
+from .._core.simd.small_sums import squared_norm
 from ..gradients.statistics import Moments
 from ..sampling.noise_law import Noise
 from ..sampling.without_replacement import as_subset_sizes, subset_factor

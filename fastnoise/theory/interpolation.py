@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .._core.arguments import as_real
-from .._core.resources import TooLargeError
-from .._core.results import Result
+from .._core.runtime.arguments import as_real
+from .._core.runtime.resources import TooLargeError
+from ..results import Result
 from ..risks.constants import row_constants
-from ..risks.design import Design
 from ..risks.linear import LinearRisk
-from ..risks.spectra import positive_extremes, quadratic_extremes
 from ..sampling.sampler import Sampler
+from ..solvers.design import Design
+from ..solvers.spectra import positive_extremes, quadratic_extremes
 from .bounds import ROUNDING
 from .formulas import best_interpolation_step
 from .premises import analysed, require_smooth

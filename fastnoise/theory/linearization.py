@@ -10,14 +10,14 @@ from typing import NamedTuple, NoReturn
 
 import numpy as np
 
-from .._core.aliases import Floats
-from .._core.small_sums import squared_norm
-from ..analysis.descent import sgd
+from .._core.runtime.aliases import Floats
+from .._core.simd.small_sums import squared_norm
 from ..analysis.exact import noise
-from ..risks.background import on_matrices, product
 from ..risks.linear import LinearRisk
-from ..risks.spectra import Spectrum
 from ..sampling.sampler import Sampler
+from ..solvers.background import on_matrices, product
+from ..solvers.spectra import Spectrum
+from ..training.descent import sgd
 from .premises import Risk, undisturbed
 
 # The factor by which probes or runs may contradict the prediction.

@@ -4,16 +4,16 @@ from typing import Any, Protocol, TypeGuard, cast
 
 import numpy as np
 
-from .._core.aliases import ArrayLike, Floats
-from .._core.arguments import as_floats
+from .._core.runtime.aliases import ArrayLike, Floats
+from .._core.runtime.arguments import as_floats
 from ..analysis.exact import require_sampler
-from ..gradients.axes import Axes
+from ..inputs.axes import Axes
 from ..risks.constants import Constants
-from ..risks.design import Design
 from ..risks.linear import LinearRisk
-from ..risks.spectra import Spectrum, positive_spectrum, quadratic_spectrum
 from ..sampling.bound_law import Analysed
 from ..sampling.sampler import Sampler
+from ..solvers.design import Design
+from ..solvers.spectra import Spectrum, positive_spectrum, quadratic_spectrum
 
 
 class Risk(Protocol):

@@ -10,8 +10,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from .._core.aliases import Floats
-from ..risks.krylov import conjugate_gradients, largest_eigenvalue
+from .._core.runtime.aliases import Floats
+from ..solvers.krylov import conjugate_gradients, largest_eigenvalue
 
 # The relative residual at which the iteration for max_step stops. That for the covariance goes 100 times lower.
 TOLERANCE, MOST_PRODUCTS = 1e-11, 2000

@@ -10,16 +10,16 @@ from functools import cached_property
 
 import numpy as np
 
-from .._core import products
-from .._core.aliases import Floats, Indices
-from .._core.config import threads
-from .._core.resources import require_memory
-from ..gradients.cloud import Cloud, PerRow, part
-from ..risks.background import product
-from ..risks.curvature import loss_curvatures
-from ..risks.design import Design
+from .._core.passes import products
+from .._core.runtime.aliases import Floats, Indices
+from .._core.runtime.config import threads
+from .._core.runtime.resources import require_memory
+from ..gradients.weighted_rows import Cloud, PerRow, part
 from ..risks.linear import LinearRisk
-from ..risks.spectra import BLOCK_NUMBERS, Spectrum, dense_blocks, hessian_rows, is_well_conditioned
+from ..solvers.background import product
+from ..solvers.curvature import loss_curvatures
+from ..solvers.design import Design
+from ..solvers.spectra import BLOCK_NUMBERS, Spectrum, dense_blocks, hessian_rows, is_well_conditioned
 
 # Rotated rows are kept between iterations up to this many numbers, and are otherwise made again.
 KEPT_NUMBERS = 1 << 24

@@ -7,17 +7,17 @@ from typing import Literal
 
 import numpy as np
 
-from .._core.aliases import Floats
-from .._core.arguments import as_real
-from .._core.resources import TooLargeError
-from .._core.results import Result
+from .._core.runtime.aliases import Floats
+from .._core.runtime.arguments import as_real
+from .._core.runtime.resources import TooLargeError
 from ..analysis.exact import noise
-from ..risks.background import product
+from ..results import Result
 from ..risks.gaussian import GaussianClassification
 from ..risks.linear import LinearRisk
-from ..risks.spectra import Spectrum
 from ..sampling.bound_law import Weighting
 from ..sampling.sampler import Sampler
+from ..solvers.background import product
+from ..solvers.spectra import Spectrum
 from .fluctuations import RowFluctuation, StreamFluctuation
 from .linearization import tested_limits
 from .premises import Risk, analysed, hessian_spectrum, is_quadratic, require_smooth

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._core.aliases import ArrayLike, Floats
-from .._core.arguments import as_floats, as_real
-from .._core.small_sums import squared_norm
-from ..gradients.cloud import require_covariance
+from .._core.runtime.aliases import ArrayLike, Floats
+from .._core.runtime.arguments import as_floats, as_real
+from .._core.simd.small_sums import squared_norm
+from ..gradients.weighted_rows import require_covariance
 
 
 class RegressionBound(NamedTuple):

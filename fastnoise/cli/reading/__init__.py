@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ..._core.aliases import Array
+from ..._core.runtime.aliases import Array
 from . import mapped
 from .dataset import Dataset
 

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ..._core.aliases import Array
+from ..._core.runtime.aliases import Array
 
 
 class Dataset(NamedTuple):

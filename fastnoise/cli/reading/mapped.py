@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from ..._core.aliases import Array
-from ..._core.passes import copy_of_rows
-from ..._core.resources import require_memory
+from ..._core.passes.walk import copy_of_rows
+from ..._core.runtime.aliases import Array
+from ..._core.runtime.resources import require_memory
 from ...gradients.lazy import as_gradients
 from ..output import plural
 from .dataset import Dataset, Header

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from ..._core.aliases import Array, Floats
-from ..._core.parallel import thread_count
-from ..._core.resources import require_memory
+from ..._core.runtime.aliases import Array, Floats
+from ..._core.runtime.parallel import thread_count
+from ..._core.runtime.resources import require_memory
 from ..output import plural, quoted
 from .dataset import Dataset, Header
 

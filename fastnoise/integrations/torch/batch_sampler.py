@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.utils.data import Sampler as TorchSampler
 
-from ..._core.arguments import as_integer
+from ..._core.runtime.arguments import as_integer
 from ...sampling.importance import Importance
 from ...sampling.sampler import Sampler
 from ...sampling.streaming import Streaming

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, default_collate
 
-from ...analysis.fingerprints import fingerprint
+from ...sweeps.fingerprints import fingerprint
 from .passes import Batch
 from .readers import caller
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..._core.aliases import Floats, Indices
+from ..._core.runtime.aliases import Floats, Indices
 from ...sampling.sampler import as_batches
 from .readers import Reader
 

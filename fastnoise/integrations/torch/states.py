@@ -10,8 +10,8 @@ from typing import Any, cast
 import numpy as np
 import torch
 
-from ..._core.arguments import as_floats, as_indices
-from ..._core.schemes import Scheme, Weighted
+from ..._core.random.schemes import Scheme, Weighted
+from ..._core.runtime.arguments import as_floats, as_indices
 from ...api import SamplerHandle
 from ...sampling.sampler import Sampler
 from .passes import Drawn

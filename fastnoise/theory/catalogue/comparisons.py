@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from ..._core.aliases import ArrayLike
+from ..._core.runtime.aliases import ArrayLike
 from ...analysis.report import Check, Status
 
 ROUNDING = 1e-9

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..._core.aliases import Floats
-from ...analysis.descent import sgd
-from ...analysis.schedules import EpochDoubling
+from ..._core.runtime.aliases import Floats
 from ...risks.linear import LinearRisk
 from ...sampling.sampler import Sampler
 from ...sampling.streaming import Streaming
 from ...sampling.with_replacement import WithReplacement
+from ...training.descent import sgd
+from ...training.schedules import EpochDoubling
 from .. import bounds, formulas, interpolation, steady
 from . import enumeration
 from .comparisons import DRAWS, RECURSION, STANDARD_ERRORS, Cases, Comparison, Topic, at_least, at_most, equal

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..._core.aliases import Array, Floats
+from ..._core.runtime.aliases import Array, Floats
 from ...sampling.importance import Importance
 from ...sampling.poisson import Poisson
 from ...sampling.sampler import Sampler

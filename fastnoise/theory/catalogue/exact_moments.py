@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from ..._core.aliases import Floats
+from ..._core.runtime.aliases import Floats
 from ...analysis.exact import noise
 from ...analysis.simulation import simulate
 from ...gradients.statistics import moments

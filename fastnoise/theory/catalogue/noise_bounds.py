@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from ..._core.aliases import Floats
+from ..._core.runtime.aliases import Floats
 from ...risks.linear import LinearRisk
 from ...sampling.reshuffling import Reshuffling
 from .. import bounds, formulas

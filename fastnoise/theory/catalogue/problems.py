@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..._core.aliases import Floats
+from ..._core.runtime.aliases import Floats
 from ...gradients.lazy import Gradients
 from ...risks.linear import LinearRisk
 

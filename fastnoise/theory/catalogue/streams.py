@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.polynomial.hermite_e import hermegauss
 
-from ..._core.aliases import Floats
+from ..._core.runtime.aliases import Floats
 from ...analysis.exact import noise
 from ...risks.gaussian import GaussianClassification, GaussianRegression
 from ...risks.linear import LinearRisk

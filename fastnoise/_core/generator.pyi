@@ -1,3 +1,0 @@
-from .aliases import Array
-
-def random_words(key: int, number: int, group: int, groups: int) -> Array: ...

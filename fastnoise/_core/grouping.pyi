@@ -1,6 +1,0 @@
-from collections.abc import Iterator
-
-from .aliases import Array, Indices
-
-def group_rows(codes: Array, groups: int) -> tuple[Indices, Indices]: ...
-def blocks(codes: Array, groups: int) -> Iterator[tuple[int, Indices]]: ...

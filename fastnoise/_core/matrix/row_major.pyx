@@ -1,0 +1,440 @@
+"""Kernels for rows that are contiguous. They take LANES rows at a time, so one vector holds their row sums.
+
+The inline functions are specialised by constant arguments: how many rows, vectors of weights or columns they
+hold in registers, and how many lanes `n` of a vector are columns.
+"""
+
+from libc.stdint cimport int64_t
+
+from ..simd.vectors cimport (
+    LANES,
+    MAX_LANES,
+    add_to,
+    held,
+    load_doubles,
+    load_some,
+    prefetch,
+    real,
+    splat,
+    store,
+    store_some,
+    sum_each,
+    sum_lanes,
+    vec,
+)
+from .prefetching cimport Ahead, fetch_alternate, fetch_row, look_ahead, no_prefetching, paced
+from .tile cimport Kernels, Terms, Tile, Vectors, one
+
+
+cdef enum:
+    CHAINS = 4  # independent sums, to cover the latency of an addition
+    MOST_TOGETHER = 3
+    TOGETHER = 2 + LANES // 8  # vectors of weights that share each load, as registers allow
+
+
+cdef inline int64_t readings(int64_t vectors) noexcept nogil:
+    """How often a row is loaded to meet so many vectors of weights."""
+    return vectors // TOGETHER + vectors % TOGETHER
+
+
+cdef inline Vectors some(Vectors vectors, int64_t first, int64_t count) noexcept nogil:
+    return Vectors(vectors.first + first * vectors.step, vectors.step, count)
+
+
+cdef inline double dot(const real* row, const double* w, int64_t width) noexcept nogil:
+    cdef vec[CHAINS] sums
+    cdef int64_t j = 0
+    cdef int i
+    for i in range(CHAINS):
+        sums[i] = splat(-0.0)
+    while j + CHAINS * LANES <= width:
+        for i in range(CHAINS):
+            sums[i] += load_some(row + j + i * LANES, LANES) * load_doubles(w + j + i * LANES)
+        j += CHAINS * LANES
+    for i in range(CHAINS - 1):
+        if j + LANES <= width:
+            sums[i] += load_some(row + j, LANES) * load_doubles(w + j)
+            j += LANES
+    if j < width:
+        sums[CHAINS - 1] += load_some(row + j, width & (LANES - 1)) * load_some(w + j, width & (LANES - 1))
+    return sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]))
+
+
+# What each of LANES rows is multiplied by: all of a few vectors, a vector of its own, or itself.
+cdef enum Partner:
+    EVERY_VECTOR, OWN_VECTOR, ITSELF
+
+
+cdef inline void dot_block(const real** rows, int64_t j, int n, Partner partner, Vectors w, vec* dots) noexcept nogil:
+    cdef vec values
+    cdef int i, k
+    for i in range(LANES):
+        values = load_some(rows[i] + j, n)
+        if partner == ITSELF:
+            dots[i] += values * values
+        elif partner == OWN_VECTOR:
+            dots[i] += values * load_some(w.first + i * w.step + j, n)
+        else:
+            if w.count > 1:
+                values = held(values)
+            for k in range(w.count):
+                dots[k * MAX_LANES + i] += values * load_some(w.first + k * w.step + j, n)
+
+
+cdef inline void dot_rows(const real** table, int64_t first, int64_t width, Partner partner, Vectors w, Vectors out,
+                          Ahead* ahead) noexcept nogil:
+    cdef const real* rows[MAX_LANES]
+    cdef vec[MOST_TOGETHER * MAX_LANES] dots
+    cdef int64_t whole = width & -LANES, j
+    cdef int size = LANES * LANES * sizeof(real), i, k
+    for i in range(LANES):
+        rows[i] = table[first + i]
+        for k in range(out.count):
+            dots[k * MAX_LANES + i] = splat(0)
+    fetch_alternate(ahead, first, LANES, 0, 0)
+    for j from 0 <= j < whole by LANES:
+        dot_block(rows, j, LANES, partner, w, dots)
+        look_ahead(ahead, size, size)
+        fetch_alternate(ahead, first, LANES, 0, (j + LANES) * sizeof(real) - 1)
+    if whole < width:
+        dot_block(rows, whole, width & (LANES - 1), partner, w, dots)
+        look_ahead(ahead, size, (width - whole) * (size // LANES))
+        fetch_alternate(ahead, first, LANES, 0, (whole + LANES) * sizeof(real) - 1)
+    for k in range(out.count):
+        store(out.first + k * out.step + first, sum_each(dots + k * MAX_LANES))
+
+
+cdef inline void margins(const real** table, Tile* tile, bint gathered, int64_t begin, int64_t end, Vectors w,
+                         Vectors out) noexcept nogil:
+    cdef Ahead ahead = paced(tile, gathered, readings(w.count))
+    cdef int64_t width = tile.width, i, k
+    while begin + LANES <= end:
+        for k in range(w.count % TOGETHER):
+            dot_rows(table, begin, width, EVERY_VECTOR, some(w, k, 1), some(out, k, 1), &ahead)
+        for k from w.count % TOGETHER <= k < w.count by TOGETHER:
+            dot_rows(table, begin, width, EVERY_VECTOR, some(w, k, TOGETHER), some(out, k, TOGETHER), &ahead)
+        begin += LANES
+    for i in range(begin, end):
+        fetch_row(tile, i)
+        for k in range(w.count):
+            out.first[k * out.step + i] = dot(table[i], w.first + k * w.step, width)
+    tile.ahead = ahead.line
+
+
+cdef inline void lengths(const real** table, Tile* tile, double* out) noexcept nogil:
+    cdef Ahead idle = no_prefetching()
+    cdef const real* last[MAX_LANES]
+    cdef int64_t whole = tile.count & -LANES, i
+    for i in range(LANES):
+        last[i] = table[min(whole + i, tile.count - 1)]
+    for i from 0 <= i < tile.count by LANES:
+        dot_rows(table + i if i < whole else &last[0], 0, tile.width, ITSELF, one(NULL), one(out + i), &idle)
+
+
+cdef inline void own_margins(const real** table, Tile* tile, int64_t begin, Vectors w, double* out) noexcept nogil:
+    cdef Ahead ahead = paced(tile, True, 1)
+    cdef int64_t whole = w.count & -LANES, i
+    for i from 0 <= i < whole by LANES:
+        dot_rows(table, begin + i, tile.width, OWN_VECTOR, some(w, i, LANES), one(out), &ahead)
+    for i in range(whole, w.count):
+        out[begin + i] = dot(table[begin + i], w.first + i * w.step, tile.width)
+
+
+# Adds scaled rows to `together` totals. With a shift, it adds their deviations from it, and their squares.
+cdef struct Summing:
+    Vectors scales, totals
+    int together
+    bint shifted, only_reading
+    const double* shift
+    vec squares
+
+
+cdef inline void add_one(const real* row, int64_t i, int vectors, int n, const Summing* job, const vec* shifts,
+                         vec* sums, vec* squares) noexcept nogil:
+    cdef vec values
+    cdef int v, k
+    for v in range(vectors):
+        values = load_some(row + v * LANES, n if v == vectors - 1 else LANES)
+        if job.together > 1:
+            values = held(values)
+        if job.shifted:
+            values = job.scales.first[i] * values - shifts[v]
+            sums[v] += values
+            squares[v] += values * values
+        for k in range(0 if job.shifted else job.together):
+            sums[k * CHAINS + v] += job.scales.first[k * job.scales.step + i] * values
+
+
+cdef inline void add_block(const real** table, int64_t begin, int64_t end, int64_t j, int vectors, int n,
+                           Summing* job, Ahead* ahead) noexcept nogil:
+    """A few vectors of columns, down the rows. Narrow blocks take several rows at a time, to fill the chains."""
+    cdef vec[MOST_TOGETHER * CHAINS] sums
+    cdef vec[CHAINS] shifts, squares
+    cdef int height = CHAINS // vectors, size = height * vectors * LANES * sizeof(real), v, k, r
+    cdef int64_t used = height * ((vectors - 1) * LANES + n) * sizeof(real)
+    for v in range(CHAINS):
+        squares[v] = shifts[v] = splat(0)
+        if job.shifted and v < vectors:
+            shifts[v] = load_some(job.shift + j + v * LANES, n if v == vectors - 1 else LANES)
+        for k in range(MOST_TOGETHER):
+            sums[k * CHAINS + v] = splat(-0.0)
+    while begin + height <= end:
+        for r in range(height):
+            add_one(table[begin + r] + j, begin + r, vectors, n, job, shifts, sums + r * vectors, squares + r * vectors)
+        look_ahead(ahead, size * (1 + job.only_reading), used)
+        for r in range(height if ahead.gathered else 0):
+            if job.only_reading or (begin + r) & 1:
+                for v in range(vectors + 1):
+                    prefetch(ahead.rows[begin + r] + (j + v * LANES) * sizeof(real) - (v > 0))
+        begin += height
+    while height > 1 and begin < end:
+        add_one(table[begin] + j, begin, vectors, n, job, shifts, sums, squares)
+        begin += 1
+    for k in range(job.together):
+        for v in range(vectors):
+            for r in range(1, height):
+                sums[k * CHAINS + v] += sums[k * CHAINS + r * vectors + v]
+            add_to(job.totals.first + k * job.totals.step + j + v * LANES, sums[k * CHAINS + v])
+    if job.shifted:
+        job.squares += (squares[0] + squares[1]) + (squares[2] + squares[3])
+
+
+cdef inline vec add_some(const real** table, int64_t begin, int64_t end, int64_t width, Summing job,
+                         Ahead* ahead) noexcept nogil:
+    cdef int64_t j = 0
+    while j + CHAINS * LANES <= width:
+        add_block(table, begin, end, j, CHAINS, LANES, &job, ahead)
+        j += CHAINS * LANES
+    cdef int rest = width - j, last = (rest - 1) % LANES + 1
+    if rest > 3 * LANES:
+        add_block(table, begin, end, j, 4, last, &job, ahead)
+    elif rest > 2 * LANES:
+        add_block(table, begin, end, j, 3, last, &job, ahead)
+    elif rest > LANES:
+        add_block(table, begin, end, j, 2, last, &job, ahead)
+    elif rest:
+        add_block(table, begin, end, j, 1, last, &job, ahead)
+    return job.squares
+
+
+cdef inline Summing plain_sums(Vectors scales, Vectors totals, int64_t k, int together) noexcept nogil:
+    return Summing(some(scales, k, together), some(totals, k, together), together, False, False, NULL, splat(0))
+
+
+cdef inline void add_rows(const real** table, Tile* tile, bint gathered, int64_t begin, int64_t end, Vectors scales,
+                          Vectors totals) noexcept nogil:
+    cdef Ahead ahead = paced(tile, gathered, readings(totals.count))
+    cdef int64_t width = tile.width, k
+    for k in range(totals.count % TOGETHER):
+        add_some(table, begin, end, width, plain_sums(scales, totals, k, 1), &ahead)
+    for k from totals.count % TOGETHER <= k < totals.count by TOGETHER:
+        add_some(table, begin, end, width, plain_sums(scales, totals, k, TOGETHER), &ahead)
+    tile.ahead = ahead.line
+
+
+cdef inline void add_row(const real* row, int64_t width, double scale, double* total,
+                         const real* later) noexcept nogil:
+    """`later` is a row to prefetch meanwhile, or NULL."""
+    cdef int64_t whole = width & -LANES, j
+    if later:
+        prefetch(later)
+    for j from 0 <= j < whole by LANES:
+        add_to(total + j, scale * load_some(row + j, LANES))
+        if later:
+            prefetch(later + j + LANES - 1)
+    if whole < width:
+        add_to(total + whole, scale * load_some(row + whole, width & (LANES - 1)))
+        if later:
+            prefetch(later + whole + LANES - 1)
+
+
+cdef inline void deviate_plainly(const real** table, Tile* tile, bint gathered, bint only_reading, const Terms* terms,
+                                 double* total, double* squares) noexcept nogil:
+    cdef Ahead ahead = paced(tile, gathered, 1)
+    cdef Summing job = Summing(one(terms.scale), one(total), 1, True, only_reading, terms.centre.shift, splat(0))
+    squares[0] += sum_lanes(add_some(table, 0, tile.count, tile.width, job, &ahead))
+    tile.ahead = ahead.line
+
+
+cdef inline void deviate_block(const real** rows, int height, int64_t j, int n, const Terms* terms, int64_t first,
+                               double* total, vec* squares) noexcept nogil:
+    cdef vec shift = load_some(terms.centre.shift + j, n), offset = load_some(terms.centre.offset + j, n), deviation
+    cdef vec[2] sums
+    cdef int i
+    sums[0], sums[1] = splat(-0.0), splat(-0.0)
+    for i in range(height):
+        deviation = (terms.scale[first + i] * load_some(rows[i] + j, n) - shift) + terms.share[first + i] * offset
+        sums[i % 2] += terms.weight[first + i] * deviation
+        squares[i] += deviation * deviation
+    add_to(total + j, sums[0] + sums[1])
+
+
+cdef inline void deviate_rows(const real** table, int64_t width, int64_t first, int height, const Terms* terms,
+                              double* total, double* out, Ahead* ahead) noexcept nogil:
+    cdef const real* rows[MAX_LANES]
+    cdef vec[MAX_LANES] squares
+    cdef int64_t whole = width & -LANES, j
+    cdef int size = height * LANES * sizeof(real), i
+    for i in range(height):
+        rows[i], squares[i] = table[first + i], splat(0)
+    fetch_alternate(ahead, first, height, 1, 0)
+    for j from 0 <= j < whole by LANES:
+        deviate_block(rows, height, j, LANES, terms, first, total, squares)
+        look_ahead(ahead, 2 * size, size)
+        fetch_alternate(ahead, first, height, 1, (j + LANES) * sizeof(real) - 1)
+    if whole < width:
+        deviate_block(rows, height, whole, width & (LANES - 1), terms, first, total, squares)
+        look_ahead(ahead, 2 * size, (width - whole) * (size // LANES))
+        fetch_alternate(ahead, first, height, 1, (whole + LANES) * sizeof(real) - 1)
+    if height == 1:
+        out[first] += sum_lanes(squares[0])
+    else:
+        add_to(out + first, sum_each(squares))
+
+
+cdef inline void deviate(const real** table, Tile* tile, bint gathered, const Terms* terms, double* total,
+                         double* squares) noexcept nogil:
+    cdef Ahead ahead = paced(tile, gathered, 1)
+    cdef int64_t whole = tile.count & -LANES, i
+    if terms.share:
+        for i from 0 <= i < whole by LANES:
+            deviate_rows(table, tile.width, i, LANES, terms, total, squares, &ahead)
+        for i in range(whole, tile.count):
+            deviate_rows(table, tile.width, i, 1, terms, total, squares, &ahead)
+        tile.ahead = ahead.line
+    elif tile.ahead_step > 1:
+        deviate_plainly(table, tile, gathered, True, terms, total, squares)
+    else:
+        deviate_plainly(table, tile, gathered, False, terms, total, squares)
+
+
+cdef inline void expand(const real** table, Tile* tile, double* out, int64_t step) noexcept nogil:
+    cdef Ahead ahead = paced(tile, False, 1)
+    cdef int64_t width = tile.width, whole = width & -LANES, i, j
+    cdef int rest = width & (LANES - 1)
+    cdef const real* row
+    for i in range(tile.count):
+        row = table[i]
+        fetch_row(tile, i)
+        for j from 0 <= j < whole by LANES:
+            store(out + j, load_some(row + j, LANES))
+            look_ahead(&ahead, LANES * sizeof(real), LANES * sizeof(real))
+        if rest:
+            store_some(out + whole, load_some(row + whole, rest), rest)
+            look_ahead(&ahead, LANES * sizeof(real), rest * sizeof(real))
+        out += step
+
+
+cdef void many_margins(Tile* tile, int64_t begin, int64_t end, Vectors weights, Vectors out) noexcept nogil:
+    """Several classes or points, which share the loads of X."""
+    cdef int64_t i
+    for i in range(begin, end):
+        fetch_row(tile, i)
+    if tile.single:
+        margins(<const float**>tile.rows, tile, False, begin, end, weights, out)
+    else:
+        margins(<const double**>tile.rows, tile, False, begin, end, weights, out)
+
+
+cdef void any_margins(Tile* tile, int64_t begin, int64_t end, Vectors w, Vectors out) noexcept nogil:
+    if w.count > 1:
+        many_margins(tile, begin, end, w, out)
+    elif tile.single and tile.gathered:
+        margins(<const float**>tile.rows, tile, True, begin, end, one(w.first), one(out.first))
+    elif tile.single:
+        margins(<const float**>tile.rows, tile, False, begin, end, one(w.first), one(out.first))
+    elif tile.gathered:
+        margins(<const double**>tile.rows, tile, True, begin, end, one(w.first), one(out.first))
+    else:
+        margins(<const double**>tile.rows, tile, False, begin, end, one(w.first), one(out.first))
+
+
+cdef double any_margin(Tile* tile, int64_t row, const double* w) noexcept nogil:
+    if tile.single:
+        return dot(<const float*>tile.rows[row], w, tile.width)
+    return dot(<const double*>tile.rows[row], w, tile.width)
+
+
+cdef void any_lengths(Tile* tile, double* out) noexcept nogil:
+    if tile.single:
+        lengths(<const float**>tile.rows, tile, out)
+    else:
+        lengths(<const double**>tile.rows, tile, out)
+
+
+cdef void add_to_many(Tile* tile, int64_t begin, int64_t end, Vectors scales, Vectors totals) noexcept nogil:
+    if tile.single:
+        add_rows(<const float**>tile.rows, tile, False, begin, end, scales, totals)
+    else:
+        add_rows(<const double**>tile.rows, tile, False, begin, end, scales, totals)
+
+
+cdef void any_add_rows(Tile* tile, int64_t begin, int64_t end, Vectors scales, Vectors totals) noexcept nogil:
+    if totals.count > 1:
+        add_to_many(tile, begin, end, scales, totals)
+    elif tile.single and tile.gathered:
+        add_rows(<const float**>tile.rows, tile, True, begin, end, one(scales.first), one(totals.first))
+    elif tile.single:
+        add_rows(<const float**>tile.rows, tile, False, begin, end, one(scales.first), one(totals.first))
+    elif tile.gathered:
+        add_rows(<const double**>tile.rows, tile, True, begin, end, one(scales.first), one(totals.first))
+    else:
+        add_rows(<const double**>tile.rows, tile, False, begin, end, one(scales.first), one(totals.first))
+
+
+cdef inline void add_one_row(Tile* tile, int64_t row, double scale, double* total, const char* later) noexcept nogil:
+    if tile.single:
+        add_row(<const float*>tile.rows[row], tile.width, scale, total, <const float*>later)
+    else:
+        add_row(<const double*>tile.rows[row], tile.width, scale, total, <const double*>later)
+
+
+cdef void any_add_row(Tile* tile, int64_t row, double scale, double* total) noexcept nogil:
+    add_one_row(tile, row, scale, total, tile.later_rows[row] if tile.gathered else NULL)
+
+
+cdef void any_deviate(Tile* tile, const Terms* terms, double* total, double* squares) noexcept nogil:
+    if tile.single and tile.gathered:
+        deviate(<const float**>tile.rows, tile, True, terms, total, squares)
+    elif tile.single:
+        deviate(<const float**>tile.rows, tile, False, terms, total, squares)
+    elif tile.gathered:
+        deviate(<const double**>tile.rows, tile, True, terms, total, squares)
+    else:
+        deviate(<const double**>tile.rows, tile, False, terms, total, squares)
+
+
+cdef void any_expand(Tile* tile, double* out, int64_t step) noexcept nogil:
+    if tile.single:
+        expand(<const float**>tile.rows, tile, out, step)
+    else:
+        expand(<const double**>tile.rows, tile, out, step)
+
+
+ROW_MAJOR = Kernels(any_margins, any_margin, any_lengths, any_add_rows, any_add_row, any_deviate, any_expand)
+
+
+cdef void point_at(Tile* tile, const double* values, int64_t count, const char** rows) noexcept nogil:
+    """Make the tile `count` consecutive rows of `values`, which are in cache. `rows` takes their addresses."""
+    cdef int64_t i
+    tile.kernels, tile.count, tile.single, tile.rows = &ROW_MAJOR, count, False, rows
+    tile.gathered, tile.ahead_step, tile.ahead, tile.later_rows = False, 0, <const char*>values, rows
+    for i in range(count):
+        rows[i] = <const char*>(values + i * tile.width)
+
+
+cdef void paired_margins(Tile* tile, int64_t begin, Vectors weights, double* out) noexcept nogil:
+    """out[begin + r] = x[begin + r] . weights[r], for runs of SGD that advance in step."""
+    if tile.single:
+        own_margins(<const float**>tile.rows, tile, begin, weights, out)
+    else:
+        own_margins(<const double**>tile.rows, tile, begin, weights, out)
+
+
+cdef void add_paired(Tile* tile, int64_t begin, const double* scales, Vectors totals) noexcept nogil:
+    """totals[r] += scales[r] * x[begin + r]."""
+    cdef int64_t r
+    for r in range(totals.count):
+        add_one_row(
+            tile, begin + r, scales[r], totals.first + r * totals.step, tile.later_rows[begin + r] if r & 1 else NULL
+        )

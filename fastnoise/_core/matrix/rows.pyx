@@ -1,0 +1,290 @@
+"""Loaders: the only code that knows how X is stored. They point a tile at X itself wherever they can."""
+
+cimport cython
+cimport numpy as cnp
+from libc.stdint cimport INT32_MAX, int32_t, int64_t, uint8_t, uint32_t, uint64_t
+
+from .column_major cimport COLUMN_MAJOR
+from ..runtime.parallel cimport Team, assemble, raise_failure, stopped
+from .row_major cimport ROW_MAJOR, point_at
+from ..simd.vectors cimport MAX_LANES, prefetch, real
+from .sparse cimport COLUMN_LEAD, SPARSE
+from .tile cimport Tile, prefetch_span
+
+import numpy as np
+
+cnp.import_array()
+
+cdef enum:
+    ROW_TILE_BYTES = 20 << 10
+    NARROW_COLUMN_TILE_BYTES = 24 << 10
+    COLUMN_TILE_BYTES = 256 << 10
+    GATHER_TILE_BYTES = 16 << 10
+    PREFETCHED_BYTES = 256 << 10  # a larger tile would push itself out of cache
+    COPY_LEAD = 16  # columns
+    SPARSE_TILE_ENTRIES = 1024
+
+ctypedef fused index:
+    int32_t
+    int64_t
+
+
+cdef inline int64_t rows_in(int64_t size, double row_size, int64_t least, int64_t most) noexcept:
+    return min(max(<int64_t>(size / max(row_size, 1)) & -MAX_LANES, least), most)
+
+
+cdef class Rows:
+    cdef size_t scratch_size(self, int64_t rows, bint gather) noexcept nogil:
+        return 0
+
+    cdef void load(self, Tile* tile, Request* request, char* scratch, double* targets) noexcept nogil:
+        """Fill the tile with some of the requested rows, or none if the matrix is broken.
+
+        Gathered rows never make a column-major tile. Only generated rows write their `targets`.
+        """
+        tile.count = 0
+
+
+cdef inline void copy_columns(const real* data, int64_t row_step, int64_t column_step, Request* request,
+                              int64_t width, double* out) noexcept nogil:
+    """A few columns at a time: their cache lines serve all the rows, and each row gets a whole line."""
+    cdef int64_t whole = width & -MAX_LANES, lead = COPY_LEAD * column_step, first, i, j
+    cdef const char* entry
+    for first from 0 <= first < width by MAX_LANES:
+        for i in range(request.count):
+            entry = <const char*>data + row_number(request, i) * row_step + first * column_step
+            if first + COPY_LEAD < whole:
+                for j in range(MAX_LANES):
+                    out[i * width + first + j] = (<const real*>(entry + j * column_step))[0]
+                    prefetch(entry + lead + j * column_step)
+            else:
+                for j in range(min(width - first, <int64_t>MAX_LANES)):
+                    out[i * width + first + j] = (<const real*>(entry + j * column_step))[0]
+
+
+cdef void copy_rows(
+    Tile* tile, const char* data, int64_t row_step, int64_t column_step, bint single, Request* request, char* scratch
+) noexcept nogil:
+    """Make a row-major tile from a matrix with any strides."""
+    cdef double* values = <double*>scratch + request.count
+    if single:
+        copy_columns(<const float*>data, row_step, column_step, request, tile.width, values)
+    else:
+        copy_columns(<const double*>data, row_step, column_step, request, tile.width, values)
+    point_at(tile, values, request.count, <const char**>scratch)
+
+
+cdef class DenseRows(Rows):
+    """An aligned matrix of native float32 or float64, with any strides."""
+
+    def __init__(self, cnp.ndarray array not None):
+        self.array, self.data = array, <const char*>cnp.PyArray_DATA(array)
+        self.n, self.width, self.entries_per_row = array.shape[0], array.shape[1], array.shape[1]
+        self.row_step, self.column_step = array.strides[0], array.strides[1]
+        self.item_size = cnp.PyArray_ITEMSIZE(array)
+        self.by_row = self.column_step == self.item_size or self.width == 1
+        self.by_column = self.row_step == self.item_size and (self.width == 1 or not self.by_row)
+        cdef int64_t row_size = self.width * self.item_size
+        self.gather_rows = rows_in(GATHER_TILE_BYTES, row_size, MAX_LANES, 64)
+        if self.by_column:
+            # A column's stretch must be long for memory to deliver it quickly, so only narrow tiles stay in L1.
+            self.tile_rows = rows_in(NARROW_COLUMN_TILE_BYTES, row_size, 0, 256)
+            if self.tile_rows < 128:
+                self.tile_rows = rows_in(COLUMN_TILE_BYTES, row_size, 64, 512)
+        else:
+            self.tile_rows = rows_in(ROW_TILE_BYTES, row_size, MAX_LANES, 192)
+
+    cdef size_t scratch_size(self, int64_t rows, bint gather) noexcept nogil:
+        if self.by_row:
+            return 2 * rows * sizeof(char*)
+        return copy_size(min(rows, MAX_LANES) if self.by_column and not gather else rows, self.width)
+
+    cdef void list_rows(self, Tile* tile, Request* request, const char** rows) noexcept nogil:
+        """Make a row-major tile of X itself."""
+        cdef int64_t row_size = self.width * self.item_size, count = request.count, step = self.row_step, i
+        cdef const char* start = self.data + request.first * step
+        cdef bint prefetched = count * row_size <= PREFETCHED_BYTES
+        tile.kernels, tile.rows = &ROW_MAJOR, rows
+        tile.gathered, tile.ahead, tile.ahead_step = False, self.data, 0
+        if request.indices:
+            self.list_gathered(tile, request, count if prefetched else 0)
+        else:
+            for i in range(count):
+                rows[i] = start + i * step
+            if row_size <= step <= row_size + 16 and prefetched:
+                tile.ahead, tile.ahead_step = start + count * step, 1
+        tile.count = count
+
+    cdef void list_gathered(self, Tile* tile, Request* request, int64_t lead) noexcept nogil:
+        """Row i + `lead` is prefetched while row i is read. If no tile came just before, the first are fetched here."""
+        cdef int64_t count = request.count, known = min(count + lead, request.remaining), step = self.row_step, i
+        cdef const int64_t* indices = request.indices
+        cdef const char* data = self.data
+        cdef const char** rows = tile.rows
+        cdef bint follows = tile.count and tile.later_rows != rows and rows[tile.count] == data + indices[0] * step
+        for i in range(known):
+            rows[i] = data + indices[i] * step
+        for i in range(known, count + lead):
+            rows[i] = rows[0]
+        for i in range(0 if follows else min(lead, known)):
+            prefetch_span(rows[i], self.width * self.item_size)
+        tile.gathered, tile.ahead_step, tile.later_rows = True, 1, rows + lead
+
+    cdef void load(self, Tile* tile, Request* request, char* scratch, double* targets) noexcept nogil:
+        tile.single = self.item_size == 4
+        if self.by_column and not request.indices and request.count >= MAX_LANES:
+            tile.kernels, tile.count = &COLUMN_MAJOR, request.count & -MAX_LANES
+            tile.first_column, tile.column_step = self.data + request.first * self.row_step, self.column_step
+            tile.ahead_step, tile.uncached = 1, tile.count * self.width * self.item_size > 4 * PREFETCHED_BYTES
+        elif self.by_row:
+            self.list_rows(tile, request, <const char**>scratch)
+        else:
+            copy_rows(tile, self.data, self.row_step, self.column_step, tile.single, request, scratch)
+
+
+@cython.final
+cdef class SparseRows(Rows):
+    """A CSR matrix whose arrays are contiguous and native, with one index type. Building it checks them."""
+
+    cdef readonly tuple arrays
+    cdef const char* values
+    cdef const char* columns
+    cdef const char* starts
+    cdef bint single, wide
+    cdef int64_t entries, capacity
+    cdef readonly bint has_duplicates
+
+    def __init__(self, cnp.ndarray data, cnp.ndarray indices, cnp.ndarray indptr, int64_t width, str name):
+        if width > INT32_MAX:
+            raise ValueError(f"{name} has {width} columns; the limit for sparse matrices is {INT32_MAX}")
+        self.arrays, self.sparse = (data, indices, indptr), True
+        self.values, self.single = <const char*>cnp.PyArray_DATA(data), cnp.PyArray_ITEMSIZE(data) == 4
+        self.columns, self.wide = <const char*>cnp.PyArray_DATA(indices), cnp.PyArray_ITEMSIZE(indices) == 8
+        self.starts = <const char*>cnp.PyArray_DATA(indptr)
+        self.n, self.width, self.entries = len(indptr) - 1, width, min(len(data), len(indices))
+        self.capacity = 2 * SPARSE_TILE_ENTRIES
+        cdef cnp.ndarray marks = np.zeros(width, np.uint8)
+        cdef uint8_t* seen = <uint8_t*>cnp.PyArray_DATA(marks)
+        cdef int64_t bad_row
+        cdef Team team
+        assemble(&team, self.entries + self.n)
+        with nogil:
+            if self.wide:
+                bad_row = inspect(self, <const int64_t*>self.starts, <const int64_t*>self.columns, seen, &team)
+            else:
+                bad_row = inspect(self, <const int32_t*>self.starts, <const int32_t*>self.columns, seen, &team)
+        raise_failure(&team)
+        if bad_row >= 0:
+            raise ValueError(f"{name} is not a valid sparse matrix: row {bad_row} has an index out of range")
+        self.entries_per_row = (int(indptr[self.n]) - int(indptr[0])) / <double>max(self.n, 1)
+        self.tile_rows = rows_in(SPARSE_TILE_ENTRIES, self.entries_per_row, MAX_LANES, 128)
+        self.gather_rows = min(self.tile_rows, 16)
+
+    cdef size_t scratch_size(self, int64_t rows, bint gather) noexcept nogil:
+        return (rows + 1) * sizeof(int64_t) + (self.capacity + COLUMN_LEAD) * (sizeof(double) + sizeof(int32_t))
+
+    cdef void load(self, Tile* tile, Request* request, char* scratch, double* targets) noexcept nogil:
+        if self.wide:
+            load_sparse(self, <const int64_t*>self.starts, <const int64_t*>self.columns, tile, request, scratch)
+        else:
+            load_sparse(self, <const int32_t*>self.starts, <const int32_t*>self.columns, tile, request, scratch)
+
+
+cdef int64_t inspect(SparseRows matrix, const index* starts, const index* columns, uint8_t* seen,
+                     Team* team) noexcept nogil:
+    """Find the longest row and any duplicates. Returns the first row with a bad index, or -1."""
+    cdef int64_t row, at, start, stop
+    cdef bint ascending
+    for row in range(matrix.n):
+        start, stop = starts[row], starts[row + 1]
+        if not 0 <= start <= stop <= matrix.entries:
+            return row
+        if row % 4096 == 4095 and stopped(team):
+            break
+        if start == stop:
+            continue
+        matrix.capacity = max(matrix.capacity, stop - start)
+        ascending = True
+        for at in range(start + 1, stop):
+            ascending &= columns[at - 1] < columns[at]
+        if ascending and columns[start] >= 0 and columns[stop - 1] < matrix.width:
+            continue
+        for at in range(start, stop):
+            if <uint64_t>columns[at] >= <uint64_t>matrix.width:
+                return row
+            matrix.has_duplicates |= seen[columns[at]]
+            seen[columns[at]] = True
+        for at in range(start, stop):
+            seen[columns[at]] = False
+    return -1
+
+
+cdef inline bint all_below(const int32_t* columns, int64_t count, uint32_t width) noexcept nogil:
+    cdef uint32_t highest = 0
+    cdef int64_t at
+    for at in range(count):
+        highest = max(highest, <uint32_t>columns[at])
+    return highest < width
+
+
+cdef inline void load_sparse(SparseRows matrix, const index* starts, const index* columns, Tile* tile,
+                             Request* request, char* scratch) noexcept nogil:
+    """Indices are checked again here, since the caller still owns the matrix and may have changed it."""
+    cdef int64_t* bounds = <int64_t*>scratch
+    cdef double* values = <double*>(bounds + request.count + 1)
+    cdef int32_t* narrow = <int32_t*>(values + matrix.capacity)
+    cdef int64_t value_size = 4 if matrix.single else 8, filled = 0, i, row, start = 0, size
+    tile.kernels, tile.count, tile.starts, tile.values, tile.columns = &SPARSE, 0, bounds, values, narrow
+    tile.gathered = request.indices != NULL
+    bounds[0] = 0
+    for i in range(request.count):
+        row = row_number(request, i)
+        start, size = starts[row], <int64_t>starts[row + 1] - starts[row]
+        if start < 0 or size < 0 or start + size > matrix.entries or filled + size > matrix.capacity:
+            break
+        if request.indices:
+            copy_values(matrix, start, size, values + filled)
+            copy_indices(columns + start, size, narrow + filled)
+        filled += size
+        bounds[i + 1] = filled
+        tile.count = i + 1
+    tile.known_entries = filled
+    if request.indices:
+        for i in range(tile.count, min(2 * tile.count, request.remaining)):
+            row = request.indices[i]
+            size = min(<int64_t>starts[row + 1] - starts[row], SPARSE_TILE_ENTRIES)
+            prefetch_span(matrix.values + starts[row] * value_size, size * value_size)
+            prefetch_span(<const char*>(columns + starts[row]), size * sizeof(index))
+            if i + tile.count < request.remaining:
+                prefetch(starts + request.indices[i + tile.count])
+    elif tile.count:
+        start = starts[request.first]
+        tile.known_entries = min(filled + COLUMN_LEAD, matrix.entries - start)
+        if matrix.single:
+            copy_values(matrix, start, filled, values)
+        else:
+            tile.values = <const double*>matrix.values + start
+        if index is int32_t:
+            tile.columns = columns + start
+        else:
+            copy_indices(columns + start, tile.known_entries, narrow)
+    if not all_below(tile.columns, filled, matrix.width):
+        tile.count = 0
+
+
+cdef inline void copy_values(SparseRows matrix, int64_t start, int64_t count, double* out) noexcept nogil:
+    cdef const float* floats = <const float*>matrix.values + start
+    cdef const double* wide_floats = <const double*>matrix.values + start
+    cdef int64_t at
+    if matrix.single:
+        for at in range(count):
+            out[at] = floats[at]
+    else:
+        for at in range(count):
+            out[at] = wide_floats[at]
+
+
+cdef inline void copy_indices(const index* columns, int64_t count, int32_t* out) noexcept nogil:
+    cdef int64_t at
+    for at in range(count):
+        out[at] = min(<uint64_t>columns[at], <uint64_t>INT32_MAX)

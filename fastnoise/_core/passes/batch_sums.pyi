@@ -1,0 +1,20 @@
+from typing import final
+
+from ..runtime.aliases import Floats, Indices
+from .model import Model
+from .walk import Pass
+
+@final
+class BatchSums(Pass): ...
+
+def batch_sums(
+    model: Model,
+    w: Floats | None,
+    anchor: Floats | None,
+    indices: Indices,
+    offsets: Indices,
+    factors: Floats,
+    mean: Floats,
+    penalty: Floats | None,
+    keep: bool,
+) -> tuple[Floats, Floats, Floats, Floats | None]: ...

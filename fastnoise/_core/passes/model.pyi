@@ -1,0 +1,30 @@
+from typing import final
+
+from ..matrix.rows import Rows
+from ..runtime.aliases import Array, ArrayLike, Floats
+from .losses import Loss
+
+@final
+class Model:
+    rows: Rows
+    loss: Loss | None
+    classes: int
+    span: int
+    size: int
+    intercept: bool
+    l2: float
+    l1: float
+    shape: tuple[int, ...]
+    def __init__(
+        self,
+        rows: Rows,
+        loss: Loss | None = None,
+        targets: Array | None = None,
+        sample_weights: Floats | None = None,
+        intercept: bool = False,
+        l2: float = ...,
+        l1: float = ...,
+    ) -> None: ...
+    def checked(self, w: ArrayLike, copy: bool = ..., name: str = ...) -> Floats: ...
+    def penalty(self, w: Floats) -> float: ...
+    def penalty_gradient(self, w: Floats) -> Floats: ...

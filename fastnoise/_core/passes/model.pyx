@@ -1,0 +1,208 @@
+"""A linear model's stages on one tile: load, margins, loss, accumulate.
+
+Row i's gradient is `outer(residuals[i], (x[i], 1)) + penalty`. A model without a loss has residuals of 1, so
+its rows are the gradients themselves.
+"""
+
+cimport cython
+cimport numpy as cnp
+from libc.stdint cimport int8_t, int64_t
+from libc.string cimport memset
+
+from ..runtime.arguments cimport as_floats, doubles, new_array
+from .losses cimport SLOPE, Loss, Order
+from ..runtime.parallel cimport BROKEN_MATRIX, Team, allocate
+from ..matrix.rows cimport Request, Rows
+from ..simd.vectors cimport CACHE_LINE, MAX_LANES, prefetch, round_up
+from ..matrix.tile cimport Terms, Tile, Vectors
+from ..simd.tile_math cimport weighted_sum
+
+cnp.import_array()
+
+ctypedef fused number:
+    int8_t
+    double
+
+
+cdef inline void fetch(const number* source, Request* request, double* out) noexcept nogil:
+    """One number for each row of the tile, while the next tile's are on their way."""
+    cdef int64_t count = request.count, i, j
+    if request.indices:
+        for i in range(count):
+            out[i] = source[request.indices[i]]
+        for i in range(count, min(2 * count, request.remaining)):
+            prefetch(source + request.indices[i])
+    else:
+        source += request.first
+        for i from 0 <= i < count - MAX_LANES + 1 by MAX_LANES:
+            for j in range(MAX_LANES):
+                out[i + j] = source[i + j]
+        for i in range(count & -MAX_LANES, count):
+            out[i] = source[i]
+        for i from 2 * count <= i < 3 * count by CACHE_LINE // sizeof(number):
+            prefetch(source + i)
+
+
+@cython.final
+cdef class Model:
+    """`targets` are contiguous float64 or int8, unless the rows make their own. `sample_weights` average 1."""
+
+    def __init__(self, Rows rows not None, Loss loss=None, cnp.ndarray targets=None,
+                 cnp.ndarray sample_weights=None, bint intercept=False, double l2=0, double l1=0):
+        self.rows, self.loss, self.intercept, self.l2, self.l1 = rows, loss, intercept, l2, l1
+        self.classes = 1 if loss is None else loss.classes
+        self.span = rows.width + intercept
+        self.size = self.classes * self.span
+        self.shape = tuple([self.span] if self.classes == 1 else [self.classes, self.span])
+        self.arrays, self.sample_weights = (targets, sample_weights), doubles(sample_weights)
+        if targets is not None and cnp.PyArray_TYPE(targets) == cnp.NPY_INT8:
+            self.labels = <const int8_t*>cnp.PyArray_DATA(targets)
+        else:
+            self.targets = doubles(targets)
+
+    cdef bint open(self, Worker* worker, Team* team, int64_t tile_rows, bint gather, int64_t extra) noexcept nogil:
+        """Give the worker its buffers, with `extra` more numbers. It needs `close` only after success."""
+        cdef int64_t stride = round_up(tile_rows, MAX_LANES) + MAX_LANES
+        cdef size_t scratch = round_up(self.rows.scratch_size(tile_rows, gather), CACHE_LINE)
+        cdef size_t buffers = (2 * (1 + self.classes) * stride + extra + MAX_LANES) * sizeof(double)
+        worker.scratch = <char*>allocate(team, scratch + buffers)
+        if not worker.scratch:
+            return False
+        worker.team, worker.tile_rows, worker.stride = team, tile_rows, stride
+        memset(&worker.tile, 0, sizeof(Tile))
+        worker.tile.width = self.rows.width
+        worker.targets = <double*>memset(worker.scratch + scratch, 0, buffers)
+        worker.sample_weights = worker.targets + stride
+        worker.residuals = worker.sample_weights + stride
+        worker.spare = worker.residuals + self.classes * stride
+        worker.extra = worker.spare + self.classes * stride
+        return True
+
+    cdef bint load(self, Worker* worker, int64_t first, const int64_t* indices, int64_t remaining) noexcept nogil:
+        """Load the next tile of the `remaining` rows, which start at `indices[0]`, or without them at `first`."""
+        cdef Request request = Request(first, indices, min(remaining, worker.tile_rows), remaining)
+        self.rows.load(&worker.tile, &request, worker.scratch, worker.targets)
+        request.count = worker.tile.count
+        if request.count == 0:
+            worker.team.failure = BROKEN_MATRIX
+            return False
+        if self.labels:
+            fetch(self.labels, &request, worker.targets)
+        elif self.targets:
+            fetch(self.targets, &request, worker.targets)
+        if self.sample_weights:
+            fetch(self.sample_weights, &request, worker.sample_weights)
+        return True
+
+    cdef void margins(self, Worker* worker, int64_t points, const double* w, double* out) noexcept nogil:
+        """The tile's margins for each class of each of `points` consecutive w."""
+        cdef int64_t vectors = points * self.classes, count = worker.tile.count, k, i
+        cdef double bias
+        worker.tile.kernels.margins(
+            &worker.tile, 0, count, Vectors(<double*>w, self.span, vectors), Vectors(out, worker.stride, vectors)
+        )
+        for k in range(vectors if self.intercept else 0):
+            bias = w[(k + 1) * self.span - 1]
+            for i in range(count):
+                out[k * worker.stride + i] += bias
+
+    cdef void apply_loss(self, Worker* worker, Order order, int64_t begin, int64_t end, double* margins) noexcept nogil:
+        """Replace the margins of rows `begin` to `end`, and spoil those of the next few rows."""
+        cdef int64_t k, i
+        self.loss.evaluate(order, worker.targets + begin, margins + begin, worker.stride, end - begin)
+        for k in range(self.classes if self.sample_weights else 0):
+            for i in range(begin, end):
+                margins[k * worker.stride + i] = weighted(margins[k * worker.stride + i], worker.sample_weights[i])
+
+    cdef void residuals(self, Worker* worker, const double* w, const double* anchor) noexcept nogil:
+        """The tile's residuals at w, less those at `anchor`."""
+        cdef int64_t count = worker.tile.count, i, k
+        if self.loss is None:
+            for i in range(count):
+                worker.residuals[i] = 1
+            # No margins are taken, so the one reading of the tile must prefetch all of the next.
+            worker.tile.ahead_step *= 2
+            return
+        self.margins(worker, 1, w, worker.residuals)
+        self.apply_loss(worker, SLOPE, 0, count, worker.residuals)
+        if anchor:
+            self.margins(worker, 1, anchor, worker.spare)
+            self.apply_loss(worker, SLOPE, 0, count, worker.spare)
+            for k in range(self.classes):
+                for i in range(k * worker.stride, k * worker.stride + count):
+                    worker.residuals[i] -= worker.spare[i]
+
+    cdef void scale_residuals(self, Worker* worker, const double* factors) noexcept nogil:
+        cdef int64_t count = worker.tile.count, k, i
+        for k in range(self.classes):
+            for i in range(count):
+                worker.residuals[k * worker.stride + i] *= factors[i]
+
+    cdef void add_gradients(self, Worker* worker, int64_t begin, int64_t end, int64_t points, double* residuals,
+                            double* total) noexcept nogil:
+        """Add the data terms of rows `begin` to `end`, for `points` consecutive residuals and totals."""
+        cdef int64_t vectors = points * self.classes, k
+        if end - begin == vectors == 1:
+            worker.tile.kernels.add_row(&worker.tile, begin, residuals[begin], total)
+        else:
+            worker.tile.kernels.add_rows(
+                &worker.tile, begin, end, Vectors(residuals, worker.stride, vectors), Vectors(total, self.span, vectors)
+            )
+        for k in range(vectors if self.intercept else 0):
+            total[(k + 1) * self.span - 1] += weighted_sum(residuals + k * worker.stride + begin, NULL, end - begin)
+
+    cdef void deviate(self, Worker* worker, Terms terms, double* total, double* squares) noexcept nogil:
+        """The `deviate` kernel for whole gradients. `terms.centre` has an entry for each class."""
+        cdef int64_t count = worker.tile.count, last = self.span - 1, k, i
+        cdef double* deviations = worker.spare
+        cdef double shift, offset
+        for k in range(self.classes):
+            terms.scale = worker.residuals + k * worker.stride
+            worker.tile.kernels.deviate(&worker.tile, &terms, total, squares)
+            if self.intercept:
+                shift, offset = terms.centre.shift[last], terms.centre.offset[last]
+                for i in range(count):
+                    deviations[i] = (terms.scale[i] - shift) + (terms.share[i] * offset if terms.share else 0)
+                if terms.share:
+                    for i in range(count):
+                        squares[i] += deviations[i] * deviations[i]
+                else:
+                    squares[0] += weighted_sum(deviations, deviations, count)
+                total[last] += weighted_sum(deviations, terms.weight, count)
+            total += self.span
+            terms.centre += 1
+
+    cdef void add_penalty(self, const double* w, double factor, double* total) noexcept nogil:
+        """Add `factor` times the penalty's gradient at w, which may be `total` itself."""
+        cdef double ridge = 2 * self.l2 * factor, lasso = self.l1 * factor
+        cdef int64_t width = self.rows.width, k, j
+        for k in range(self.classes if ridge or lasso else 0):
+            for j in range(k * self.span, k * self.span + width):
+                total[j] += ridge * w[j] + (lasso if w[j] > 0 else -lasso if w[j] < 0 else 0)
+
+    cpdef cnp.ndarray checked(self, object w, bint copy=False, str name="w"):
+        """`w` as finite contiguous float64, in the model's shape or flattened."""
+        cdef cnp.ndarray array = as_floats(w, name, copy)
+        if not (array.ndim == 1 and array.shape[0] == self.size) and (<object>array).shape != self.shape:
+            note = " (the last entry is the intercept)" if self.intercept else ""
+            raise ValueError(f"{name} must have shape {self.shape}{note}, not {(<object>array).shape}")
+        if type(w) is not cnp.ndarray and self.rows.axes is not None:
+            self.rows.axes.check_point(w, name)
+        return array
+
+    def penalty(self, cnp.ndarray w not None):
+        """The penalty at a checked w."""
+        cdef double total = 0, size
+        cdef int64_t k, j
+        for k in range(self.classes if self.l2 or self.l1 else 0):
+            for j in range(k * self.span, k * self.span + self.rows.width):
+                size = abs(doubles(w)[j])
+                total += size * (self.l2 * size + self.l1)
+        return total
+
+    def penalty_gradient(self, cnp.ndarray w not None):
+        """The penalty's gradient at a checked w, flattened."""
+        cdef cnp.ndarray gradient = new_array(cnp.NPY_DOUBLE, self.size)
+        memset(doubles(gradient), 0, self.size * sizeof(double))
+        self.add_penalty(doubles(w), 1, doubles(gradient))
+        return gradient

@@ -1,0 +1,45 @@
+from typing import final
+
+from typing_extensions import disjoint_base
+
+from ..runtime.aliases import ArrayLike, Floats
+from .model import Model
+from .walk import Pass
+
+def times(matrix: Floats, vector: Floats) -> Floats: ...
+def is_mostly_zero(model: Model) -> bool: ...
+
+@disjoint_base
+class Product(Pass):
+    def __init__(
+        self, model: Model, rows: ArrayLike = None, vector: Floats | None = None, factors: Floats | None = None
+    ) -> None: ...
+    def sums(self) -> Floats: ...
+
+@final
+class Margins(Product):
+    def per_row(self) -> Floats: ...
+
+@final
+class Combination(Product): ...
+
+@final
+class ColumnSquares(Product): ...
+
+@final
+class LossGradient(Product): ...
+
+@final
+class HessianProduct(Product): ...
+
+@final
+class Survey(Product):
+    def findings(self) -> tuple[Floats, Floats, float, float, float]: ...
+
+@final
+class Grams(Product):
+    def matrices(self) -> Floats: ...
+
+@final
+class QuadraticForms(Product):
+    def of(self, matrix: Floats) -> Floats: ...

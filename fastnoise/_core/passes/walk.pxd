@@ -1,0 +1,23 @@
+cimport numpy as cnp
+from libc.stdint cimport int64_t
+
+from .model cimport Model, Worker
+from ..runtime.parallel cimport Team
+
+
+cdef class Pass:
+    cdef readonly Model model
+    cdef readonly int64_t first, count
+    cdef readonly cnp.ndarray index_array
+    cdef const int64_t* indices
+    cdef Team team
+    cdef int64_t tile_rows, extra, slot_size, range_rows, wave_start, wave_size
+    cdef double row_work
+    cdef double* slots
+    cdef double* merged
+
+    cdef int select(self, Model model, object rows) except -1
+    cdef void consume(self, Worker* worker, int64_t position, double* total) noexcept nogil
+    cdef void walk(self, int64_t position, int64_t end, double* total) noexcept nogil
+    cdef void walk_ranges(self, int64_t ranges) noexcept nogil
+    cdef cnp.ndarray run(self, int64_t total_size, double effort=*)

@@ -1,0 +1,29 @@
+from typing import final
+
+from typing_extensions import disjoint_base
+
+from ..runtime.aliases import ArrayLike, Floats, Indices
+from .model import Model
+
+@disjoint_base
+class Pass:
+    model: Model
+    first: int
+    count: int
+    index_array: Indices | None
+
+@final
+class GradientSum(Pass): ...
+
+@final
+class LossPass(Pass): ...
+
+@final
+class RowCopy(Pass): ...
+
+def gradient(
+    model: Model, w: ArrayLike, indices: ArrayLike, correction: ArrayLike, out: Floats | None
+) -> Floats | None: ...
+def loss_sum(model: Model, w: Floats) -> float: ...
+def loss_terms(model: Model, w: Floats, rows: ArrayLike, order: int) -> Floats: ...
+def copy_of_rows(model: Model, rows: ArrayLike) -> tuple[Floats, Floats]: ...

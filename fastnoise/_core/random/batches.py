@@ -1,0 +1,36 @@
+"""Batches of differing sizes."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import overload
+
+from ..runtime.aliases import Indices
+
+
+class Batches(Sequence[Indices]):
+    """A sequence of batches held in two arrays: batch `t` is `indices[offsets[t]:offsets[t + 1]]`."""
+
+    __slots__ = ("indices", "offsets")
+
+    def __init__(self, indices: Indices, offsets: Indices) -> None:
+        self.indices = indices
+        self.offsets = offsets
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def __iter__(self) -> Iterator[Indices]:
+        return (self.indices[start:stop] for start, stop in itertools.pairwise(self.offsets.tolist()))
+
+    @overload
+    def __getitem__(self, which: int) -> Indices: ...
+    @overload
+    def __getitem__(self, which: slice) -> list[Indices]: ...
+    def __getitem__(self, which: int | slice) -> Indices | list[Indices]:
+        if isinstance(which, slice):
+            return [self[t] for t in range(len(self))[which]]
+        t = range(len(self))[which]
+        return self.indices[self.offsets[t] : self.offsets[t + 1]]
+
+    def __repr__(self) -> str:
+        return f"<{len(self)} batches, {len(self.indices)} rows in all>"

@@ -1,0 +1,188 @@
+"""A position in a scheme's batches. Samplers inherit these methods, so a small draw runs no Python code."""
+
+cimport numpy as cnp
+from libc.math cimport isfinite
+from libc.stdint cimport INT64_MAX, int64_t, uint64_t
+from libc.string cimport memcpy
+
+from ..runtime.arguments cimport as_floats, as_indices, as_integer, checked_out, doubles, integers, new_array
+from .history cimport History
+from .schemes cimport Scheme, Sequence, Weighted, batch_offsets, fill_batches
+from ..simd.tile_math cimport all_finite
+from .weight_tree cimport WeightTree
+
+import os
+
+import numpy as np
+
+from .batches import Batches
+from .schemes import Epochs
+
+cnp.import_array()
+
+cdef enum:
+    STOCK_ROWS = 1024
+    MOST_STOCKED_SIZE = 256
+
+# Differs in every forked process. Mixed into a key, it saves keeping a list of the samplers to renew.
+cdef uint64_t salt = 0
+
+
+def _renew_salt():
+    global salt
+    salt = int.from_bytes(os.urandom(8), "little")
+
+
+os.register_at_fork(after_in_child=_renew_salt)
+
+
+def copy_of_tree(WeightTree tree):
+    return WeightTree(tree.weights)
+
+
+cdef bint rises_to(cnp.ndarray offsets, int64_t total) noexcept:
+    cdef const int64_t* values = integers(offsets)
+    cdef int64_t count = cnp.PyArray_SIZE(offsets), i
+    cdef bint rises = offsets.ndim == 1 and count > 0 and values[0] == 0 and values[count - 1] == total
+    for i in range(1, count):
+        rises &= values[i - 1] <= values[i]
+    return rises
+
+
+cdef class Cursor:
+    cdef Scheme scheme(self):
+        if self._scheme is None:
+            raise TypeError("this sampler has no scheme: use WithReplacement or another subclass")
+        return self._scheme
+
+    cdef uint64_t key(self) noexcept:
+        return self.given_key ^ self.given_salt ^ salt if self._renews else self.given_key
+
+    @property
+    def _key(self):
+        """The key of `draw` in this process. Setting it sets that of `batch` too."""
+        return self.key()
+
+    @_key.setter
+    def _key(self, uint64_t key):
+        self.given_key, self.given_salt, self._batch_key = key, salt, key
+
+    cdef object make(self, Scheme scheme, uint64_t key, int64_t first, int64_t count, bint many, object out):
+        cdef cnp.ndarray rows, offsets = None
+        if scheme.ragged:
+            if out is not None:
+                raise TypeError("out cannot be used here, because this sampler's batches can differ in size")
+            offsets = batch_offsets(scheme, key, first, count)
+            rows = new_array(cnp.NPY_INT64, integers(offsets)[count])
+        elif out is not None:
+            shape = [count, scheme.capacity] if many else [scheme.capacity]
+            rows = checked_out(out, cnp.NPY_INT64, tuple(shape))
+        elif many:
+            rows = new_array(cnp.NPY_INT64, count, scheme.capacity)
+        else:
+            rows = new_array(cnp.NPY_INT64, scheme.capacity)
+        fill_batches(scheme, key, first, count, integers(offsets), integers(rows))
+        if type(scheme) is Weighted:
+            if self.history is None:
+                self.history = History()
+            self.history.record(<Weighted>scheme, key, first, rows, out is None)
+        return Batches(rows, offsets) if many and scheme.ragged else rows
+
+    cdef cnp.ndarray from_stock(self, Sequence scheme, uint64_t key, int64_t t):
+        """A small batch of an epoch. Setting up the order costs more than its rows, so later rows are made too."""
+        cdef int64_t start = scheme.start(t), size = scheme.size(key, t, NULL), count
+        cdef cnp.ndarray rows = new_array(cnp.NPY_INT64, size), stock = self._stock
+        cdef bint is_current = self._stock_scheme is scheme and self._stock_key == key
+        if not (is_current and 0 <= start - self._stock_start <= stock.shape[0] - size):
+            count = min(<int64_t>STOCK_ROWS, scheme.n, INT64_MAX - start)
+            stock = new_array(cnp.NPY_INT64, count)
+            scheme.fill_span(key, start, count, integers(stock))
+            self._stock, self._stock_scheme, self._stock_key, self._stock_start = stock, scheme, key, start
+        memcpy(integers(rows), integers(stock) + (start - self._stock_start), size * sizeof(int64_t))
+        return rows
+
+    def draw(self, k=None, *, out=None):
+        """The next batch as int64 row numbers, or the next `k` batches with shape `(k, batch_size)`.
+
+        Samplers whose batches can differ in size answer `draw(k)` with `Batches`, and take no `out`.
+        Concurrent calls get different batches.
+        """
+        cdef int64_t count = 1 if k is None else as_integer(k, "k")
+        cdef Scheme scheme = self.scheme()
+        cdef int64_t first = self.position
+        if count > scheme.limit - first:
+            raise ValueError(f"k = {count} at position {first} runs past this sampler's {scheme.limit} batches")
+        # The batches are claimed while the GIL is still held.
+        self.position = first + count
+        try:
+            if k is None and out is None and scheme.capacity <= MOST_STOCKED_SIZE and type(scheme) is Epochs:
+                return self.from_stock(<Sequence>scheme, self.key(), first)
+            return self.make(scheme, self.key(), first, count, k is not None, out)
+        except BaseException:
+            if self.position == first + count:
+                self.position = first
+            raise
+
+    def batch(self, t):
+        """Batch number `t`, counted from 0, without moving."""
+        cdef Scheme scheme = self.scheme()
+        return self.make(scheme, self._batch_key, as_integer(t, "t", 0, scheme.limit - 1), 1, False, None)
+
+    def seek(self, t):
+        """Make batch number `t` the next one."""
+        self.position = as_integer(t, "t", 0, self.scheme().limit)
+
+    def correction(self, indices):
+        """The factors `c` that make `sum(c[b] * q[indices[b]])` the gradient estimate of one batch.
+
+        Given many batches, as `draw(k)` returns them, it answers for each: with an array of the same shape,
+        or for `Batches` with one that matches their `indices`. A batch keeps the corrections of the moment when it
+        was drawn, even if weights were updated since.
+        """
+        cdef Scheme scheme = self.scheme()
+        cdef cnp.ndarray offsets = None, rows
+        if type(indices) is Batches:
+            rows = as_indices(indices.indices, scheme.n)
+            offsets = as_indices(indices.offsets, cnp.PyArray_SIZE(rows) + 1, "offsets")
+            if not rises_to(offsets, cnp.PyArray_SIZE(rows)):
+                raise ValueError("the offsets of Batches must rise from 0 to the number of indices")
+        else:
+            rows = as_indices(indices, scheme.n)
+        if not 1 <= rows.ndim <= 2:
+            raise ValueError(f"indices must be a batch or a matrix of batches, not {rows.ndim}-dimensional")
+        cdef cnp.ndarray factors = cnp.PyArray_EMPTY(rows.ndim, rows.shape, cnp.NPY_DOUBLE, 0)
+        cdef const int64_t* bounds = integers(offsets)
+        cdef int64_t total = cnp.PyArray_SIZE(rows), start = 0, stop, size, i = 0
+        while start < total:
+            i += 1
+            stop = bounds[i] if bounds else total
+            size = stop - start if bounds else rows.shape[rows.ndim - 1]
+            scheme.correct(integers(rows) + start, stop - start, size, doubles(factors) + start)
+            start = stop
+        if self.history is not None and type(scheme) is Weighted:
+            self.history.amend(<Weighted>scheme, indices if offsets is None else indices.indices, rows, factors)
+        for i in range(0 if all_finite(doubles(factors), total) else total):
+            if not isfinite(doubles(factors)[i]):
+                raise ValueError(f"indices holds row {integers(rows)[i]}, which this sampler cannot draw")
+        return factors
+
+    def _assign_weights(self, indices, weights):
+        """Set the weights of k rows in O(k log n). If a row appears twice, its last weight counts."""
+        cdef cnp.ndarray rows = as_indices(indices, self.scheme().n), values = as_floats(weights, "weights")
+        if values.ndim == 0:
+            values = np.full((<object>rows).shape, values)
+        if not cnp.PyArray_SAMESHAPE(rows, values):
+            raise ValueError(f"weights has shape {(<object>values).shape}, but indices has {(<object>rows).shape}")
+        cdef Weighted scheme = <Weighted?>self._scheme, copy
+        # Other owners, and calls that are running in other threads, keep the weights that they have.
+        while True:
+            if self.history is not None:
+                self.history.close()
+            if not scheme.readers:
+                break
+            copy = Weighted(scheme.read(copy_of_tree), scheme.capacity)
+            if self._scheme is scheme:
+                self._scheme = copy
+            scheme = self._scheme
+        scheme.tree.assign(rows, values)
+        self._updates += 1

@@ -1,0 +1,3 @@
+from ..runtime.aliases import Array
+
+def random_words(key: int, number: int, group: int, groups: int) -> Array: ...

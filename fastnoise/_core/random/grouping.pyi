@@ -1,0 +1,6 @@
+from collections.abc import Iterator
+
+from ..runtime.aliases import Array, Indices
+
+def group_rows(codes: Array, groups: int) -> tuple[Indices, Indices]: ...
+def blocks(codes: Array, groups: int) -> Iterator[tuple[int, Indices]]: ...

@@ -1,0 +1,212 @@
+"""Exact shuffles of 0..n-1, whole or only their beginning."""
+
+from libc.stdint cimport int64_t, uint16_t, uint32_t, uint64_t
+from libc.string cimport memcpy, memset
+
+from .generator cimport (
+    GROUP_HALVES,
+    GROUP_WORDS,
+    Stream,
+    fill_words,
+    half_threshold,
+    next_below,
+    next_groups,
+    next_word,
+    open_stream,
+)
+from ..runtime.parallel cimport Team, allocate, for_each, release, stopped
+from ..simd.vectors cimport (
+    LANES,
+    any_negative,
+    bit_length,
+    ceil_div,
+    lane_numbers,
+    load_halves,
+    multiply_halves,
+    prefetch,
+    round_up,
+    splat_word,
+    store_words,
+    uvec,
+)
+
+
+cdef enum:
+    SWAP_WORDS = 128
+    SWAP_TILE = 2 * SWAP_WORDS
+    LABEL_WORDS = 512
+    LABEL_TILE = 4 * LABEL_WORDS
+    LABELS_PER_GROUP = 4 * GROUP_WORDS
+    STACK_ROWS = 1024
+    IN_CACHE_ROWS = 1 << 17
+    STRIPE_ROWS = 1 << 22
+    PAGE_ROWS = 512
+
+
+cdef void fisher_yates(Stream* stream, int64_t* items, int64_t n, int64_t count) noexcept nogil:
+    """Move a random ordered `count` of n < 2^32 items to the front. The draws are made a tile ahead."""
+    cdef uint64_t[SWAP_WORDS] words
+    cdef uint64_t[SWAP_TILE] products
+    cdef uvec bounds, product, doubtful
+    cdef int64_t size, i, j, item
+    while count > 0:
+        size = min(count, <int64_t>SWAP_TILE)
+        next_groups(stream, ceil_div(size, GROUP_HALVES), words)
+        bounds = splat_word(n) - lane_numbers()
+        doubtful = splat_word(0)
+        for i from 0 <= i < size by LANES:
+            product = multiply_halves(load_halves(<const uint32_t*>words + i), bounds)
+            store_words(products + i, product)
+            doubtful |= (product & splat_word(0xFFFFFFFFU)) - bounds
+            bounds -= splat_word(LANES)
+        for i in range(size if any_negative(doubtful) else 0):
+            if <uint32_t>products[i] < n - i and <uint32_t>products[i] < half_threshold(n - i):
+                products[i] = <uint64_t>next_below(stream, n - i) << 32
+        for i in range(size):
+            j = i + (<const uint32_t*>products)[2 * i + 1]
+            item = items[j]
+            items[j] = items[i]
+            items[i] = item
+        items += size
+        n -= size
+        count -= size
+
+
+# Every row gets a random bucket, and every bucket is then shuffled in cache. The result does not depend on
+# the stripes, because a bucket receives its rows in ascending order however they are cut.
+cdef struct Scatter:
+    uint64_t key
+    int64_t n, count, stripe_rows, buckets
+    int64_t last_bucket  # the one in which the result ends; it is built in `overflow`
+    int64_t* cursors     # for each stripe and bucket: a count, then an address
+    int64_t* starts
+    int64_t* out
+    int64_t* overflow
+
+
+cdef inline void walk_stripe(Scatter* job, int64_t stripe, bint place) noexcept nogil:
+    """Count the stripe's rows by bucket, or draw the same labels again and put the rows in place."""
+    cdef uint64_t[LABEL_WORDS] words
+    cdef uint16_t[LABEL_TILE] kept
+    cdef const uint16_t* labels = <const uint16_t*>words
+    cdef int64_t* counts = job.cursors + stripe * job.buckets
+    cdef int64_t** targets = <int64_t**>counts
+    cdef int64_t* target
+    cdef int64_t first = stripe * job.stripe_rows, end = min(job.n, first + job.stripe_rows)
+    cdef int64_t size, wanted, i, row, mask = job.buckets - 1, last_bucket = job.last_bucket
+    while first < end:
+        size = min(end - first, <int64_t>LABEL_TILE)
+        fill_words(job.key, 0, first // LABELS_PER_GROUP, ceil_div(size, LABELS_PER_GROUP), words)
+        if not place:
+            for i in range(size):
+                counts[labels[i] & mask] += 1
+        else:
+            wanted = size
+            if last_bucket < mask:
+                wanted = 0
+                for i in range(size):
+                    kept[wanted] = i
+                    wanted += labels[i] & mask <= last_bucket
+            for i in range(wanted):
+                row = kept[i] if last_bucket < mask else i
+                target = targets[labels[row] & mask]
+                targets[labels[row] & mask] = target + 1
+                target[0] = first + row
+                prefetch(target + 16)
+        first += size
+
+
+cdef void count_stripe(void* job, int64_t stripe) noexcept nogil:
+    walk_stripe(<Scatter*>job, stripe, False)
+
+
+cdef void touch_pages(void* scatter, int64_t stripe) noexcept nogil:
+    """The first rows to be placed would fault in the whole result at once, with no look at Ctrl-C."""
+    cdef Scatter* job = <Scatter*>scatter
+    cdef int64_t row
+    for row from stripe * STRIPE_ROWS <= row < min((stripe + 1) * STRIPE_ROWS, job.count) by PAGE_ROWS:
+        job.out[row] = 0
+
+
+cdef void place_stripe(void* job, int64_t stripe) noexcept nogil:
+    walk_stripe(<Scatter*>job, stripe, True)
+
+
+cdef inline int64_t* bucket_items(Scatter* job, int64_t bucket) noexcept nogil:
+    return job.overflow if bucket == job.last_bucket else job.out + job.starts[bucket]
+
+
+cdef void shuffle_bucket(void* scatter, int64_t bucket) noexcept nogil:
+    cdef Scatter* job = <Scatter*>scatter
+    cdef int64_t start = job.starts[bucket], size = job.starts[bucket + 1] - start, i
+    cdef int64_t wanted = min(size, job.count - start)
+    cdef int64_t* items = bucket_items(job, bucket)
+    cdef Stream stream
+    # Reading the bucket in order is much faster than missing the cache on each of its lines at random.
+    for i in range(0, size, 8):
+        prefetch(items + i)
+    open_stream(&stream, job.key, 1 + bucket)
+    fisher_yates(&stream, items, size, wanted)
+    if bucket == job.last_bucket:
+        memcpy(job.out + start, items, wanted * sizeof(int64_t))
+
+
+cdef void scatter_shuffle(uint64_t key, int64_t n, int64_t count, int64_t* out, Team* team) noexcept nogil:
+    cdef Scatter job = Scatter(key, n, count, 0, 0, 0, NULL, NULL, out, NULL)
+    cdef int64_t stripes, stripe, bucket, size
+    cdef int64_t* target
+    # Buckets of 2048 rows are shuffled in L1, but scattering slows down beyond 512 of them.
+    job.buckets = <int64_t>1 << min(max(min(bit_length(n) - 11, 9), bit_length(n) // 2 - 3), 14)
+    job.stripe_rows = round_up(min(ceil_div(n, 4 * team.threads), <int64_t>STRIPE_ROWS), LABEL_TILE)
+    stripes = ceil_div(n, job.stripe_rows)
+    size = ((stripes + 1) * job.buckets + 1) * sizeof(int64_t)
+    job.cursors = <int64_t*>allocate(team, size)
+    if not job.cursors:
+        return
+    memset(job.cursors, 0, size)
+    job.starts = job.cursors + stripes * job.buckets
+    for_each(team, stripes, count_stripe, &job)
+
+    for bucket in range(job.buckets):
+        size = 0
+        for stripe in range(stripes):
+            size += job.cursors[stripe * job.buckets + bucket]
+        job.starts[bucket + 1] = job.starts[bucket] + size
+        if job.starts[bucket] < count:
+            job.last_bucket = bucket
+    size = job.starts[job.last_bucket + 1] - job.starts[job.last_bucket]
+    job.overflow = <int64_t*>allocate(team, size * sizeof(int64_t))
+    if not stopped(team):
+        for bucket in range(job.last_bucket + 1):
+            target = bucket_items(&job, bucket)
+            for stripe in range(stripes):
+                size = job.cursors[stripe * job.buckets + bucket]
+                (<int64_t**>job.cursors)[stripe * job.buckets + bucket] = target
+                target += size
+        if count > 4 * STRIPE_ROWS:
+            for_each(team, ceil_div(count, STRIPE_ROWS), touch_pages, &job)
+        for_each(team, stripes, place_stripe, &job)
+        for_each(team, job.last_bucket + 1, shuffle_bucket, &job)
+    release(job.overflow)
+    release(job.cursors)
+
+
+cdef void fill_shuffled(Stream* stream, int64_t n, int64_t count, int64_t* out, Team* team) noexcept nogil:
+    """The first `count` > 0 entries of a uniform permutation of 0..n-1, in O(n) time."""
+    cdef int64_t[STACK_ROWS] stack
+    cdef int64_t* items = out
+    cdef int64_t i
+    if n > IN_CACHE_ROWS:
+        scatter_shuffle(next_word(stream), n, count, out, team)
+        return
+    if count < n:
+        items = &stack[0] if n <= STACK_ROWS else <int64_t*>allocate(team, n * sizeof(int64_t))
+        if not items:
+            return
+    for i in range(n):
+        items[i] = i
+    fisher_yates(stream, items, n, count)
+    if items != out:
+        memcpy(out, items, count * sizeof(int64_t))
+        if items != stack:
+            release(items)

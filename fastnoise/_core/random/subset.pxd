@@ -1,0 +1,13 @@
+from libc.stdint cimport int64_t
+
+from .generator cimport Stream
+from ..runtime.parallel cimport Team
+
+
+cdef inline bint is_dense(int64_t n, int64_t count) noexcept nogil:
+    """Whether so many rows are wanted that shuffling beats redrawing repeats."""
+    return count > n // 4
+
+
+cdef void redraw_repeats(Stream* stream, int64_t n, int64_t count, int64_t* rows, Team* team) noexcept nogil
+cdef void fill_subset(Stream* stream, int64_t n, int64_t count, int64_t* out, Team* team) noexcept nogil

@@ -1,0 +1,197 @@
+"""Uniform subsets in random order, in O(count) time and memory.
+
+Independent draws are made first and repeats are then redrawn. Which entries are redrawn depends only on which
+are equal, so relabelling the rows relabels the result, and every ordered subset is equally likely.
+"""
+
+from libc.stdint cimport int64_t, uint64_t
+from libc.string cimport memcpy, memset
+
+from .generator cimport Stream, next_below, next_uniform
+from ..runtime.parallel cimport Team, allocate, release, stopped
+from .shuffle cimport fill_shuffled
+from ..simd.vectors cimport bit_length, prefetch
+
+
+cdef enum:
+    STACK_WORDS = 1024
+    BITMAP_ROWS_PER_DRAW = 256
+    AHEAD = 48
+    POLL_ROWS = 1 << 20
+    FILTER_TILE = 256
+    IN_CACHE_WORDS = 1 << 15
+
+# Positions in the batch, on the stack until they outgrow it.
+cdef struct Positions:
+    int64_t count, capacity
+    int64_t* items
+    int64_t[2 * FILTER_TILE] stack
+
+
+cdef inline bint clear(uint64_t* words, int64_t count, Team* team) noexcept nogil:
+    """Fresh pages are slow enough to hold up Ctrl-C. Returns False if the team stopped."""
+    while count > POLL_ROWS:
+        count -= POLL_ROWS
+        memset(words + count, 0, POLL_ROWS * sizeof(uint64_t))
+        if stopped(team):
+            return False
+    memset(words, 0, count * sizeof(uint64_t))
+    return True
+
+
+cdef inline void mark_rows(Stream* stream, int64_t n, int64_t count, int64_t* rows, uint64_t* seen,
+                           Team* team, bint far) noexcept nogil:
+    cdef int64_t i
+    cdef uint64_t row
+    for i in range(count):
+        if far and i + AHEAD < count:
+            prefetch(seen + (rows[i + AHEAD] >> 6))
+            if i % POLL_ROWS == 0 and stopped(team):
+                return
+        row = rows[i]
+        while seen[row >> 6] >> (row & 63) & 1:
+            row = rows[i] = next_below(stream, n)
+        seen[row >> 6] |= <uint64_t>1 << (row & 63)
+
+
+cdef inline uint64_t signature(uint64_t row) noexcept nogil:
+    """Up to four bits that stand for a row within its word of the filter."""
+    cdef uint64_t mixed = row * 0x9E3779B97F4A7C15ULL, one = 1
+    return one << (mixed >> 58) | one << (mixed >> 52 & 63) | one << (mixed >> 46 & 63) | one << (mixed >> 40 & 63)
+
+
+cdef bint make_room(Positions* positions, int64_t extra, Team* team) noexcept nogil:
+    cdef int64_t* items
+    if positions.count + extra > positions.capacity:
+        items = <int64_t*>allocate(team, 4 * positions.capacity * sizeof(int64_t))
+        if not items:
+            return False
+        memcpy(items, positions.items, positions.count * sizeof(int64_t))
+        drop(positions)
+        positions.items = items
+        positions.capacity *= 4
+    return True
+
+
+cdef inline void drop(Positions* positions) noexcept nogil:
+    if positions.items != positions.stack:
+        release(positions.items)
+
+
+cdef void keep_true_repeats(const int64_t* rows, int64_t count, Positions* suspects, Team* team) noexcept nogil:
+    """Replace the suspects by the positions whose row occurs earlier. Every repeated row has a suspect."""
+    cdef int64_t[STACK_WORDS] stack
+    cdef int64_t slots = <int64_t>4 << bit_length(suspects.count), mask = slots - 1, i, slot, row
+    cdef int64_t* table = &stack[0] if 2 * slots <= STACK_WORDS else <int64_t*>allocate(team, 16 * slots)
+    if not table:
+        return
+    # A slot holds 0, or row + 1, which is negated once the scan has met that row.
+    memset(table, 0, 16 * slots)
+    # A sparse bitmap in front of the table spares the scan its unpredictable branches.
+    cdef uint64_t* marked = <uint64_t*>table + slots
+    cdef int shift = bit_length(mask)
+    for i in range(suspects.count):
+        row = rows[suspects.items[i]] + 1
+        slot = row & mask
+        while table[slot] and table[slot] != row:
+            slot = (slot + 1) & mask
+        table[slot] = row
+        marked[row & mask] |= <uint64_t>1 << (row >> shift & 63)
+    suspects.count = 0
+    for i in range(count):
+        row = rows[i] + 1
+        slot = row & mask
+        while marked[row & mask] >> (row >> shift & 63) & 1 and table[slot]:
+            if table[slot] == row:
+                table[slot] = -row
+                break
+            if table[slot] == -row:
+                suspects.items[suspects.count] = i
+                suspects.count += 1
+                break
+            slot = (slot + 1) & mask
+        if i % POLL_ROWS == POLL_ROWS - 1 and stopped(team):
+            break
+    if table != stack:
+        release(table)
+
+
+cdef void filter_rows(Stream* stream, int64_t n, int64_t count, int64_t* rows, uint64_t* seen, int64_t words,
+                      Team* team) noexcept nogil:
+    """A Bloom filter, far smaller than a hash table, clears nearly all rows; the rest are checked exactly."""
+    cdef uint64_t[FILTER_TILE] signatures
+    cdef Positions suspects
+    cdef int64_t first, size, found, i, position, mask = words - 1
+    cdef uint64_t bits
+    cdef uint64_t* word
+    suspects.count, suspects.capacity, suspects.items = 0, 2 * FILTER_TILE, suspects.stack
+    for first from 0 <= first < count by FILTER_TILE:
+        size = min(count - first, <int64_t>FILTER_TILE)
+        if not make_room(&suspects, size, team) or (first and first % POLL_ROWS == 0 and stopped(team)):
+            break
+        for i in range(size):
+            signatures[i] = signature(rows[first + i])
+        found = suspects.count
+        for i in range(size):
+            if words > IN_CACHE_WORDS and first + i + AHEAD < count:
+                prefetch(seen + (rows[first + i + AHEAD] & mask))
+            word = seen + (rows[first + i] & mask)
+            if not signatures[i] & ~word[0]:
+                suspects.items[found] = first + i
+                found += 1
+            word[0] |= signatures[i]
+        suspects.count = found
+    while suspects.count and not team.failure:
+        keep_true_repeats(rows, count, &suspects, team)
+        found = 0
+        for i in range(suspects.count):
+            position = suspects.items[i]
+            rows[position] = next_below(stream, n)
+            bits = signature(rows[position])
+            word = seen + (rows[position] & mask)
+            suspects.items[found] = position
+            found += not bits & ~word[0]
+            word[0] |= bits
+        suspects.count = found
+    drop(&suspects)
+
+
+cdef void redraw_repeats(Stream* stream, int64_t n, int64_t count, int64_t* rows, Team* team) noexcept nogil:
+    """Turn independent uniform rows, which must not be dense in n, into a uniform ordered subset."""
+    cdef uint64_t[STACK_WORDS] stack
+    cdef bint exact = n // BITMAP_ROWS_PER_DRAW <= count
+    cdef int64_t words
+    if count < 2:
+        return
+    if exact:
+        words = n // 64 + 1
+    else:
+        # At least 128 bits a row while that is free, and 16 once the filter competes for cache.
+        words = <int64_t>1 << bit_length(count - 1)
+        words = max(words // 4, min(2 * words, <int64_t>IN_CACHE_WORDS // 8))
+    cdef uint64_t* seen = &stack[0] if words <= STACK_WORDS else <uint64_t*>allocate(team, words * sizeof(uint64_t))
+    if not seen:
+        return
+    if not clear(seen, words, team):
+        pass
+    elif not exact:
+        filter_rows(stream, n, count, rows, seen, words, team)
+    elif words > IN_CACHE_WORDS:
+        mark_rows(stream, n, count, rows, seen, team, True)
+    else:
+        mark_rows(stream, n, count, rows, seen, team, False)
+    if seen != stack:
+        release(seen)
+
+
+cdef void fill_subset(Stream* stream, int64_t n, int64_t count, int64_t* out, Team* team) noexcept nogil:
+    """A uniform ordered subset of `count` <= n rows."""
+    cdef int64_t first
+    if count > 1 and is_dense(n, count):
+        fill_shuffled(stream, n, count, out, team)
+        return
+    for first from 0 <= first < count by POLL_ROWS:
+        if first and stopped(team):
+            return
+        next_uniform(stream, n, min(count - first, <int64_t>POLL_ROWS), out + first)
+    redraw_repeats(stream, n, count, out, team)

@@ -1,0 +1,1 @@
+"""Threads, memory, the processor's features and the checking of arguments."""

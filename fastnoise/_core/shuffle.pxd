@@ -1,7 +1,0 @@
-from libc.stdint cimport int64_t
-
-from .generator cimport Stream
-from .parallel cimport Team
-
-
-cdef void fill_shuffled(Stream* stream, int64_t n, int64_t count, int64_t* out, Team* team) noexcept nogil

@@ -1,0 +1,103 @@
+"""Loops on float64 arrays that NumPy would do with temporaries, with BLAS's threads, or slowly when small."""
+
+cimport numpy as cnp
+from libc.math cimport INFINITY, isfinite
+from libc.stdint cimport int64_t
+
+from ..runtime.arguments cimport doubles, new_array
+from .tile_math cimport add_scaled, all_finite, weighted_sum
+
+cnp.import_array()
+
+cdef enum:
+    BLOCK = 4096
+
+
+cdef inline cnp.ndarray contiguous(values):
+    return cnp.PyArray_FROM_OTF(values, cnp.NPY_DOUBLE, cnp.NPY_ARRAY_CARRAY_RO)
+
+
+def is_finite(values):
+    """Whether a float, or every entry of an array, is finite."""
+    if isinstance(values, float):
+        return bool(isfinite(values))
+    cdef cnp.ndarray array = contiguous(values)
+    return all_finite(doubles(array), cnp.PyArray_SIZE(array))
+
+
+cdef inline int require_one_size(cnp.ndarray first, cnp.ndarray second) except -1:
+    if cnp.PyArray_SIZE(first) != cnp.PyArray_SIZE(second):
+        raise ValueError(f"vectors of {first.size} and of {second.size} entries do not match")
+    return 0
+
+
+cpdef double dot(a, b) except? -1:
+    """The inner product of all entries. That of BLAS would round differently for each number of its threads."""
+    cdef cnp.ndarray first = contiguous(a), second = first if b is a else contiguous(b)
+    cdef int64_t size = cnp.PyArray_SIZE(first), start
+    cdef double total = 0
+    require_one_size(first, second)
+    for start from 0 <= start < size by BLOCK:
+        total += weighted_sum(doubles(first) + start, doubles(second) + start, min(size - start, BLOCK))
+    return total
+
+
+def squared_norm(values):
+    return dot(values, values)
+
+
+cpdef accumulate(cnp.ndarray total, double keep, values, double factor):
+    """total = keep * total + factor * values, without temporaries. An overflow gives infinities and no warning."""
+    cdef cnp.ndarray added = contiguous(values)
+    if cnp.PyArray_TYPE(total) != cnp.NPY_DOUBLE or not cnp.PyArray_ISCARRAY(total):
+        raise TypeError("total must be a writable, contiguous array of float64")
+    require_one_size(total, added)
+    add_scaled(doubles(total), keep, doubles(added), factor, cnp.PyArray_SIZE(total))
+
+
+def plus_scaled(values, double factor, others):
+    """values + factor * others, likewise."""
+    cdef cnp.ndarray result = cnp.PyArray_NewCopy(contiguous(values), cnp.NPY_CORDER)
+    accumulate(result, 1, others, factor)
+    return result
+
+
+def power_sums(values, double unit):
+    """The unit, and the sums of the powers 1, 2 and 4 of values / unit. A unit of 0 takes the largest."""
+    cdef cnp.ndarray array = contiguous(values)
+    cdef const double* data = doubles(array)
+    cdef int64_t size = cnp.PyArray_SIZE(array), i
+    cdef double first = 0, second = 0, fourth = 0, value
+    for i in range(0 if unit else size):
+        unit = max(unit, data[i])
+    for i in range(size):
+        value = data[i] / unit if unit else data[i]
+        first += value
+        second += value * value
+        fourth += (value * value) * (value * value)
+    return unit, first, second, fourth
+
+
+def inverse_where_positive(chances, double times):
+    """1 / (times * chances), and 0 for rows that are never drawn."""
+    cdef cnp.ndarray array = contiguous(chances), result = new_array(cnp.NPY_DOUBLE, cnp.PyArray_SIZE(array))
+    cdef const double* data = doubles(array)
+    cdef double* inverse = doubles(result)
+    cdef int64_t size = cnp.PyArray_SIZE(array), i
+    cdef double factor = 1 / times
+    with nogil:
+        for i in range(size):
+            inverse[i] = factor / data[i]
+    for i in range(0 if all_finite(inverse, size) else size):
+        if data[i] == 0:
+            inverse[i] = 0
+        elif inverse[i] == INFINITY:
+            raise ValueError(f"row {i} has the probability {data[i]}, whose inverse overflows float64")
+    return result
+
+
+def freeze_arrays(dict fields not None):
+    """Make the arrays among the values read-only."""
+    for value in fields.values():
+        if type(value) is cnp.ndarray:
+            cnp.PyArray_CLEARFLAGS(value, cnp.NPY_ARRAY_WRITEABLE)

@@ -1,0 +1,146 @@
+"""Vector loops on short float64 arrays, for the passes to compose."""
+
+from libc.stdint cimport int8_t, int64_t, uint64_t
+
+from .vectors cimport LANES, MAX_LANES, add_to, load_doubles, load_some, prefetch, splat, store, sum_lanes, vec
+from ..matrix.tile cimport Terms, Vectors
+
+
+cdef inline vec product(const double* values, const double* weights, int64_t at, int n) noexcept nogil:
+    return load_some(values + at, n) * load_some(weights + at, n) if weights else load_some(values + at, n)
+
+
+cdef double weighted_sum(const double* values, const double* weights, int64_t count) noexcept nogil:
+    """Without weights, the plain sum."""
+    cdef vec total = splat(0)
+    cdef int64_t whole = count & -LANES, at
+    for at from 0 <= at < whole by LANES:
+        total += product(values, weights, at, LANES)
+    if whole < count:
+        total += product(values, weights, whole, count - whole)
+    return sum_lanes(total)
+
+
+cdef double weighted_squares(const double* values, const double* weights, int64_t count) noexcept nogil:
+    cdef vec total = splat(0)
+    cdef int64_t at
+    cdef int n
+    for at from 0 <= at < count by LANES:
+        n = min(count - at, LANES)
+        total += product(values, weights, at, n) * load_some(values + at, n)
+    return sum_lanes(total)
+
+
+cdef double add_with_squares(const double* values, int64_t count, double* sums, double* squares) noexcept nogil:
+    """Add the values to `sums` and their squares to `squares`, all padded with zeros. Returns the squares' sum."""
+    cdef vec total = splat(0), some
+    cdef int64_t at
+    for at from 0 <= at < count by LANES:
+        some = load_doubles(values + at)
+        add_to(sums + at, some)
+        add_to(squares + at, some * some)
+        total += some * some
+    return sum_lanes(total)
+
+
+cdef int64_t select_group(
+    const double* values, const int8_t* codes, int64_t group, int64_t count, double* out
+) noexcept nogil:
+    """Copy the values whose code is `group`, with zeros for the others, and count them."""
+    cdef int64_t members = 0, i
+    cdef double value
+    for i in range(count):
+        value = values[i]
+        out[i] = value if codes[i] == group else 0
+        members += codes[i] == group
+    return members
+
+
+cdef bint all_finite(const double* values, int64_t count) noexcept nogil:
+    cdef int64_t bad = 0, i
+    for i in range(count):
+        bad |= not values[i] - values[i] == 0
+    return not bad
+
+
+cdef bint all_below(const int64_t* values, int64_t count, int64_t n) noexcept nogil:
+    """Whether all are from 0 to n - 1."""
+    cdef uint64_t signs = 0
+    cdef int64_t i
+    for i in range(count):
+        signs |= <uint64_t>values[i] | (<uint64_t>(n - 1) - <uint64_t>values[i])
+    return not signs >> 63
+
+
+cdef void divide(double* values, double divisor, int64_t count) noexcept nogil:
+    cdef int64_t j
+    for j in range(count):
+        values[j] /= divisor
+
+
+cdef void add_scaled(double* total, double keep, const double* values, double factor, int64_t count) noexcept nogil:
+    """total = keep * total + factor * values. A `keep` of 0 ignores what was there."""
+    cdef int64_t i
+    for i in range(count):
+        total[i] = (keep * total[i] if keep else 0) + factor * values[i]
+
+
+cdef bint scale_and_centre(Vectors rows, int64_t width, Terms terms, double* out) noexcept nogil:
+    """Write weight[i] * deviation[i] at out + i * rows.step, which may be the row. Returns whether all are finite."""
+    cdef const double* shift = terms.centre.shift
+    cdef const double* offset = terms.centre.offset
+    cdef int64_t whole = width & -LANES, i, j, at
+    cdef double scale, share, weight, value
+    cdef vec values, poison = splat(0)
+    cdef bint finite = True
+    for i in range(rows.count if whole else 0):
+        at, scale, share, weight = i * rows.step, terms.scale[i], terms.share[i], terms.weight[i]
+        for j from 0 <= j < whole by LANES:
+            values = scale * load_doubles(rows.first + at + j) - load_doubles(shift + j)
+            values = weight * (values + share * load_doubles(offset + j))
+            store(out + at + j, values)
+            poison += values - values
+    for j in range(whole, width):
+        for i in range(rows.count):
+            value = terms.scale[i] * rows.first[i * rows.step + j] - shift[j]
+            value = out[i * rows.step + j] = terms.weight[i] * (value + terms.share[i] * offset[j])
+            finite &= value - value == 0
+    return finite and sum_lanes(poison) == 0
+
+
+cdef inline void add_block(const double* rows, int64_t count, int64_t step, int64_t i, int64_t j, int vectors,
+                           double* total) noexcept nogil:
+    cdef vec[MAX_LANES][3] sums
+    cdef vec[3] values
+    cdef int64_t row
+    cdef int a, b
+    for a in range(LANES):
+        for b in range(vectors):
+            sums[a][b] = splat(0)
+            prefetch(total + (i + a) * step + j + b * LANES)
+    for row in range(count):
+        for b in range(vectors):
+            values[b] = load_doubles(rows + row * step + j + b * LANES)
+        for a in range(LANES):
+            for b in range(vectors):
+                sums[a][b] += rows[row * step + i + a] * values[b]
+    for a in range(LANES):
+        for b in range(vectors):
+            add_to(total + (i + a) * step + j + b * LANES, sums[a][b])
+
+
+cdef void add_outer_products(const double* rows, int64_t count, int64_t step, double* total) noexcept nogil:
+    """Add rows' @ rows to the upper triangle of `total`. Both have `step` columns, a multiple of MAX_LANES.
+
+    Up to a thousand columns or so this beats BLAS, which packs its input again and cannot join our threads' tiles.
+    """
+    cdef int64_t i, j
+    for i from 0 <= i < step by LANES:
+        j = i
+        while j + 3 * LANES <= step:
+            add_block(rows, count, step, i, j, 3, total)
+            j += 3 * LANES
+        if j + 2 * LANES <= step:
+            add_block(rows, count, step, i, j, 2, total)
+        elif j < step:
+            add_block(rows, count, step, i, j, 1, total)

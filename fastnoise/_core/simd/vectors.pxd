@@ -1,0 +1,125 @@
+# Cython sees a vector as one number, so kernels use ordinary operators and the C compiler does the rest.
+from libc.stdint cimport int16_t, int64_t, uint32_t, uint64_t
+
+
+cdef extern from "vectors.h" nogil:
+    ctypedef double vec
+    ctypedef uint64_t uvec
+    enum:
+        LANES
+
+    vec load_doubles(const double* p)
+    vec load_floats(const float* p)
+    # These read 0 < n < LANES numbers and fill the other lanes with zeros.
+    vec load_some_doubles(const double* p, int n)
+    vec load_some_floats(const float* p, int n)
+    uvec load_words(const void* p)
+    uvec load_halves(const uint32_t* p)
+    void store(double* p, vec a)
+    # Writes 0 < n < LANES numbers.
+    void store_some(double* p, vec a, int n)
+    void store_words(void* p, uvec a)
+    vec splat(double x)
+    uvec splat_word(uint64_t x)
+    uvec lane_numbers()
+    double lane(vec a, int i)
+    uint64_t word_lane "lane"(uvec a, int i)
+    vec as_doubles(uvec a)
+    uvec as_words(vec a)
+    # Comparisons set every bit of the lanes where they hold.
+    uvec less(vec a, vec b)
+    uvec less_signed(uvec a, uvec b)
+    # The sums of neighbouring lanes of a, then those of b.
+    vec add_pairs(vec a, vec b)
+    # The 64-bit products of the lanes' low halves.
+    uvec multiply_halves(uvec a, uvec b)
+    vec square_root(vec a)
+    vec held(vec a)
+    vec where(uvec mask, vec a, vec b)
+    # These give b if either is NaN.
+    vec maximum(vec a, vec b)
+    vec minimum(vec a, vec b)
+    # For whole numbers k between -2000 and 2000.
+    vec times_power_of_two(vec a, vec k)
+    # How many of 32 numbers are below x.
+    int count_below(const int16_t* p, int16_t x)
+    uint64_t multiply_high(uint64_t a, uint64_t b)
+    void prefetch(const void* p)
+    void prefetch_once(const void* p)
+
+cdef enum:
+    MAX_LANES = 8
+    CACHE_LINE = 64
+
+ctypedef fused real:
+    float
+    double
+
+
+cdef inline vec load(const real* p) noexcept nogil:
+    if real is float:
+        return load_floats(p)
+    else:
+        return load_doubles(p)
+
+
+cdef inline vec load_some(const real* p, int n) noexcept nogil:
+    """The first n <= LANES numbers. A constant n costs no branch."""
+    if n == LANES:
+        return load(p)
+    if real is float:
+        return load_some_floats(p, n)
+    else:
+        return load_some_doubles(p, n)
+
+
+cdef inline void add_to(double* p, vec a) noexcept nogil:
+    store(p, load_doubles(p) + a)
+
+
+cdef inline vec magnitude(vec a) noexcept nogil:
+    return as_doubles(as_words(a) & ~as_words(splat(-0.0)))
+
+
+cdef inline bint any_negative(uvec a) noexcept nogil:
+    """Whether any lane has its top bit set."""
+    cdef uint64_t bits = 0
+    cdef int i
+    for i in range(LANES):
+        bits |= word_lane(a, i)
+    return bits >> 63
+
+
+cdef inline vec sum_each(vec* a) noexcept nogil:
+    """Lane i is the sum of the lanes of a[i]. Overwrites the LANES vectors of a."""
+    cdef int i
+    for i in range(LANES // 2):
+        a[i] = add_pairs(a[2 * i], a[2 * i + 1])
+    for i in range(LANES // 4):
+        a[i] = add_pairs(a[2 * i], a[2 * i + 1])
+    for i in range(LANES // 8):
+        a[i] = add_pairs(a[2 * i], a[2 * i + 1])
+    return a[0]
+
+
+cdef inline double sum_lanes(vec a) noexcept nogil:
+    cdef int _
+    for _ in range(1 + (LANES > 2) + (LANES > 4)):
+        a = add_pairs(a, a)
+    return lane(a, 0)
+
+
+cdef inline int64_t ceil_div(int64_t a, int64_t b) noexcept nogil:
+    return a // b + (a % b != 0)
+
+
+cdef inline int64_t round_up(int64_t a, int64_t multiple) noexcept nogil:
+    return ceil_div(a, multiple) * multiple
+
+
+cdef inline int bit_length(uint64_t a) noexcept nogil:
+    cdef int bits = 0
+    while a:
+        bits += 1
+        a >>= 1
+    return bits

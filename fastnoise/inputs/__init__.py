@@ -1,0 +1,1 @@
+"""Users' matrices and labels, in the forms that the core reads."""

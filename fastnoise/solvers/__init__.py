@@ -1,0 +1,1 @@
+"""Minimisers and curvatures of linear problems."""

@@ -1,0 +1,68 @@
+"""Minimisers of a smooth function with a known Hessian plus l1 ‖w‖₁."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from .._core.optim.coordinates import ActiveSet
+from .._core.passes.products import times
+from .._core.runtime.aliases import Floats
+from .._core.simd.small_sums import squared_norm
+from .background import on_matrices
+from .cholesky import PACKED_SIZE, cholesky
+from .newton import ConvergenceError
+from .rounding import EPSILON
+
+if TYPE_CHECKING:
+    from ..risks.gaussian import GaussianRisk
+
+# The quadrature's relative error, by which a step may seem to raise the risk.
+QUADRATURE_ERROR = 1e-12
+
+
+def shrunk(values: Floats, amount: float) -> Floats:
+    return values - np.clip(values, -amount, amount)
+
+
+def lasso_minimum(hessian: Floats, pull: Floats, l1: float) -> Floats:
+    """The minimiser of w' hessian w / 2 - pull' w + l1 ‖w‖₁. Entries that should vanish are exactly 0."""
+    units = np.sqrt(hessian.diagonal())
+    matrix, b = hessian / units / units[:, None], pull / units
+    if not l1:
+        factor = cholesky(matrix) if len(b) <= PACKED_SIZE else None
+        w = factor.solve(b) if factor else on_matrices(np.linalg.solve, matrix, b)
+    elif (w := ActiveSet(matrix, -b, np.zeros_like(b), l1 / units, -np.inf, np.inf, 0.0, EPSILON).minimum()) is None:
+        raise ConvergenceError("minimize could not settle which entries of w the l1 penalty sets to 0")
+    return np.asarray(w / units)
+
+
+def proximal_newton(risk: GaussianRisk, tol: float, max_iter: int) -> Floats:
+    """Newton's method from 0, until a step changes the margins by less than `tol` of their spread."""
+    features, w = risk._features, np.zeros(risk.w_shape)
+    covariance, value = features.matrix(), risk.value(w)
+
+    def spread(vector: Floats) -> float:
+        return math.sqrt(squared_norm(features.whitened(vector)))
+
+    for _ in range(max_iter):
+        known = risk.gradients(w)._moments(False, False)
+        smooth = known.mean - risk.l1 * np.sign(w)
+        least_subgradient = np.where(w, known.mean, shrunk(smooth, risk.l1))
+        residual = math.sqrt(np.sum(least_subgradient**2 / covariance.diagonal()))
+        if residual <= 4 * EPSILON * math.sqrt(len(w) * known.variance / features.trace):
+            return w
+        # Where the risk is flat, damping keeps a step about as long as w. It fades with the gradient.
+        hessian = risk._hessian(w) + residual / (1 + spread(w)) * covariance
+        if risk.l1:
+            step = lasso_minimum(hessian, times(hessian, w) - smooth, risk.l1) - w
+        else:
+            step = lasso_minimum(hessian, -smooth, 0.0)
+        if spread(step) <= tol * spread(w + step):
+            return w + step
+        while (found := risk.value(w + step)) > value * (1 + QUADRATURE_ERROR):
+            step /= 2
+        w, value = w + step, found
+    raise ConvergenceError(f"minimize did not converge within max_iter={max_iter} steps; raise max_iter or tol")

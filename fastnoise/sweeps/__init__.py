@@ -1,0 +1,1 @@
+"""Grids of experiments that run in parallel and resume from a file."""

@@ -1,0 +1,265 @@
+"""The noise over data sizes, points, schemes and batch sizes.
+
+The work comes in two rounds of tasks. The first reads the data and keeps summaries, from which the exact noise
+at any batch size follows. The second, on request, measures each row of the table.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from .._core.runtime.aliases import Array, ArrayLike, Seed
+from .._core.runtime.arguments import as_integer, as_key
+from .._core.runtime.resources import require_memory
+from ..analysis.paths import as_points, moments_along
+from ..analysis.simulation import run_batches, with_rare_rows
+from ..analysis.table import Table
+from ..analysis.variance_reduction import as_mix
+from ..gradients.statistics import Moments
+from ..inputs.axes import row_labels, same_rows
+from ..inputs.labels import as_labels
+from .noise_resuming import Case, begin_file
+from .sweep_file import SweepFile, point_key
+from .swept_schemes import DEFAULT_MIX, SCHEMES, SWEPT, SchemeOptions, Summary, moments_summary
+from .tasks import Failure, Outcome, Task, failure_column, point_rng, require_executor, run_tasks, warn_of_failures
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
+
+# A summary's data size, and its point and scheme unless it is the shared reading of the moments.
+Source = tuple[int] | tuple[int, int, str]
+
+
+class _Series(NamedTuple):
+    """The rows of one size, point and scheme."""
+
+    n: int
+    point: int
+    scheme: str
+    batch_sizes: list[int]
+    exact: list[float]
+    failure: Failure | None = None
+
+
+def _counts(values: Any, name: str) -> list[int]:
+    """Distinct positive integers, in the given order. Whole floats such as 1e9 are accepted."""
+    if isinstance(values, range):
+        require_memory(20.0 * len(values), f"{len(values)} {name}")
+    values = values.tolist() if isinstance(values, np.ndarray) else values
+    counts = [
+        as_integer(int(value) if isinstance(value, (float, np.floating)) and value.is_integer() else value, name, 1)
+        for value in (values if isinstance(values, Iterable) and not isinstance(values, str) else [values])
+    ]
+    if not counts:
+        raise ValueError(f"{name} is empty")
+    return list(dict.fromkeys(counts))
+
+
+def _scheme_names(schemes: Any) -> list[str]:
+    names = list(schemes) if isinstance(schemes, Iterable) and not isinstance(schemes, str) else [schemes]
+    for name in names or [names]:
+        if name not in SCHEMES:
+            raise ValueError(f"schemes must be among {', '.join(SCHEMES)}, not {name!r:.60}")
+    return list(dict.fromkeys(names))
+
+
+def _risks(risk: Any, sizes: Any) -> Iterator[Any]:
+    if not callable(risk):
+        if sizes is not None:
+            raise TypeError("sizes needs a function from n to a risk, such as `lambda n: model.sample(n, rng=0)`")
+        yield risk
+        return
+    if sizes is None:
+        raise TypeError("risk is a function, so sizes must list the values of n to call it with")
+    for n in _counts(sizes, "sizes"):
+        made = risk(n)
+        if getattr(made, "n", None) != n:
+            raise ValueError(f"risk({n}) must return a risk of {n} rows, not {made!r:.100}")
+        yield made
+
+
+def _strata_of(risk: Any, strata: Any) -> Array:
+    if strata is None and (getattr(risk, "classes", None) is None or getattr(risk, "y", None) is None):
+        raise ValueError('the scheme "stratified" needs strata, since this risk stores no class labels')
+    given = risk.y if strata is None else strata(risk) if callable(strata) else strata
+    same_rows(X=risk._axes.rows, strata=row_labels(given))
+    labels = as_labels(given, "strata")
+    if len(labels) != risk.n:
+        raise ValueError(f"strata has {len(labels)} labels, but there are {risk.n} rows")
+    return labels
+
+
+def _case(risk: Any, w: ArrayLike, mix: float, strata: ArrayLike, stratified: bool) -> Case:
+    points = as_points(risk, w(risk) if callable(w) else w, "w")
+    return Case(risk, points, SchemeOptions(mix, _strata_of(risk, strata) if stratified else None))
+
+
+def _read_moments(case: Case, keep_means: bool) -> dict[str, Any]:
+    found = moments_along(case.risk, case.points)
+    summaries = [moments_summary(known) for known in found]
+    if keep_means:
+        for summary, known in zip(summaries, found, strict=True):
+            shift, drift, _ = known._split_mean()
+            summary["data_mean"] = shift + drift
+    return {"points": summaries}
+
+
+def _read_for_scheme(case: Case, point: int, summary: Callable[..., Summary]) -> Summary:
+    return summary(case.risk.gradients(case.points[point]), case.options)
+
+
+def _readings(cases: dict[int, Case], names: list[str], measuring: bool) -> Iterator[tuple[Source, Task]]:
+    for n, case in cases.items():
+        if measuring or any(SWEPT[name].summary is None for name in names):
+            yield (n,), Task({"point": {"n": n}}, partial(_read_moments, case, measuring))
+        for name in names:
+            if (summary := SWEPT[name].summary) is not None:
+                for point in range(len(case.points)):
+                    label = {"point": {"n": n, "point": point, "scheme": name}}
+                    yield (n, point, name), Task(label, partial(_read_for_scheme, case, point, summary))
+
+
+def _reread(file: SweepFile, executor: Executor | None, case: Case) -> Iterator[tuple[Summary, Outcome]]:
+    names = [name for name in SCHEMES if case.options.strata is not None or not SWEPT[name].needs_strata]
+    tasks = [task for _, task in _readings({case.risk.n: case}, names, True) if point_key(task.label) in file.finished]
+    stored = [file.finished[point_key(task.label)].result for task in tasks]
+    return zip(stored, run_tasks(tasks, executor, None), strict=True)
+
+
+def _reusable(
+    file: SweepFile, readings: Iterable[Task], cases: dict[int, Case], names: list[str], counts: list[int]
+) -> int:
+    """How many of the readings and measured rows that a sweep needs are in the file."""
+    points, wanted = [record.label["point"] for record in file.finished.values()], set(counts)
+    measured = sum(p["n"] in cases and p.get("scheme") in names and p.get("batch_size") in wanted for p in points)
+    return measured + sum(point_key(task.label) in file.finished for task in readings)
+
+
+def _exact_series(n: int, point: int, name: str, batch_sizes: list[int], read: dict[Source, Outcome]) -> _Series:
+    shared, own = read.get((n,)), read.get((n, point, name))
+    for outcome in (shared, own):
+        if isinstance(outcome, Failure):
+            return _Series(n, point, name, batch_sizes, [math.nan] * len(batch_sizes), outcome)
+    summary: Any = own or shared["points"][point]  # type: ignore[index, call-overload]
+    return _Series(n, point, name, *SWEPT[name].curve(summary, n, batch_sizes))
+
+
+def _measure(
+    case: Case, label: dict[str, Any], summary: Summary, exact: float, batches: int, key: int
+) -> dict[str, Any]:
+    row = label["point"]
+    g = case.risk.gradients(case.points[row["point"]])
+    sampler = SWEPT[row["scheme"]].sampler(g, row["batch_size"], case.options, point_rng(key, label))
+    # Only the mean of the data terms is needed, which saves reading all rows again.
+    known = Moments(row["n"], summary["data_mean"], summary["variance"])
+    found = with_rare_rows(run_batches(g, known, sampler, batches), exact, g, known, sampler)
+    return {"measured": found.second_moment, "error": found.second_moment_error}
+
+
+def _measurements(series: _Series, case: Case, shared: Any, batches: int, key: int) -> Iterator[Task]:
+    for batch_size, exact in () if series.failure else zip(series.batch_sizes, series.exact, strict=True):
+        label = {"point": {"n": series.n, "point": series.point, "scheme": series.scheme, "batch_size": batch_size}}
+        yield Task(label, partial(_measure, case, label, shared["points"][series.point], exact, batches, key))
+
+
+def _exact_columns(all_series: list[_Series]) -> dict[str, Any]:
+    lengths = [len(series.batch_sizes) for series in all_series]
+    return {
+        "n": np.repeat(np.array([series.n for series in all_series], np.int64), lengths),
+        "point": np.repeat([series.point for series in all_series], lengths),
+        "scheme": np.repeat(np.array([series.scheme for series in all_series], object), lengths),
+        "batch_size": np.concatenate([np.array(series.batch_sizes, np.int64) for series in all_series]),
+        "exact": np.concatenate([series.exact for series in all_series]),
+    }
+
+
+def _tabulated(all_series: list[_Series], measured: list[Outcome] | None) -> tuple[Table, list[tuple[int, Failure]]]:
+    """The table, and its rows that failed. `measured` has an outcome for each row of a series that did not fail."""
+    columns = _exact_columns(all_series)
+    if measured is None and not any(series.failure for series in all_series):
+        return Table(columns), []
+    outcomes = iter(measured or ())
+    ends = [series.failure or next(outcomes, {}) for series in all_series for _ in series.batch_sizes]
+    for name in () if measured is None else ("measured", "error"):
+        columns[name] = [math.nan if isinstance(end, Failure) else end[name] for end in ends]
+    failures = [(place, end) for place, end in enumerate(ends) if isinstance(end, Failure)]
+    if len(failures) == len(ends):
+        raise ValueError(failures[0][1].summary.removeprefix("ValueError: "))
+    if failures:
+        columns["failure"] = failure_column(ends)
+    return Table(columns), failures
+
+
+def noise_sweep(
+    risk: Any,
+    w: ArrayLike,
+    *,
+    batch_sizes: Iterable[int] | int,
+    schemes: Iterable[str] | str = SCHEMES[:2],
+    sizes: Iterable[int] | int | None = None,
+    batches: int | None = None,
+    mix: float = DEFAULT_MIX,
+    strata: ArrayLike = None,
+    executor: Executor | None = None,
+    path: str | os.PathLike[str] | None = None,
+    rng: Seed = None,
+) -> Table:
+    """E‖noise‖² for every size, point, scheme and batch size: the columns n, point, scheme, batch_size and exact.
+
+    `risk` is a risk, or with `sizes` a function from n to a risk. `w` is a point, a sequence of points, which the
+    column `point` numbers, or a function from the risk to either. The data is read once for all points, batch sizes
+    and uniform schemes. A batch size that a scheme cannot draw from n rows gets no row.
+
+    `schemes` are among "with-replacement", "without-replacement", "reshuffling" (an epoch's first batch), "poisson",
+    "importance" (by `optimal_weights` at each point, with `mix`) and "stratified" (proportional to `strata`: labels,
+    or a function from the risk to them; by default the class labels).
+
+    With `batches`, each row is also simulated on that many batches, which adds the column `measured` and its
+    standard `error`. `executor`, `path`, `rng` and failures are as for `sweep`, except that a file is checked by its
+    data, points and options and not by a rerun, and that a ValueError is raised if every row fails.
+    """
+    names, counts = _scheme_names(schemes), _counts(batch_sizes, "batch_sizes")
+    batches = None if batches is None else as_integer(batches, "batches", 1)
+    mix = as_mix(mix)
+    require_executor(executor)
+    key = as_key(rng) if batches or rng is not None else 0
+    stratified = any(SWEPT[name].needs_strata for name in names)
+    make = partial(_case, w=w, mix=mix, strata=strata, stratified=stratified)
+    cases = {case.risk.n: case for case in map(make, _risks(risk, sizes))}
+    height = sum(len(case.points) for case in cases.values()) * len(names) * len(counts)
+    require_memory((200.0 if batches else 16.0) * height, f"a table of {height} rows")
+
+    options = {"batches": batches, "mix": mix, "seed": None if rng is None else key}
+    with contextlib.nullcontext() if path is None else contextlib.closing(SweepFile(path)) as file:
+        if file:
+            case_at = None if sizes is None else lambda n: make(*_risks(risk, n))
+            begin_file(file, cases, case_at, options, partial(_reread, file, executor))
+        readings = dict(_readings(cases, names, batches is not None))
+        if file:
+            file.announce(_reusable(file, readings.values(), cases, names, counts))
+        read = dict(zip(readings, run_tasks(list(readings.values()), executor, file), strict=True))
+        all_series = [
+            _exact_series(n, point, name, counts, read)
+            for n, case in cases.items()
+            for point in range(len(case.points))
+            for name in names
+        ]
+        if not any(series.batch_sizes for series in all_series):
+            raise ValueError(f"none of the batch_sizes can be drawn by {' or '.join(names)} from {max(cases)} rows")
+        measured = None
+        if batches:
+            tasks = [t for s in all_series for t in _measurements(s, cases[s.n], read[(s.n,)], batches, key)]
+            measured = run_tasks(tasks, executor, file)
+    table, failures = _tabulated(all_series, measured)
+    if failures:
+        place, first = failures[0]
+        row = {name: table[name].item(place) for name in ("n", "point", "scheme", "batch_size")}
+        warn_of_failures(len(failures), table.height, row, first)
+    return table

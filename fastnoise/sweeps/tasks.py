@@ -1,0 +1,158 @@
+"""Runs a sweep's points, here or on an executor, and records each as it ends."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib.util
+import os
+import sys
+import time
+import traceback
+import warnings
+from collections.abc import Callable, Generator, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from .._core.runtime.config import threads
+from .fingerprints import digest
+from .sweep_file import Label, Record, SweepFile, point_key
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor, Future
+
+# Seconds of work before a progress bar appears.
+QUIET_START = 1.0
+
+
+class SweepWarning(UserWarning):
+    """Some points of a sweep failed. The table's `failure` column says which, and why."""
+
+
+class Task(NamedTuple):
+    label: Label
+    call: Callable[[], dict[str, Any]]
+
+
+class Failure(NamedTuple):
+    """An exception as text, since not every exception survives the way back from a worker."""
+
+    summary: str
+    traceback: str
+
+    @classmethod
+    def of(cls, error: BaseException) -> Failure:
+        return cls(f"{type(error).__name__}: {error}", "".join(traceback.format_exception(error)))
+
+
+Outcome = dict[str, Any] | Failure
+# With the seconds that it took.
+Timed = tuple[Outcome, float]
+
+
+def point_rng(key: int, label: Label) -> np.random.Generator:
+    """A generator that depends only on the sweep's key and the point."""
+    return np.random.default_rng([key, int(digest(point_key(label)), 16)])
+
+
+def _attempt(call: Callable[[], dict[str, Any]]) -> Timed:
+    start = time.perf_counter()
+    try:
+        return call(), time.perf_counter() - start
+    except Exception as error:
+        return Failure.of(error), 0.0
+
+
+def _on_worker(call: Callable[[], dict[str, Any]], nonce: str) -> Timed:
+    # The executor already runs a task on each core. The nonce keeps Dask from reusing an equal task's result.
+    with threads(1):
+        return _attempt(call)
+
+
+def _outcome_of(future: Future[Timed]) -> Timed:
+    try:
+        return future.result()
+    except Exception as error:
+        return Failure.of(error), 0.0
+
+
+def _in_turn(tasks: dict[int, Task]) -> Generator[tuple[int, Timed]]:
+    return ((place, _attempt(task.call)) for place, task in tasks.items())
+
+
+def _as_they_end(tasks: dict[int, Task], executor: Executor) -> Generator[tuple[int, Timed]]:
+    from concurrent.futures import BrokenExecutor, as_completed
+
+    pending: dict[Future[Timed], int] = {}
+    try:
+        for place, task in tasks.items():
+            try:
+                pending[executor.submit(functools.partial(_on_worker, task.call), os.urandom(16).hex())] = place
+            except BrokenExecutor as error:
+                yield place, (Failure.of(error), 0.0)
+        for future in as_completed(pending):
+            yield pending.pop(future), _outcome_of(future)
+    finally:
+        for future in pending:
+            future.cancel()
+
+
+@contextlib.contextmanager
+def _progress(done: int, total: int) -> Iterator[Callable[[], object]]:
+    """A function to call after each point. It draws a bar if there is a terminal and tqdm is installed."""
+    if not (sys.stderr and sys.stderr.isatty() and importlib.util.find_spec("tqdm")):
+        yield lambda: None
+        return
+    from tqdm import tqdm
+
+    with tqdm(initial=done, total=total, unit="point", delay=QUIET_START) as bar:
+        yield bar.update
+
+
+def _recorded(file: SweepFile, task: Task, outcome: Outcome, seconds: float) -> Outcome:
+    """Write the outcome, and return it as a resumed sweep would read it."""
+    if not isinstance(outcome, Failure):
+        try:
+            return file.add(Record(task.label, outcome, float(f"{seconds:.3g}")))
+        except (TypeError, ValueError, RecursionError) as error:
+            outcome = Failure.of(error)
+    file.add_failure(task.label, *outcome)
+    return outcome
+
+
+def require_executor(executor: Any) -> None:
+    if executor is None:
+        return
+    # Importing it takes longer than a small sweep.
+    from concurrent.futures import Executor
+
+    if not isinstance(executor, Executor):
+        hint = "; pass client.get_executor()" if hasattr(executor, "get_executor") else ""
+        raise TypeError(f"executor must be a concurrent.futures.Executor, not {type(executor).__name__}{hint}")
+
+
+def run_tasks(tasks: Sequence[Task], executor: Executor | None, file: SweepFile | None) -> list[Outcome]:
+    """Each task's outcome, in order. Those that the file has finished are not run again."""
+    finished = file.finished if file else {}
+    records = (finished.get(point_key(task.label)) if finished else None for task in tasks)
+    outcomes: list[Any] = [record and record.result for record in records]
+    waiting = {place: task for place, task in enumerate(tasks) if outcomes[place] is None}
+    with (
+        _progress(len(tasks) - len(waiting), len(tasks)) as advance,
+        contextlib.closing(_in_turn(waiting) if executor is None else _as_they_end(waiting, executor)) as ended,
+    ):
+        for place, (outcome, seconds) in ended:
+            outcomes[place] = _recorded(file, tasks[place], outcome, seconds) if file else outcome
+            advance()
+    return outcomes
+
+
+def failure_column(outcomes: Sequence[Outcome]) -> list[str | None]:
+    return [outcome.summary if isinstance(outcome, Failure) else None for outcome in outcomes]
+
+
+def warn_of_failures(count: int, total: int, point: dict[str, Any], first: Failure) -> None:
+    """Tell the caller of a sweep how many points failed, and why the first did."""
+    message = f"{count} of {total} points failed; see the column 'failure'. The first, {point!r:.200}"
+    warnings.warn(f"{message}, raised {first.summary}\n{first.traceback}", SweepWarning, stacklevel=3)

@@ -1,0 +1,1 @@
+"""Runs of stochastic gradient descent."""

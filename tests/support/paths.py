@@ -1,0 +1,6 @@
+"""Where the tests find files."""
+
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+STORED = ROOT / "tests" / "stored"

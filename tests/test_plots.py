@@ -1,0 +1,89 @@
+"""The figures hold the numbers that they claim to."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from matplotlib.figure import Figure
+
+import fastnoise as fn
+from fastnoise.plots import plot_bound, plot_noise, plot_sgd
+
+from .support.commands import QUICK, result
+from .support.reference import explicit_gradients, problem
+
+X, Y, W = problem("quadratic", 60, 3)
+RISK = fn.LinearRisk(X, Y, "quadratic")
+
+
+@pytest.fixture
+def ax():
+    return Figure().add_subplot()
+
+
+def legend(ax):
+    return [text.get_text() for text in ax.get_legend().get_texts()]
+
+
+def test_noise_has_exact_lines_and_measured_points(ax):
+    table = fn.noise_sweep(RISK, W, batch_sizes=[60, 1, 6], batches=50, rng=0)
+    assert plot_noise(pd.DataFrame(table), ax=ax) is ax
+    variance = explicit_gradients(X, Y, W, "quadratic").var(0).sum()
+    independent, points, subsets, _ = ax.lines
+    np.testing.assert_allclose(independent.get_xydata(), [[1, variance], [6, variance / 6], [60, variance / 60]])
+    np.testing.assert_allclose(subsets.get_ydata(), [variance, variance * 9 / 59, np.nan])
+    assert list(points.get_ydata()) == list(table["measured"][:3])
+    assert legend(ax) == ["with replacement", "without replacement"]
+    assert (ax.get_xscale(), ax.get_yscale()) == ("log", "log")
+
+
+def test_a_second_variable_gets_colours_and_a_third_is_refused(ax):
+    model = fn.GaussianRegression(W, 1.0, 1.0)
+    table = fn.noise_sweep(lambda n: model.sample(n, rng=0), [W, -W], sizes=[50, 1000], batch_sizes=[1, 2])
+    with pytest.raises(ValueError, match="both n and point"):
+        plot_noise(table, ax=ax)
+    plot_noise(table.where(point=1), ax=ax)
+    assert (len(ax.lines), legend(ax)[:2]) == (4, ["$N$ = 50", "$N$ = $10^{3}$"])
+
+
+def test_the_bound_lies_above_the_exact_noise(ax):
+    sampler = fn.WithReplacement(60, 4)
+    line, points = plot_bound(RISK, sampler, direction=[0, 2, 0], ax=ax).lines
+    found, best = fn.bound(RISK, sampler), np.linalg.lstsq(X, Y)[0]
+    np.testing.assert_allclose(line.get_ydata(), found.beta2 * line.get_xdata() ** 2 + found.sigma2)
+    for distance, value in points.get_xydata():
+        q = explicit_gradients(X, Y, best + np.array([0, distance, 0]), "quadratic")
+        assert value == pytest.approx(q.var(0).sum() / 4)
+        assert value < found.beta2 * distance**2 + found.sigma2
+
+
+@pytest.mark.parametrize("quantity", ["msd", "excess_risk"])
+def test_sgd_has_its_curve_and_its_level(ax, quantity):
+    sampler = fn.WithReplacement(60, 4, rng=0)
+    runs = fn.sgd(RISK, W, sampler, 0.01, steps=100, runs=3, record_every=10)
+    steady = fn.steady_state(RISK, sampler, 0.01)
+    curve, level = plot_sgd(runs, steady, quantity=quantity, ax=ax).lines
+    np.testing.assert_array_equal(curve.get_xydata().T, [runs.steps, getattr(runs, quantity)])
+    assert list(level.get_ydata()) == [getattr(steady, quantity)] * 2
+
+
+def test_bad_input(ax):
+    with pytest.raises(ValueError, match="lacks scheme, exact"):
+        plot_noise({"batch_size": [1]}, ax=ax)
+    with pytest.raises(ValueError, match="direction"):
+        plot_bound(RISK, fn.WithReplacement(60, 4), direction=[0, 0, 0], ax=ax)
+    with pytest.raises(TypeError, match="runs"):
+        plot_sgd([1, 2], ax=ax)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "name", "start"),
+    [
+        (["report", *QUICK], "p.png", b"\x89PNG"),
+        (["report", "--schemes", "without-replacement", "--batch-sizes", 4096, "--batches", 2], "zero.png", b"\x89PNG"),
+        (["sweep", "--sizes", "10,100", "--batch-sizes", 5], "p.svg", b"<?xml"),
+        (["bound", "--schemes", "poisson", "--features", 2], "p.PDF", b"%PDF"),
+    ],
+)
+def test_commands_save_their_plots(tmp_path, arguments, name, start):
+    result(*arguments, "--plot", tmp_path / name)
+    assert (tmp_path / name).read_bytes().startswith(start)
