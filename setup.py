@@ -46,9 +46,18 @@ DRAW_KERNELS = {"generator", "shuffle", "subset", "feistel", "weight_tree"}
 ROW_KERNELS = {"rows", "row_major", "column_major", "sparse", "gaussian", "losses", "model", "tile_math"}
 ROW_KERNELS |= {"products", "steps"}
 # Built once. Every module is listed, so that a renamed kernel cannot become a baseline build unnoticed.
-PLAIN = {"api", "arguments", "called_steps", "coordinates", "cpu", "cursor", "dense_deviations", "deviations"}
+PLAIN = {
+    "api",
+    "arguments",
+    "called_losses",
+    "called_steps",
+    "coordinates",
+    "cpu",
+    "cursor",
+    "dense_deviations",
+}
 PLAIN |= {"batch_sums", "grouped_deviations", "grouping", "history", "numba_errors", "one_off", "parallel", "walk"}
-PLAIN |= {"schemes", "small_sums"}
+PLAIN |= {"deviations", "schemes", "small_sums"}
 
 FLAGS = ["-g0", "-fno-math-errno", "-fno-strict-aliasing", "-fno-wrapv", "-fvisibility=hidden", "-Wno-psabi"]
 SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"] if SANITIZE else []

@@ -12,7 +12,7 @@ import fastnoise
 SECTIONS = {
     "Samplers": "Sampler WithReplacement WithoutReplacement Importance Reshuffling Poisson Stratified Streaming "
     "Batches choice permutation LazyPermutation",
-    "Risks and gradients": "LinearRisk from_sklearn Gradients GaussianRegression GaussianClassification AdditiveNoise",
+    "Risks and gradients": "Risk LinearRisk Loss Huber Tweedie Quantile from_sklearn Gradients GaussianRegression GaussianClassification AdditiveNoise",
     "Moments and noise": "moments moments_along Moments noise Noise simulate Simulation verify Report Check",
     "Estimates and variance reduction": "estimate_noise_scale NoiseScaleEstimator NoiseScaleEstimate optimal_weights "
     "optimal_poisson neyman_allocation control_variate",

@@ -12,6 +12,9 @@ from ._moved import keep_former_modules
 from .analysis.exact import noise
 from .gradients.lazy import Gradients
 from .gradients.statistics import Moments, moments
+from .losses.base import Loss
+from .losses.builtin import Huber, Quantile, Tweedie
+from .risks.base import Risk
 from .risks.linear import LinearRisk
 from .sampling.importance import Importance
 from .sampling.noise_law import Noise
@@ -117,17 +120,21 @@ __all__ = [
     "GaussianClassification",
     "GaussianRegression",
     "Gradients",
+    "Huber",
     "Importance",
     "Interpolation",
     "LazyPermutation",
     "LinearRisk",
+    "Loss",
     "Moments",
     "Noise",
     "NoiseScaleEstimate",
     "NoiseScaleEstimator",
     "Poisson",
+    "Quantile",
     "Report",
     "Reshuffling",
+    "Risk",
     "Runs",
     "Sampler",
     "Simulation",
@@ -137,6 +144,7 @@ __all__ = [
     "SweepWarning",
     "Table",
     "TooLargeError",
+    "Tweedie",
     "WithReplacement",
     "WithoutReplacement",
     "__version__",

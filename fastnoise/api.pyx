@@ -7,9 +7,9 @@ from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy
 
 from ._core.random.cursor cimport Cursor
-from ._core.passes.losses cimport SLOPE
+from ._core.passes.losses cimport SLOPE, LossRows
 from ._core.passes.model cimport Model, weighted
-from ._core.runtime.parallel cimport Team, solo
+from ._core.runtime.parallel cimport ParallelContext, solo
 from ._core.random.schemes cimport Scheme
 from ._core.simd.vectors cimport MAX_LANES
 
@@ -48,11 +48,11 @@ cdef class SamplerHandle:
         global handles_made
         if not isinstance(sampler, Cursor):
             raise TypeError(f"sampler must be a fastnoise sampler, not {type(sampler).__name__}")
-        cdef Scheme scheme = (<Cursor>sampler).scheme()
+        cdef Scheme scheme = (<Cursor>sampler).require_scheme()
         # While a scheme has readers, an update goes to a copy of it.
         scheme.readers += 1
         handles_made += 1
-        self._scheme, self._key, self._serial = scheme, (<Cursor>sampler)._batch_key, handles_made
+        self._scheme, self._key, self._serial = scheme, (<Cursor>sampler).batch_key, handles_made
 
     def __dealloc__(self):
         if self._scheme is not None:
@@ -66,12 +66,14 @@ cdef class SamplerHandle:
 
 @cython.final
 cdef class LossHandle:
-    """The loss of a `LinearRisk`, with each row's target and sample weight."""
+    """The loss of a `LinearRisk`, with each row's target, offset and sample weight."""
 
     def __cinit__(self, risk):
-        cdef Model model = risk._model if isinstance(getattr(risk, "_model", None), Model) else None
+        cdef Model model = risk.model if isinstance(getattr(risk, "model", None), Model) else None
         if model is None or not (model.targets or model.labels) or model.rows.n != risk.n:
             raise TypeError(f"risk must be a LinearRisk with all its targets in memory, not {risk!r:.80}")
+        if model.loss.needs_gil:
+            raise TypeError("compiled code cannot call this loss's derivative: make it a Numba cfunc or LowLevelCallable")
         self._model = model
 
 
@@ -107,9 +109,9 @@ cdef inline void copy_words(void* target, const void* source, int64_t count) noe
 
 
 cdef int64_t make_batch(Scheme scheme, uint64_t key, int64_t t, int64_t* rows, double* corrections) noexcept nogil:
-    cdef Team team = solo()
-    cdef int64_t size = scheme.fill(key, t, 1, rows, &team)
-    if team.failure:
+    cdef ParallelContext context = solo()
+    cdef int64_t size = scheme.fill(key, t, 1, rows, &context)
+    if context.failure:
         return OUT_OF_MEMORY
     if corrections:
         scheme.correct(rows, size, size, corrections)
@@ -121,15 +123,15 @@ cdef void restock(Stock* stock, Scheme scheme, uint64_t key) noexcept nogil:
 
     Batches this small need no working space beyond the stack, so they cannot fail.
     """
-    cdef Team team = solo()
+    cdef ParallelContext context = solo()
     cdef int64_t count = min(2 * (stock.end - stock.first) + 1, STOCK_ROWS // max(scheme.capacity, 1))
     cdef int64_t size = scheme.capacity, start = 0, i
     count = min(count, scheme.limit - stock.end)
     stock.first, stock.end, stock.starts[0] = stock.end, stock.end + count, 0
-    scheme.fill(key, stock.first, count, stock.rows, &team)
+    scheme.fill(key, stock.first, count, stock.rows, &context)
     for i in range(count):
         if scheme.ragged:
-            size = scheme.size(key, stock.first + i, &team)
+            size = scheme.size(key, stock.first + i, &context)
             scheme.correct(stock.rows + start, size, size, stock.corrections + start)
         start += size
         stock.starts[i + 1] = start
@@ -149,6 +151,10 @@ cdef inline double weight_of(Model model, int64_t row) noexcept nogil:
     return model.sample_weights[row] if model.sample_weights else 1
 
 
+cdef inline double offset_of(Model model, int64_t row) noexcept nogil:
+    return model.offsets[row] if model.offsets else 0
+
+
 cdef inline bint has_row(LossHandle loss, int64_t row) noexcept nogil:
     return loss is not None and 0 <= row < (<Model>loss._model).rows.n
 
@@ -156,7 +162,8 @@ cdef inline bint has_row(LossHandle loss, int64_t row) noexcept nogil:
 cdef double loss_derivative(LossHandle loss, int64_t row, double margin) noexcept nogil:
     if not has_row(loss, row) or margin_count(loss) != 1:
         return NAN
-    cdef double slope = (<Model>loss._model).loss.slope(margin, target_of(<Model>loss._model, row))
+    margin += offset_of(<Model>loss._model, row)
+    cdef double slope = (<Model>loss._model).loss.slope(margin, target_of(<Model>loss._model, row), row, NULL)
     return weighted(slope, weight_of(<Model>loss._model, row))
 
 
@@ -180,8 +187,9 @@ cdef inline int64_t differentiate(Model model, int64_t row, const double* margin
         targets[lane] = target_of(model, row)
     for k in range(model.classes):
         for lane in range(MAX_LANES):
-            lanes[k * MAX_LANES + lane] = margins[k]
-    model.loss.evaluate(SLOPE, targets, lanes, MAX_LANES, 1)
+            lanes[k * MAX_LANES + lane] = margins[k] + offset_of(model, row)
+    cdef LossRows rows = LossRows(lanes, &targets[0], 1, MAX_LANES, NULL, row, NULL)
+    model.loss.evaluate(SLOPE, &rows)
     for k in range(model.classes):
         out[k] = weighted(lanes[k * MAX_LANES], weight_of(model, row))
     if lanes != stack:

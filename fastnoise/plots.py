@@ -41,6 +41,8 @@ QUANTITIES = {"msd": r"$\mathrm{E}\,\Vert w - w^{{\ast}}\Vert^2$", "excess_risk"
 
 Style = dict[str, Any]
 
+__all__ = ["plot_bound", "plot_noise", "plot_sgd"]
+
 
 def scheme_label(scheme: str) -> str:
     return scheme.replace("-", " ").replace("poisson", "Poisson")
@@ -155,7 +157,7 @@ def plot_bound(risk: Any, samplers: Sampler | Iterable[Sampler], *, direction: A
         raise ValueError("samplers is empty")
     bounds = [bound(risk, sampler) for sampler in samplers]
     best = bounds[0].minimizer
-    risk._axes.check_point(direction, "direction")
+    risk.axes.check_point(direction, "direction")
     ray = (-best if best.any() else np.ones_like(best)) if direction is None else as_floats(direction, "direction")
     if ray.size != best.size or not ray.any():
         raise ValueError(f"direction must have {best.size} entries, not all zero")
@@ -164,7 +166,7 @@ def plot_bound(risk: Any, samplers: Sampler | Iterable[Sampler], *, direction: A
     knees = [math.sqrt(found.sigma2 / found.beta2) for found in bounds if found.sigma2 and found.beta2] or [1.0]
     distances = np.geomspace(min(knees) / 10, max(knees) * 100, 97)
     ax, keys = _axes(ax, r"distance $\Vert w - w^{{\ast}}\Vert$", NOISE), {}
-    schemes = [sampler._name for sampler in samplers]
+    schemes = [sampler.name for sampler in samplers]
     one_size = len({sampler.batch_size for sampler in samplers}) == 1
     for k, (sampler, found) in enumerate(zip(samplers, bounds, strict=True)):
         colour = CURVE_COLOURS[k % len(CURVE_COLOURS)] if len(set(schemes)) < len(schemes) else None

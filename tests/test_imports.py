@@ -12,8 +12,20 @@ import fastnoise as fn
 
 PACKAGE = Path(fn.__file__).parent
 # Each may import from itself and from those before it.
-ORDER = ["_core", "gradients", "sampling", "risks", "api", "analysis", "theory", "integrations", "cli", "plots"]
-ORDER += ["__main__", "__init__"]
+ORDER = [
+    "_core",
+    "_moved",
+    "results",
+    "inputs",
+    "gradients",
+    "losses",
+    "sampling",
+    "solvers",
+    "risks",
+    "api",
+    "analysis",
+]
+ORDER += ["training", "theory", "sweeps", "integrations", "plots", "cli", "__main__", "__init__"]
 
 
 def layer(module):

@@ -12,6 +12,7 @@ from .support.paths import STORED
 from .support.schemes import fingerprints
 
 RELEASES = sorted(STORED.glob("objects-*.pickle"))
+UNRELEASED = {"Huber", "Loss", "Quantile", "Risk", "Tweedie"}
 PICKLES = {(file.stem, name): data for file in RELEASES for name, data in pickle.loads(file.read_bytes()).items()}
 
 
@@ -43,7 +44,7 @@ def test_a_stored_object_loads_works_and_pickles_again(release, name):
 
 def test_every_public_kind_of_object_is_stored():
     things = [*map(pickle.loads, PICKLES.values()), *pickle.loads((STORED / "samplers.pickle").read_bytes()).values()]
-    kinds = [kind for name in fn.__all__ if isinstance(kind := getattr(fn, name), type)]
+    kinds = [kind for name in fn.__all__ if name not in UNRELEASED and isinstance(kind := getattr(fn, name), type)]
     assert [kind for kind in kinds if not any(isinstance(thing, kind) for thing in things)] == []
 
 

@@ -7,13 +7,13 @@ import numpy as np
 
 from .._core.passes.batch_sums import batch_sums
 from .._core.random.batches import Batches
-from .._core.random.schemes import Sequence
+from .._core.random.schemes import RandomAccessScheme
 from .._core.runtime.aliases import Array, Floats, Indices
 from .._core.runtime.resources import require_memory
 from .._core.simd.small_sums import squared_norm
 from ..gradients.lazy import Gradients, as_gradients
-from ..gradients.statistics import Moments, centred_cloud
-from ..gradients.weighted_rows import Cloud, PerRow, part
+from ..gradients.statistics import Moments, centred_rows
+from ..gradients.weighted_rows import PerRow, WeightedRows, part
 from ..sampling.sampler import Sampler, as_batches
 from ..sampling.streaming import STREAM_ROWS
 
@@ -26,11 +26,11 @@ EPSILON = 2.0**-52
 
 def checked_repeats(sampler: Sampler, count: int) -> Sampler:
     """A source of `count` batches with the law of the next one. It is cheap, so ask before reading the data."""
-    repeats = sampler._repeats()
-    scheme = repeats._scheme
+    repeats = sampler.law().repeats()
+    scheme = repeats.scheme
     if count > scheme.limit - repeats.position:
         raise ValueError(f"batches = {count} runs past this sampler's {scheme.limit} batches")
-    if scheme.capacity > BLOCK_ROWS and not isinstance(scheme, Sequence):
+    if scheme.capacity > BLOCK_ROWS and not isinstance(scheme, RandomAccessScheme):
         require_memory(scheme.mean_size(), "the row numbers of one batch")
     return repeats
 
@@ -44,8 +44,12 @@ def largest_term(g: Gradients, known: Moments, sampler: Sampler) -> float:
     """The most that one row can add to a batch's squared noise; 0 for a stream, which has no rare rows."""
     if g.shape[0] == STREAM_ROWS:
         return 0.0
-    corrections = sampler._largest_corrections()
-    cloud = centred_cloud(g, None, known) if sampler._balanced else Cloud(g, share=1.0, offset=g._penalty)
+    corrections = sampler.law().largest_corrections()
+    cloud = (
+        centred_rows(g, None, known)
+        if sampler.law().is_balanced
+        else WeightedRows(g, penalty_coef=1.0, penalty_grad=g.penalty_grad)
+    )
     return max(_longest(piece.squares(), part(corrections, place)) for place, piece in cloud.pieces(BLOCK_ROWS)) ** 2
 
 
@@ -55,14 +59,14 @@ class Block(NamedTuple):
     total: Floats
     entry_squares: Floats  # the sum of each entry's squares
     squares: Floats  # each vector's squared norm
-    cloud: Cloud | None  # the vectors themselves, if they were asked for
+    cloud: WeightedRows | None  # the vectors themselves, if they were asked for
 
 
-def _sparse_block(cloud: Cloud, shift: Floats) -> Block:
+def _sparse_block(cloud: WeightedRows, shift: Floats) -> Block:
     """Stored entries are centred before they are squared, since a full column may have a large offset."""
-    stored, share, size = cloud.g._source.X, np.broadcast_to(cloud.share, cloud.height), len(shift)
+    stored, share, size = cloud.g.source.X, np.broadcast_to(cloud.penalty_coef, cloud.n_rows), len(shift)
     columns, shares = stored.indices, np.repeat(share, np.diff(stored.indptr))
-    offset = np.zeros(size) if cloud.offset is None else cloud.offset
+    offset = np.zeros(size) if cloud.penalty_grad is None else cloud.penalty_grad
     entries = (stored.data - shift[columns]) + shares * offset[columns]
     # For each column, over the rows that do not store it: their number, and the sums of share and its square.
     zeros, first, second = (np.sum(share**k) - np.bincount(columns, shares**k, size) for k in range(3))
@@ -73,7 +77,7 @@ def _sparse_block(cloud: Cloud, shift: Floats) -> Block:
 
 def _dense_block(vectors: Floats) -> Block:
     entries = vectors * vectors
-    return Block(vectors.sum(0), entries.sum(0), entries.sum(1), Cloud(as_gradients(vectors)))
+    return Block(vectors.sum(0), entries.sum(0), entries.sum(1), WeightedRows(as_gradients(vectors)))
 
 
 class BatchNoise:
@@ -82,24 +86,24 @@ class BatchNoise:
     def __init__(self, g: Gradients, known: Moments, sampler: Sampler) -> None:
         # Draws and corrections must come from the same weights, whatever other threads do to the sampler.
         self.g, self.known, self.sampler = g, known, sampler.__copy__()
-        shift, drift, _ = known._split_mean()
+        shift, drift, _ = known.split_mean()
         self.data_mean = shift + drift
         # The corrections weight the penalty too, so it stays in the noise unless they add up to 1.
-        self.penalty = None if sampler._balanced else g._penalty
-        model = g._model
+        self.penalty = None if sampler.law().is_balanced else g.penalty_grad
+        model = g.model
         batch_entries = sampler.batch_size * (model.rows.entries_per_row + 1) * model.classes
         self.centres_rows = squared_norm(self.data_mean) * sampler.batch_size > SWAMPING**2 * known.variance
-        self.sparse = model.rows.sparse and model.size > 256 + 50 * batch_entries and not self.centres_rows
+        self.sparse = model.rows.sparse and model.n_params > 256 + 50 * batch_entries and not self.centres_rows
         # Counted in entries of a dense X.
         self.work_per_batch = (1 + model.rows.sparse) * (batch_entries + 40 * sampler.batch_size * model.classes)
-        self.work_per_batch += 200 * batch_entries if self.sparse else 4 * model.size
-        self.work_per_batch += 10 * sampler.batch_size * model.size * self.centres_rows
-        by_output = 4 * BLOCK_NUMBERS / batch_entries if self.sparse else max(BLOCK_NUMBERS / model.size, 16)
+        self.work_per_batch += 200 * batch_entries if self.sparse else 4 * model.n_params
+        self.work_per_batch += 10 * sampler.batch_size * model.n_params * self.centres_rows
+        by_output = 4 * BLOCK_NUMBERS / batch_entries if self.sparse else max(BLOCK_NUMBERS / model.n_params, 16)
         self.batches_per_block = max(1, int(min(by_output, BLOCK_ROWS / max(sampler.batch_size, 1))))
 
-    def of(self, batches: Batches) -> Cloud:
+    def of(self, batches: Batches) -> WeightedRows:
         """A cloud with one vector for each batch."""
-        return cast(Cloud, self._block(batches, True).cloud)
+        return cast(WeightedRows, self._block(batches, True).cloud)
 
     def _block(self, batches: Batches, keep: bool) -> Block:
         g, factors = self.g, self.sampler.correction(batches)
@@ -108,15 +112,15 @@ class BatchNoise:
         if self.sparse:
             return _sparse_block(self._sparse_cloud(batches, factors), self.data_mean)
         total, entry_squares, squares, vectors = batch_sums(
-            g._model, g._point, g._anchor, batches.indices, batches.offsets, factors, self.data_mean, self.penalty, keep
+            g.model, g.point, g.anchor, batches.indices, batches.offsets, factors, self.data_mean, self.penalty, keep
         )
-        return Block(total, entry_squares, squares, None if vectors is None else Cloud(as_gradients(vectors)))
+        return Block(total, entry_squares, squares, None if vectors is None else WeightedRows(as_gradients(vectors)))
 
     def _of_centred_rows(self, batches: Batches, factors: Floats) -> Floats:
         """Slower, but a column's large offset costs no digits."""
         vectors, sizes = np.zeros((len(batches), len(self.data_mean))), np.diff(batches.offsets)
         owners = np.repeat(np.arange(len(batches)), sizes)
-        deviations = centred_cloud(self.g, batches.indices, self.known)._replace(weight=1.0)
+        deviations = centred_rows(self.g, batches.indices, self.known)._replace(weight=1.0)
         for place, piece in deviations.pieces(max(BLOCK_NUMBERS // vectors.shape[1], 1)) if len(owners) else ():
             present, starts = np.unique(owners[place], return_index=True)
             vectors[present] += np.add.reduceat(piece.matrix() * factors[place, None], starts)
@@ -127,7 +131,7 @@ class BatchNoise:
         excess = np.where(np.abs(totals - 1) > EPSILON * sizes, totals - 1, 0)
         return np.outer(excess, self.data_mean if self.penalty is None else self.data_mean + self.penalty)
 
-    def _sparse_cloud(self, batches: Batches, factors: Floats) -> Cloud:
+    def _sparse_cloud(self, batches: Batches, factors: Floats) -> WeightedRows:
         from scipy.sparse import csr_array
 
         excess: Any = 0.0
@@ -136,8 +140,8 @@ class BatchNoise:
             excess = np.bincount(owners, factors, len(batches)) - 1.0
         count = len(factors)
         members = csr_array((np.ones(count), np.arange(count), batches.offsets), (len(batches), count))
-        sums = as_gradients(members @ self.g._sparse_terms(batches.indices, factors))
-        return Cloud(sums, share=excess, offset=self.penalty, shift=self.data_mean)
+        sums = as_gradients(members @ self.g.sparse_terms(batches.indices, factors))
+        return WeightedRows(sums, penalty_coef=excess, penalty_grad=self.penalty, center=self.data_mean)
 
     def drawn(self, count: int, keep: bool) -> Iterator[Block]:
         """The noise of `count` batches with the law of the sampler's next one."""
@@ -152,9 +156,9 @@ class BatchNoise:
 
     def _of_huge(self, repeats: Sampler) -> Block:
         """One batch, in pieces. Only a scheme that must know the whole batch holds all its row numbers."""
-        deviations = centred_cloud(self.g, None, self.known)
+        deviations = centred_rows(self.g, None, self.known)
         vector, total, size = np.zeros(len(self.data_mean)), 0.0, 0
-        for rows, factors in _pieces(repeats, self.sampler._largest_corrections()):
+        for rows, factors in _pieces(repeats, self.sampler.law().largest_corrections()):
             vector += deviations._replace(rows=rows, weight=factors).sums()[0]
             total, size = total + factors.sum(), size + len(rows)
         return _dense_block(vector + self._unbalanced(np.array([total]), np.array([size])))
@@ -162,11 +166,11 @@ class BatchNoise:
 
 def _pieces(sampler: Sampler, factors: float | Floats) -> Iterator[tuple[Indices, Floats]]:
     """The next batch and its corrections, a piece at a time."""
-    scheme, size = sampler._scheme, 4 * BLOCK_ROWS
-    if isinstance(scheme, Sequence):
+    scheme, size = sampler.scheme, 4 * BLOCK_ROWS
+    if isinstance(scheme, RandomAccessScheme):
         start, stop = sampler.position * scheme.capacity, (sampler.position + 1) * scheme.capacity
         sampler.seek(sampler.position + 1)
-        pieces = (scheme.span(sampler._key, first, min(size, stop - first)) for first in range(start, stop, size))
+        pieces = (scheme.span(sampler.key, first, min(size, stop - first)) for first in range(start, stop, size))
     else:
         batch = sampler.draw()
         pieces = (batch[first : first + size] for first in range(0, len(batch), size))

@@ -8,8 +8,8 @@ import numpy as np
 from .._core.runtime.aliases import ArrayLike
 from .._core.simd.small_sums import squared_norm
 from ..gradients.lazy import BLOCK_NUMBERS, Gradients, as_gradients
-from ..gradients.statistics import centred_cloud, measure
-from ..gradients.weighted_rows import Cloud
+from ..gradients.statistics import centred_rows, measure
+from ..gradients.weighted_rows import WeightedRows
 from ..inputs.axes import require_order, same_rows
 from ..results import Result
 from ..risks.linear import LinearRisk
@@ -33,18 +33,18 @@ class ControlVariate(Result):
     plain_variance: float
 
 
-def _variance_of_difference(first: Cloud, second: Cloud, factor: float) -> float:
+def _variance_of_difference(first: WeightedRows, second: WeightedRows, factor: float) -> float:
     """The variance of the rows of first - factor * second, which are both centred."""
     g, h = first.g, second.g
-    if g._source is h._source and isinstance(g._source, LinearRisk):
-        if factor == 1 and not (g._subtracted or h._subtracted):
+    if g.source is h.source and isinstance(g.source, LinearRisk):
+        if factor == 1 and not (g.subtracted or h.subtracted):
             return measure(g - h).variance
         # Both are multiples of the same rows of X, which may be sparse.
         rows, residuals = (
-            Design(g._source).cloud(None, 1 / g.shape[0]),
-            g._residuals(None) - factor * h._residuals(None),
+            Design(g.source).cloud(None, 1 / g.shape[0]),
+            g.residuals(None) - factor * h.residuals(None),
         )
-        return sum(rows._replace(scale=np.ascontiguousarray(r)).centred()[1] for r in residuals.T)
+        return sum(rows._replace(data_coef=np.ascontiguousarray(r)).centred()[1] for r in residuals.T)
     # A pass also reads the mean, so very long rows go several at a time.
     height, total = max(1, CACHED_NUMBERS // g.shape[1], min(16, BLOCK_NUMBERS // g.shape[1])), 0.0
     for (_, ours), (_, theirs) in zip(first.pieces(height), second.pieces(height), strict=True):
@@ -52,7 +52,7 @@ def _variance_of_difference(first: Cloud, second: Cloud, factor: float) -> float
         difference *= -factor
         difference += ours.matrix()
         total += squared_norm(difference) / g.shape[0]
-    return g._finite(total, None)
+    return g.require_finite(total, None)
 
 
 def control_variate(g: Gradients | ArrayLike, anchor: Gradients | ArrayLike) -> ControlVariate:
@@ -63,13 +63,13 @@ def control_variate(g: Gradients | ArrayLike, anchor: Gradients | ArrayLike) -> 
     g, h = as_gradients(g), as_gradients(anchor)
     if g.shape != h.shape:
         raise ValueError(f"anchor has shape {h.shape}, but g has {g.shape}")
-    if hasattr(g, "_moments") or hasattr(h, "_moments"):
+    if hasattr(g, "moments") or hasattr(h, "moments"):
         raise TypeError("g and anchor must be arrays or the gradients of a LinearRisk whose rows are in this process")
-    same_rows(g=g._axes.rows, anchor=h._axes.rows)
-    require_order(h._axes.columns, g._axes.columns, "anchor", "the columns of g")
+    same_rows(g=g.axes.rows, anchor=h.axes.rows)
+    require_order(h.axes.columns, g.axes.columns, "anchor", "the columns of g")
     known = [measure(side) for side in (g, h)]
     first, second = (
-        centred_cloud(side, None, found)._replace(weight=1.0) for side, found in zip((g, h), known, strict=True)
+        centred_rows(side, None, found)._replace(weight=1.0) for side, found in zip((g, h), known, strict=True)
     )
     plain, anchored, svrg = known[0].variance, known[1].variance, _variance_of_difference(first, second, 1.0)
     if not (plain and anchored):

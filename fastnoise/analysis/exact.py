@@ -16,16 +16,16 @@ def require_sampler(sampler: Sampler, n: int, labels: RowLabels = None) -> None:
         raise TypeError(f"sampler must be one of fastnoise's samplers, not {type(sampler).__name__}")
     if sampler.n != n:
         raise ValueError(f"sampler draws from {sampler.n} rows, but there are {n}")
-    if sampler._row_labels is not None:
-        same_rows(X=labels, sampler=sampler._row_labels)
+    if sampler.row_labels is not None:
+        same_rows(X=labels, sampler=sampler.row_labels)
     # Other schemes may walk every row, and a stream has no end.
-    if n == STREAM_ROWS and sampler._name != Streaming._name:
+    if n == STREAM_ROWS and sampler.name != Streaming.name:
         raise ValueError(f"a stream's sampler is Streaming(batch_size), not {type(sampler).__name__}")
 
 
 def checked_gradients(g: Gradients | ArrayLike, sampler: Sampler, covariance: bool = False) -> Gradients:
     gradients = as_gradients(g)
-    require_sampler(sampler, gradients.shape[0], gradients._axes.rows)
+    require_sampler(sampler, gradients.shape[0], gradients.axes.rows)
     if covariance:
         require_covariance(gradients.shape[1])
     return gradients
@@ -41,6 +41,6 @@ def noise(
     """
     if isinstance(g, Moments):
         require_sampler(sampler, g.n)
-        return sampler._noise_from(g, covariance, fourth)
+        return sampler.law().noise_from_moments(g, covariance, fourth)
     gradients = checked_gradients(g, sampler, covariance)
-    return sampler._noise(gradients, covariance, fourth)
+    return sampler.law().noise(gradients, covariance, fourth)

@@ -47,9 +47,11 @@ class _Sums:
             homes[: len(first)] = first
             members, bounds = group_rows(homes, GROUPS)
             members += place.start
-            walk = g._deviations(members, share=float(g._penalty is not None), offset=g._penalty).about(self.shift)
+            walk = g.deviations(
+                members, penalty_coef=float(g.penalty_grad is not None), penalty_grad=g.penalty_grad
+            ).about(self.shift)
             walk.add_sums_by_group(bounds, self.totals, self.squares)
-            g._finite(self.squares, None)
+            g.require_finite(self.squares, None)
             self.counts += np.diff(bounds)
             self.seen += len(rows)
 
@@ -71,7 +73,7 @@ def random_groups(chunks: ArrayLike) -> Groups:
 
     def add(g: Gradients) -> None:
         nonlocal sums
-        if hasattr(g, "_moments"):
+        if hasattr(g, "moments"):
             raise TypeError("these gradients are a whole population; `moments(g).noise_scale` is exact for them")
         sums = sums or _Sums(g.shape[1])
         sums.add(g)

@@ -4,8 +4,7 @@ from typing import Any
 
 from .._core.runtime.aliases import ArrayLike, Floats
 from .._core.runtime.arguments import as_floats
-from ..gradients.lazy import Gradients
-from ..gradients.statistics import Moments, moments, moments_at
+from ..gradients.statistics import Moments
 
 
 def as_points(risk: Any, w: ArrayLike, name: str) -> Floats:
@@ -16,17 +15,11 @@ def as_points(risk: Any, w: ArrayLike, name: str) -> Floats:
     accepted = (shape, (shape[0] * shape[-1],) if len(shape) > 1 else shape)
     if not points.size or (points.shape not in accepted and points.shape[1:] not in accepted):
         raise ValueError(f"{name} must be a point of shape {shape} or a sequence of them, not of shape {points.shape}")
-    risk._axes.check_point(w, name)
+    risk.axes.check_point(w, name)
     return points.reshape(-1, *shape)
 
 
 def moments_along(risk: Any, points: ArrayLike) -> list[Moments]:
     """`moments(risk.gradients(w))` for each `w` of `points`, reading the data once for all of them."""
-    points = as_points(risk, points, "points")
-    if hasattr(risk, "_moments_along"):
-        own: list[Moments] = risk._moments_along(points)
-        return own
-    gradients = [risk.gradients(w) for w in points]
-    if len(points) > 1 and type(gradients[0]) is Gradients:
-        return moments_at(gradients)
-    return [moments(g) for g in gradients]
+    checked = as_points(risk, points, "points")
+    return risk.moments_along(checked)

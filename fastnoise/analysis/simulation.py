@@ -84,7 +84,7 @@ def run_batches(
         fourths.add(of_fourths, of_eighths)
         if covariance and cloud is not None:
             # The first block's mean keeps a bias from cancelling.
-            centre = total / cloud.height if centre is None else centre
+            centre = total / cloud.n_rows if centre is None else centre
             for _, piece in cloud.pieces(4096):
                 block = piece.matrix() - centre
                 entries = block * block
@@ -103,12 +103,12 @@ def run_batches(
 
 def _exact_if_in_doubt(g: Gradients, known: Moments, sampler: Sampler, batches: int) -> float:
     """The exact second moment, which may cost another pass; or 0 if the batches cannot have missed a row."""
-    if batches >= AMPLE_DRAWS * known.n * np.max(sampler._largest_corrections()):
+    if batches >= AMPLE_DRAWS * known.n * np.max(sampler.law().largest_corrections()):
         return 0.0
     try:
-        return sampler._noise_from(known, False, False).second_moment
+        return sampler.law().noise_from_moments(known, False, False).second_moment
     except TypeError:
-        return sampler._noise(g, False, False).second_moment
+        return sampler.law().noise(g, False, False).second_moment
 
 
 def with_rare_rows(found: Simulation, exact: float, g: Gradients, known: Moments, sampler: Sampler) -> Simulation:

@@ -78,7 +78,7 @@ def neyman_allocation(g: Gradients | ArrayLike, labels: ArrayLike, batch_size: i
     g, (strata, codes) = as_gradients(g), encode_labels(labels, "labels")
     if len(codes) != g.shape[0]:
         raise ValueError(f"labels has {len(codes)} entries, but there are {g.shape[0]} rows")
-    same_rows(g=g._axes.rows, labels=row_labels(labels))
+    same_rows(g=g.axes.rows, labels=row_labels(labels))
     members, bounds = group_rows(codes, len(strata))
     sizes = np.diff(bounds)
     spare = as_integer(batch_size, "batch_size", len(sizes), len(codes)) - len(sizes)

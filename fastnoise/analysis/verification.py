@@ -13,8 +13,8 @@ from .._core.runtime.aliases import Array, ArrayLike, Floats
 from .._core.runtime.arguments import as_integer
 from .._core.simd.small_sums import squared_norm
 from ..gradients.lazy import Gradients
-from ..gradients.statistics import Moments, centred_cloud, moments
-from ..gradients.weighted_rows import Cloud
+from ..gradients.statistics import Moments, centred_rows, moments
+from ..gradients.weighted_rows import WeightedRows
 from ..sampling.sampler import Sampler, as_batches
 from ..sampling.streaming import STREAM_ROWS
 from .batch_noise import BLOCK_ROWS, BatchNoise, checked_repeats, largest_term
@@ -53,8 +53,8 @@ class Experiment:
         # Theory and experiment must see the same state, whatever other threads do to the sampler.
         sampler = sampler.__copy__()
         self.g, self.known, self.sampler, self.batches = g, known, sampler, batches
-        self.exact = sampler._noise(g, False, False)
-        outcomes = sampler._outcomes(MOST_ENUMERATED)
+        self.exact = sampler.law().noise(g, False, False)
+        outcomes = sampler.law().enumerate(MOST_ENUMERATED)
         self.outcomes = None if outcomes is None else list(outcomes)
 
     def listed(self, start: int, stop: int) -> tuple[Batches, Floats]:
@@ -65,9 +65,9 @@ class Experiment:
     @cached_property
     def rounding(self) -> float:
         """How far rounding alone can move one batch's noise."""
-        shift, drift, penalty = self.known._split_mean()
+        shift, drift, penalty = self.known.split_mean()
         size = norm(shift + drift) + math.sqrt(self.known.variance) + math.sqrt(self.exact.second_moment)
-        if penalty is not None and not self.sampler._balanced:
+        if penalty is not None and not self.sampler.law().is_balanced:
             size += norm(penalty)
         return float(EPSILON * (50 + min(self.sampler.batch_size, 1e6)) * size)
 
@@ -88,11 +88,11 @@ class Experiment:
         """The standard deviation of the squared noise, if its exact value is cheap and within float64's range."""
         if not 1e-140 < (self.exact.second_moment or 1) < 1e140:
             return None
-        rows, size = self.g._model.rows, self.g.shape[1]
-        width = 20 * rows.entries_per_row * self.g._model.classes if Cloud(self.g).is_mostly_zero() else size
+        rows, size = self.g.model.rows, self.g.shape[1]
+        width = 20 * rows.entries_per_row * self.g.model.classes if WeightedRows(self.g).is_mostly_zero() else size
         if self.g.shape[0] != STREAM_ROWS and rows.n * width * min(rows.n, width) > FOURTH_MOMENT_WORK:
             return None
-        fourth, second = self.sampler._noise(self.g, False, True).fourth_moment or 0.0, self.exact.second_moment
+        fourth, second = self.sampler.law().noise(self.g, False, True).fourth_moment or 0.0, self.exact.second_moment
         return math.sqrt(max(fourth - second * second, 0))
 
     def _tolerances(self, count: int, spread: float, jump: float) -> tuple[float, float]:
@@ -155,7 +155,7 @@ class Experiment:
         listed, chances = self.listed(0, count)
         draws = int(max(min(50_000, 4e6 / self.sampler.batch_size), 1))
         order = np.argsort(known := _fingerprints(listed))
-        seen = _fingerprints(as_batches(self.sampler._repeats().draw(draws)))
+        seen = _fingerprints(as_batches(self.sampler.law().repeats().draw(draws)))
         places = order[np.minimum(np.searchsorted(known[order], seen), count - 1)]
         # Outcomes are pooled, rarest first, until each pool expects enough draws.
         by_chance = np.argsort(chances)
@@ -173,7 +173,7 @@ class Experiment:
         """Among many rows, a few repeats change the noise too little to measure, so they are counted."""
         sampler = self.sampler
         draws = int(max(min(BLOCK_ROWS / max(sampler.batch_size, 1), 2**62 // sampler.n), 1))
-        drawn = as_batches(sampler._repeats().draw(draws))
+        drawn = as_batches(sampler.law().repeats().draw(draws))
         apart = np.sort(drawn.indices + np.repeat(np.arange(draws) * sampler.n, np.diff(drawn.offsets)))
         repeats = int(np.count_nonzero(apart[1:] == apart[:-1]))
         return judged("no-row-twice", 0, repeats, f"{draws} real batches", 0)
@@ -191,7 +191,7 @@ def _fingerprints(batches: Batches) -> Array:
 def _lemma(name: str, experiment: Experiment) -> Check:
     """E‖sum of B centred gradients‖² = B (N - B) / (N (N - 1)) * sum ‖z‖²."""
     n, size = experiment.known.n, experiment.sampler.batch_size
-    _, squares = centred_cloud(experiment.g, None, experiment.known)._replace(weight=1.0).sums()
+    _, squares = centred_rows(experiment.g, None, experiment.known)._replace(weight=1.0).sums()
     factor = size * (n - size) / (n * (n - 1)) if size < n and experiment.known.variance else 0.0
     return experiment.second_moment_check(name, factor * squares, size * size)
 
@@ -207,8 +207,8 @@ def _epoch_start(name: str, experiment: Experiment) -> Check:
 def _epoch_sum(name: str, experiment: Experiment) -> Check:
     sampler: Any = experiment.sampler
     g, known = experiment.g, experiment.known
-    total = sum(centred_cloud(g, rows, known).sums()[0] for rows in sampler._whole_epoch())
-    shift, drift, _ = known._split_mean()
+    total = sum(centred_rows(g, rows, known).sums()[0] for rows in sampler._whole_epoch())
+    shift, drift, _ = known.split_mean()
     tolerance = 1e-12 * math.sqrt(known.variance) + 4 * EPSILON * norm(shift + drift)
     return judged(name, 0.0, norm(np.asarray(total)), "one real epoch", tolerance)
 
@@ -222,17 +222,17 @@ IDENTITIES: dict[str, Callable[[str, Experiment], Check]] = {
 
 def checks_of(experiment: Experiment) -> Report:
     sampler, exact = experiment.sampler, experiment.exact
-    mean_name, second_name = sampler._check_names()
+    mean_name, second_name = sampler.law().check_names()
     if mean_name == "unbiased" and exact.mean.any():
         mean_name = "bias-of-undrawable-rows"
     checks = [
         experiment.mean_check(mean_name, exact.mean),
         experiment.second_moment_check(second_name, exact.second_moment),
     ]
-    checks += [IDENTITIES[name](name, experiment) for name in sampler._identities]
+    checks += [IDENTITIES[name](name, experiment) for name in sampler.law().identities]
     if experiment.outcomes is not None:
         checks.append(experiment.law_check(len(experiment.outcomes)))
-    elif not sampler._replaces:
+    elif not sampler.law().replaces:
         checks.append(experiment.repeats_check())
     return Report(tuple(checks))
 

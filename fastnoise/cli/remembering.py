@@ -28,5 +28,5 @@ class RememberingRisk(LinearRisk):
 
 class RememberingGradients(Gradients):
     def __init__(self, g: Gradients) -> None:
-        super().__init__(g._source, g._point, g._penalty)
+        super().__init__(g.source, g.point, g.penalty_grad)
         self._moments = cache(partial(measure, g, None))

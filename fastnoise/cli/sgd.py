@@ -48,7 +48,7 @@ def _small_step(risk: LinearRisk, batch_size: int) -> float:
 
 def _curve(runs: Runs, risk: LinearRisk, output: Output) -> Row:
     """The records. The excess risk is NaN at those that would make it cost far more than the steps."""
-    affordable = VALUE_WORK / (len(runs.w) * risk.n * (risk._model.rows.entries_per_row + 1) * risk._model.classes)
+    affordable = VALUE_WORK / (len(runs.w) * risk.n * (risk.model.rows.entries_per_row + 1) * risk.model.classes)
     chosen = np.arange(len(runs.steps))[:: -math.ceil(len(runs.steps) / max(affordable, 1))]
     excess_risk = np.full(len(runs.steps), np.nan)
     excess_risk[chosen] = runs._excess_risk_at(chosen)

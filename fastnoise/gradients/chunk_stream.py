@@ -65,7 +65,7 @@ def use_chunks(chunks: Iterable[Any], use: Callable[[Gradients], None], capacity
     for number, chunk in enumerate(chunks):
         try:
             if type(chunk) is not np.ndarray:
-                given = chunk._axes.columns if type(chunk) is Gradients else column_names(chunk)
+                given = chunk.axes.columns if type(chunk) is Gradients else column_names(chunk)
                 require_order(given, names := names or given, "g", "the earlier chunks")
             joiner.add(chunk)
         except (TypeError, ValueError) as error:

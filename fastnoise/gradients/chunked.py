@@ -46,9 +46,9 @@ class ChunkedGradients(Gradients):
         # `view` turns what a part builds into its gradients.
         self._parts, self._size, self._view, self._of_risk = parts, size, view, of_risk
 
-    _model = _point = _anchor = _penalty = _source = property(needs_rows)
+    model = point = anchor = penalty_grad = source = property(needs_rows)
     toarray = needs_rows
-    _axes = UNLABELLED
+    axes = UNLABELLED
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ChunkedGradients, (self._parts, self._size, self._view, self._of_risk)
@@ -70,7 +70,7 @@ class ChunkedGradients(Gradients):
         require_memory(2.0 * self.shape[0], f"the norms of {self.shape[0]} gradients")
         return np.concatenate(fold(self._parts, partial(_norms, self._view), operator.add))
 
-    def _moments(self, covariance: bool, fourth: bool) -> Moments:
+    def moments(self, covariance: bool, fourth: bool) -> Moments:
         if fourth and not covariance and self._size > MERGED_FOURTH_WIDTH:
             raise ValueError("fourth moments of chunks this wide need their covariance: pass covariance=True")
         if covariance or fourth:
@@ -81,7 +81,7 @@ class ChunkedGradients(Gradients):
 
 def _named(names: list[Hashable] | None, block: Any) -> Gradients:
     g = as_gradients(block)
-    g._model.rows.axes = Axes(columns=names)
+    g.model.rows.axes = Axes(columns=names)
     return g
 
 

@@ -36,9 +36,9 @@ class Source(Protocol):
         """The array or CSR matrix; None if the rows are generated."""
 
     @property
-    def _model(self) -> Model: ...
+    def model(self) -> Model: ...
 
-    def _difference(self, w: Floats, anchor: Floats) -> tuple[Model, Floats, Floats | None]:
+    def difference(self, w: Floats, anchor: Floats) -> tuple[Model, Floats, Floats | None]:
         """A model, a point and an anchor whose data terms are those at `w` less those at `anchor`."""
 
 
@@ -50,38 +50,38 @@ class Gradients:
     N x M matrix, which only `toarray` forms.
     """
 
-    __slots__ = ("_anchor", "_model", "_penalty", "_point", "_source", "_subtracted")
+    __slots__ = ("anchor", "model", "penalty_grad", "point", "source", "subtracted")
 
     def __init__(self, source: Source, point: Floats | None, penalty: Floats | None) -> None:
         # A gradient is a data term, which differs by row, plus the penalty's gradient, which does not.
-        self._source = source
-        self._point = point
-        self._penalty = penalty
-        self._model = source._model
-        self._anchor: Floats | None = None
-        self._subtracted: tuple[Gradients, Gradients] | None = None
+        self.source = source
+        self.point = point
+        self.penalty_grad = penalty
+        self.model = source.model
+        self.anchor: Floats | None = None
+        self.subtracted: tuple[Gradients, Gradients] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if self._subtracted:
-            return operator.sub, self._subtracted
-        return Gradients, (self._source, self._point, self._penalty)
+        if self.subtracted:
+            return operator.sub, self.subtracted
+        return Gradients, (self.source, self.point, self.penalty_grad)
 
     @property
     def shape(self) -> tuple[int, int]:
         """The number of rows, and the length of one flattened gradient."""
-        model = self._model
-        return model.rows.n, model.size
+        model = self.model
+        return model.rows.n, model.n_params
 
     @property
-    def _axes(self) -> Axes:
-        return self._model.rows.axes or UNLABELLED
+    def axes(self) -> Axes:
+        return self.model.rows.axes or UNLABELLED
 
     def __repr__(self) -> str:
         return f"<Gradients, {self.shape[0]} x {self.shape[1]}>"
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Floats:
         # pandas and SciPy convert an operand without asking, and the matrix may dwarf a sparse X.
-        rows, (n, size) = self._model.rows, self.shape
+        rows, (n, size) = self.model.rows, self.shape
         if n * size > LARGE_MATRIX and size > 4 * (rows.entries_per_row + 1):
             raise TypeError(
                 f"this would form all {n} x {size} gradients; use `g @ v` or `u @ g` on arrays, or `g.toarray()`"
@@ -105,87 +105,95 @@ class Gradients:
         )
 
     def __matmul__(self, v: ArrayLike) -> Floats:
-        (n, size), model = self.shape, self._model
+        (n, size), model = self.shape, self.model
         vectors = _factor(v, "v", size, 0)
-        self._axes._replace(classes=None).check_point(getattr(v, "T", None), "v")
+        self.axes._replace(classes=None).check_point(getattr(v, "T", None), "v")
         require_memory(float(n) * (vectors.size // size), f"the products of {n} gradients")
         columns = np.ascontiguousarray(vectors.reshape(size, -1).T)
         result = np.empty((n, len(columns)))
         with np.errstate(over="ignore", invalid="ignore"):
             for place, rows in blocks(None, n, BLOCK_NUMBERS):
-                residuals = self._residuals(rows)
+                residuals = self.residuals(rows)
                 for j, column in enumerate(columns):
                     result[place, j] = np.einsum("ik,ki->i", residuals, products.Margins(model, rows, column).per_row())
-            if self._penalty is not None:
-                result += columns @ self._penalty
-        return self._finite(result, None).reshape(n, *vectors.shape[1:])
+            if self.penalty_grad is not None:
+                result += columns @ self.penalty_grad
+        return self.require_finite(result, None).reshape(n, *vectors.shape[1:])
 
     def __rmatmul__(self, u: ArrayLike) -> Floats:
-        (n, size), model = self.shape, self._model
+        (n, size), model = self.shape, self.model
         vectors = _factor(u, "u", n, -1)
-        same_rows(X=self._axes.rows, u=row_labels(getattr(u, "T", None)))
+        same_rows(X=self.axes.rows, u=row_labels(getattr(u, "T", None)))
         require_memory(float(size) * (vectors.size // n), f"{vectors.size // n} sums of gradients")
         weights = vectors.reshape(-1, n)
         result = np.zeros((len(weights), size))
         with np.errstate(over="ignore", invalid="ignore"):
             for place, rows in blocks(None, n, BLOCK_NUMBERS):
-                residuals = self._residuals(rows)
+                residuals = self.residuals(rows)
                 for total, weight in zip(result, weights, strict=True):
                     total += products.Combination(
                         model, rows, None, np.multiply(residuals.T, weight[place], order="C")
                     ).sums()
-            if self._penalty is not None:
-                result += np.outer(weights.sum(1), self._penalty)
-        return self._finite(result, None).reshape(*vectors.shape[:-1], size)
+            if self.penalty_grad is not None:
+                result += np.outer(weights.sum(1), self.penalty_grad)
+        return self.require_finite(result, None).reshape(*vectors.shape[:-1], size)
 
     def __sub__(self, other: Gradients) -> Gradients:
         if not isinstance(other, Gradients):
             return NotImplemented
-        if other._source is not self._source or self._point is None or other._point is None:
+        if other.source is not self.source or self.point is None or other.point is None:
             raise ValueError("only the gradients of one and the same risk can be subtracted")
-        if self._subtracted or other._subtracted:
+        if self.subtracted or other.subtracted:
             raise ValueError("a difference of gradients cannot be subtracted again")
-        penalty = None if self._penalty is None or other._penalty is None else self._penalty - other._penalty
-        result = Gradients(self._source, None, penalty)
-        result._model, result._point, result._anchor = self._source._difference(self._point, other._point)
-        result._subtracted = (self, other)
+        penalty = (
+            None if self.penalty_grad is None or other.penalty_grad is None else self.penalty_grad - other.penalty_grad
+        )
+        result = Gradients(self.source, None, penalty)
+        result.model, result.point, result.anchor = self.source.difference(self.point, other.point)
+        result.subtracted = (self, other)
         return result
 
     def norms(self) -> Floats:
         """The Euclidean norm of each gradient, penalty included."""
-        squares = self._finite(self._deviations(None, share=1.0, offset=self._penalty).squares(), None)
+        squares = self.require_finite(
+            self.deviations(None, penalty_coef=1.0, penalty_grad=self.penalty_grad).squares(), None
+        )
         if squares.max() >= TINY_GRADIENT**2:
             return np.sqrt(squares, out=squares)
         # Far on the right side of a logistic loss, the squares underflow and the norms do not.
-        larger = self._deviations(None, scale=MAGNIFIER, share=MAGNIFIER, offset=self._penalty).squares()
+        larger = self.deviations(
+            None, data_coef=MAGNIFIER, penalty_coef=MAGNIFIER, penalty_grad=self.penalty_grad
+        ).squares()
         return np.where(np.isfinite(larger), np.sqrt(larger) / MAGNIFIER, np.sqrt(squares))
 
     def toarray(self, indices: ArrayLike = None) -> Floats:
         """The gradients of the rows `indices`, or of all rows, as a matrix."""
-        writer = DenseDeviations(self._model, self._point, self._anchor, indices, share=1.0, offset=self._penalty)
+        writer = DenseDeviations(
+            self.model, self.point, self.anchor, indices, penalty_coef=1.0, penalty_grad=self.penalty_grad
+        )
         matrix = writer.matrix()
         if not writer.finite:
-            self._blame(indices)
+            self.raise_non_finite(indices)
         return matrix
 
-    def _deviations(self, rows: Selection, **terms: Any) -> Deviations:
-        return Deviations(self._model, self._point, self._anchor, rows, **terms)
+    def deviations(self, rows: Selection, **terms: Any) -> Deviations:
+        return Deviations(self.model, self.point, self.anchor, rows, **terms)
 
-    def _residuals(self, rows: Selection) -> Floats:
+    def residuals(self, rows: Selection) -> Floats:
         """What multiplies each row of X, shape (rows, classes)."""
-        model = self._model
-        if self._point is None:
+        model = self.model
+        if self.point is None:
             return np.ones((model.rows.n if rows is None else len(rows), 1))
-        residuals = loss_terms(model, self._point, rows, SLOPE)
-        if self._anchor is not None:
-            residuals -= loss_terms(model, self._anchor, rows, SLOPE)
+        residuals = loss_terms(model, self.point, rows, SLOPE)
+        if self.anchor is not None:
+            residuals -= loss_terms(model, self.anchor, rows, SLOPE)
         return residuals.reshape(-1, model.classes)
 
-    def _sparse_terms(self, rows: Selection, factors: Floats) -> Any:
+    def sparse_terms(self, rows: Selection, factors: Floats) -> Any:
         """The data terms of sparse rows, each times its factor, as a CSR matrix."""
         from scipy import sparse
 
-        X, model = self._source.X, self._model
+        X, model = self.source.X, self.model
         if rows is not None:
             X = X[rows.start : rows.stop] if isinstance(rows, range) else X[rows]
         require_memory(4.0 * X.nnz * model.classes, "the stored entries of the gradients")
@@ -197,31 +205,31 @@ class Gradients:
                 (X.data[stored] * np.repeat(r * factors, lengths), X.indices[stored].copy(), X.indptr - stored.start),
                 X.shape,
             )
-            for r in self._residuals(rows).T
+            for r in self.residuals(rows).T
         ]
         return terms[0] if len(terms) == 1 else sparse.hstack(terms, format="csr")
 
-    def _finite(self, result: Numbers, rows: Selection) -> Numbers:
+    def require_finite(self, result: Numbers, rows: Selection) -> Numbers:
         if not is_finite(result):
-            self._blame(rows)
+            self.raise_non_finite(rows)
         return result
 
-    def _blame(self, rows: Selection) -> NoReturn:
+    def raise_non_finite(self, rows: Selection) -> NoReturn:
         """Raise the error that explains a result that is not finite."""
-        model = self._model
-        name = "g" if self._point is None else "X"
+        model = self.model
+        name = "g" if self.point is None else "X"
         rows = rows if rows is None or isinstance(rows, range) else np.asarray(rows, np.int64)
         per_block = max(1, int(BLOCK_NUMBERS / (model.rows.entries_per_row + 1)))
         for _, block in blocks(rows, model.rows.n, per_block):
-            bad = np.flatnonzero(~np.isfinite(self._deviations(block).squares()))
+            bad = np.flatnonzero(~np.isfinite(self.deviations(block).squares()))
             if not bad.size:
                 continue
             row = int(block[bad[0]])
             values = copy_of_rows(model, range(row, row + 1))[0][0]
             for column in np.flatnonzero(~np.isfinite(values))[:1]:
                 fault = "NaN" if np.isnan(values[column]) else "an infinite value"
-                raise ValueError(f"{name} has {fault} in row {row}, {self._axes.column(int(column))}")
-            advice = "g" if self._point is None else "X, y or w"
+                raise ValueError(f"{name} has {fault} in row {row}, {self.axes.column(int(column))}")
+            advice = "g" if self.point is None else "X, y or w"
             raise ValueError(f"the gradient of row {row} overflows float64; rescale {advice}")
         raise ValueError(f"the result overflows float64, although each row of {name} is finite; rescale it")
 
@@ -250,9 +258,9 @@ class _PlainSource:
 
     def __init__(self, matrix: ArrayLike) -> None:
         self.X, rows = as_rows(matrix, "g")
-        self._model = Model(rows)
+        self.model = Model(rows)
 
-    def _difference(self, w: Floats, anchor: Floats) -> NoReturn:
+    def difference(self, w: Floats, anchor: Floats) -> NoReturn:
         raise ValueError("an array of gradients has no points to subtract")
 
 

@@ -13,27 +13,27 @@ from .._core.runtime.resources import require_memory
 from .lazy import BLOCK_NUMBERS
 
 if TYPE_CHECKING:
-    from .weighted_rows import Cloud
+    from .weighted_rows import WeightedRows
 
 # The largest piece of a product that is held at once, and the most multiplications between looks at Ctrl-C.
 PRODUCT_NUMBERS = 1 << 23
 BLAS_CALL_WORK = 1 << 34
 
 
-def _dense_blocks(clouds: list[Cloud], columns: int) -> Iterator[Floats]:
+def _dense_blocks(clouds: list[WeightedRows], columns: int) -> Iterator[Floats]:
     """The clouds' matrices, in blocks that suit a product with `columns` columns. Each overwrites the last."""
     size = clouds[0].g.shape[1]
     height = max(1, min(max(BLOCK_NUMBERS // size, 1024), PRODUCT_NUMBERS // size, BLAS_CALL_WORK // (size * columns)))
-    buffer = np.empty((min(height, max(cloud.height for cloud in clouds)), size))
+    buffer = np.empty((min(height, max(cloud.n_rows for cloud in clouds)), size))
     for cloud in clouds:
         for _, piece in cloud.pieces(height):
             # Idle threads spin for a while, so ours and those of BLAS would only slow each other down.
             with threads(1):
-                block = piece.matrix(buffer[: piece.height])
+                block = piece.matrix(buffer[: piece.n_rows])
             yield block
 
 
-def _sparse_factors(clouds: list[Cloud]) -> tuple[Any, Floats, Floats]:
+def _sparse_factors(clouds: list[WeightedRows]) -> tuple[Any, Floats, Floats]:
     """Sparse S and thin U and B, such that the clouds' scatters add up to S'S + U B + B'U'."""
     from scipy import sparse
 
@@ -41,10 +41,12 @@ def _sparse_factors(clouds: list[Cloud]) -> tuple[Any, Floats, Floats]:
     require_memory(6.0 * size * len(clouds), f"the centres of {len(clouds)} groups of width {size}")
     stored, left, right = [], [], []
     for cloud in clouds:
-        weight, scale, share = (np.broadcast_to(v, cloud.height) for v in (cloud.weight, cloud.scale, cloud.share))
-        terms = cloud.g._sparse_terms(cloud.rows, scale)
-        factors = np.column_stack([share, np.full(cloud.height, -1.0)])
-        centre = np.array([np.zeros(size) if v is None else v for v in (cloud.offset, cloud.shift)])
+        weight, scale, share = (
+            np.broadcast_to(v, cloud.n_rows) for v in (cloud.weight, cloud.data_coef, cloud.penalty_coef)
+        )
+        terms = cloud.g.sparse_terms(cloud.rows, scale)
+        factors = np.column_stack([share, np.full(cloud.n_rows, -1.0)])
+        centre = np.array([np.zeros(size) if v is None else v for v in (cloud.penalty_grad, cloud.center)])
         # Columns that most rows store can cancel against the centre, so they are centred explicitly.
         filled = np.bincount(terms.indices, np.repeat(weight, np.diff(terms.indptr)), size) > weight.sum() / 2
         for which in (1, 0):
@@ -72,7 +74,7 @@ def _sparse_products(matrix: Any) -> Iterator[tuple[slice, Any]]:
         start = stop
 
 
-def wide_scatter(cloud: Cloud) -> Floats:
+def wide_scatter(cloud: WeightedRows) -> Floats:
     size = cloud.g.shape[1]
     if not cloud.is_mostly_zero():
         from scipy.linalg.blas import dsyrk
@@ -92,7 +94,7 @@ def wide_scatter(cloud: Cloud) -> Floats:
     return total
 
 
-def _sparse_frobenius(clouds: list[Cloud]) -> float:
+def _sparse_frobenius(clouds: list[WeightedRows]) -> float:
     stored, left, right = _sparse_factors(clouds)
     # S'S and S S' have one norm, and either may be far cheaper.
     sides = (stored, stored.T.tocsr())
@@ -103,10 +105,10 @@ def _sparse_frobenius(clouds: list[Cloud]) -> float:
     return float(max(total + 2 * np.sum((left.T @ left) * (right @ right.T)) + 2 * np.sum(inner * inner.T), 0))
 
 
-def wide_frobenius(clouds: list[Cloud]) -> float:
+def wide_frobenius(clouds: list[WeightedRows]) -> float:
     if clouds[0].is_mostly_zero():
         return _sparse_frobenius(clouds)
-    size, height = clouds[0].g.shape[1], sum(cloud.height for cloud in clouds)
+    size, height = clouds[0].g.shape[1], sum(cloud.n_rows for cloud in clouds)
     total = 0.0
     if height < size:
         for block in _dense_blocks(clouds, 1024):

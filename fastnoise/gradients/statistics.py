@@ -19,7 +19,7 @@ from ..inputs.axes import require_order
 from ..results import Result, describe
 from .chunk_stream import is_chunked, use_chunks
 from .lazy import BLOCK_NUMBERS, Gradients, Selection, as_gradients
-from .weighted_rows import Cloud, require_covariance, squared_frobenius
+from .weighted_rows import WeightedRows, require_covariance, squared_frobenius
 
 # Chunks can be merged to a fourth moment only through their covariance, which is formed unasked up to here.
 MERGED_FOURTH_WIDTH = 2048
@@ -74,12 +74,12 @@ class Moments(Result):
             return super().__repr__()
         return f"{super().__repr__()[:-1]}, noise_scale={describe(self.noise_scale)})"
 
-    def _split_mean(self) -> tuple[Floats, Floats, Floats | None]:
+    def split_mean(self) -> tuple[Floats, Floats, Floats | None]:
         return self._parts or (self.mean, np.zeros_like(self.mean), None)
 
-    def _gap_to(self, other: Moments) -> Floats:
+    def gap_to(self, other: Moments) -> Floats:
         """The other mean less this one."""
-        (shift, drift, penalty), theirs = self._split_mean(), other._split_mean()
+        (shift, drift, penalty), theirs = self.split_mean(), other.split_mean()
         gap = plus_scaled(plus_scaled(theirs[0], -1, shift), 1, plus_scaled(theirs[1], -1, drift))
         if penalty is theirs[2]:
             return gap
@@ -98,7 +98,7 @@ class Moments(Result):
         require_order(other._columns, self._columns, "the right side", "the columns of the left")
         if other.n > self.n:
             return other + self
-        (shift, drift, penalty), gap = self._split_mean(), self._gap_to(other)
+        (shift, drift, penalty), gap = self.split_mean(), self.gap_to(other)
         n = self.n + other.n
         ours, others = self.n / n, other.n / n
         variance = ours * self.variance + others * other.variance + ours * others * squared_norm(gap)
@@ -138,42 +138,42 @@ class Moments(Result):
         return third, self.fourth + 4 * cross + square * (2 * self.variance + square)
 
 
-def centred_cloud(g: Gradients, rows: Selection, known: Moments) -> Cloud:
+def centred_rows(g: Gradients, rows: Selection, known: Moments) -> WeightedRows:
     """The rows less the mean that `measure` found for them, equally weighted."""
-    shift, drift, _ = known._split_mean()
+    shift, drift, _ = known.split_mean()
     rounded = shift + drift
-    return Cloud(g, rows, 1 / known.n, 1.0, 1.0, (rounded - shift) - drift, rounded)
+    return WeightedRows(g, rows, 1 / known.n, 1.0, 1.0, (rounded - shift) - drift, rounded)
 
 
 def from_spread(g: Gradients, rows: Selection, n: int, shift: Floats, drift: Floats, variance: float) -> Moments:
     if not math.isfinite(variance):
-        g._blame(rows)
+        g.raise_non_finite(rows)
     mean = shift + drift
-    if g._penalty is not None:
-        mean += g._penalty
+    if g.penalty_grad is not None:
+        mean += g.penalty_grad
     return Moments._built(
-        n=n, mean=mean, variance=variance, _parts=(shift, drift, g._penalty), _columns=g._axes.columns
+        n=n, mean=mean, variance=variance, _parts=(shift, drift, g.penalty_grad), _columns=g.axes.columns
     )
 
 
 def spreads_by_group(g: Gradients, codes: Array, groups: int) -> list[tuple[Floats, Floats, float]] | None:
     """The shift, drift and variance of the rows with each code, unless measuring each group is quicker or safer."""
-    model = g._model
-    most = FEW_COLUMN_GROUPS if model.rows.by_column else FEW_GROUPS if model.span <= SHORT_ROW else 0
+    model = g.model
+    most = FEW_COLUMN_GROUPS if model.rows.by_column else FEW_GROUPS if model.n_coef <= SHORT_ROW else 0
     if model.rows.sparse or groups * model.classes > most:
         return None
-    return spreads_of_groups(model, g._point, g._anchor, codes, groups)
+    return spreads_of_groups(model, g.point, g.anchor, codes, groups)
 
 
 def measure(g: Gradients, rows: Selection = None, covariance: bool = False, fourth: bool = False) -> Moments:
     """The moments of some of the rows."""
     if covariance:
         require_covariance(g.shape[1])
-    walk = Deviations(g._model, g._point, g._anchor, rows)
-    result = from_spread(g, rows, walk.count, *walk.spreads()[0])
+    walk = Deviations(g.model, g.point, g.anchor, rows)
+    result = from_spread(g, rows, walk.count, *walk.mean_and_variance()[0])
     if not (covariance or fourth):
         return result
-    cloud = centred_cloud(g, rows, result)
+    cloud = centred_rows(g, rows, result)
     if result.variance == 0:
         cloud = cloud._replace(weight=0.0)
     matrix = cloud.scatter() if covariance else None
@@ -217,8 +217,8 @@ def moments(g: Gradients | ArrayLike, *, covariance: bool = False, fourth: bool 
             return _of_chunks(g, covariance, fourth)
         g = as_gradients(g)
         # Populations that cannot be walked here, such as streams, know their own moments.
-        if hasattr(g, "_moments"):
-            own: Moments = g._moments(covariance, fourth)
+        if hasattr(g, "moments"):
+            own: Moments = g.moments(covariance, fourth)
             return own
     return measure(g, None, covariance, fourth)
 
@@ -226,7 +226,7 @@ def moments(g: Gradients | ArrayLike, *, covariance: bool = False, fourth: bool 
 def moments_at(points: list[Gradients]) -> list[Moments]:
     """The mean and variance of one linear risk's gradients at many points, reading X once."""
     first = points[0]
-    model = first._model
-    require_memory(8.0 * len(points) * model.size, f"the moments at {len(points)} points")
-    spreads = Deviations(model, np.array([np.asarray(g._point).ravel() for g in points])).spreads()
+    model = first.model
+    require_memory(8.0 * len(points) * model.n_params, f"the moments at {len(points)} points")
+    spreads = Deviations(model, np.array([np.asarray(g.point).ravel() for g in points])).mean_and_variance()
     return [from_spread(g, None, model.rows.n, *spread) for g, spread in zip(points, spreads, strict=True)]

@@ -32,49 +32,51 @@ def weighted_total(values: Floats, weights: PerRow) -> float:
     return float(values.sum()) * weights if isinstance(weights, float) else float((values * weights).sum())
 
 
-class Cloud(NamedTuple):
-    """The vectors `u[i] = scale[i] * data_term[i] + share[i] * offset - shift` of `rows`, with weights."""
+class WeightedRows(NamedTuple):
+    """The vectors `u[i] = data_coef[i] * data_term[i] + penalty_coef[i] * penalty_grad - center` of `rows`, with weights."""
 
     g: Gradients
     rows: Selection = None
     weight: PerRow = 1.0
-    scale: PerRow = 1.0
-    share: PerRow = 0.0
-    offset: Floats | None = None
-    shift: Floats | None = None
+    data_coef: PerRow = 1.0
+    penalty_coef: PerRow = 0.0
+    penalty_grad: Floats | None = None
+    center: Floats | None = None
 
     @property
-    def height(self) -> int:
+    def n_rows(self) -> int:
         return self.g.shape[0] if self.rows is None else len(self.rows)
 
     def _pass(self, kind: type[Deviations]) -> Any:
-        g, rows, weight, scale, share, offset, shift = self
-        return kind(g._model, g._point, g._anchor, rows, scale, share, weight, offset).about(shift)
+        g, rows, weight, data_coef, penalty_coef, penalty_grad, center = self
+        return kind(g.model, g.point, g.anchor, rows, data_coef, penalty_coef, weight, penalty_grad).about(center)
 
-    def pieces(self, height: int) -> Iterator[tuple[slice, Cloud]]:
-        if self.height <= height:
+    def pieces(self, height: int) -> Iterator[tuple[slice, WeightedRows]]:
+        if self.n_rows <= height:
             yield slice(None), self
             return
         for place, rows in blocks(self.rows, self.g.shape[0], height):
-            weight, scale, share = (part(values, place) for values in (self.weight, self.scale, self.share))
-            yield place, self._replace(rows=rows, weight=weight, scale=scale, share=share)
+            weight, data_coef, penalty_coef = (
+                part(values, place) for values in (self.weight, self.data_coef, self.penalty_coef)
+            )
+            yield place, self._replace(rows=rows, weight=weight, data_coef=data_coef, penalty_coef=penalty_coef)
 
-    def centred(self) -> tuple[Cloud, float]:
-        """The cloud about its own weighted mean, and its variance. It must have no shift yet."""
-        ((shift, drift, variance),) = self._pass(Deviations).spreads()
-        self.g._finite(variance, self.rows)
-        return Cloud(*self[:-1], shift + drift), variance
+    def centred(self) -> tuple[WeightedRows, float]:
+        """The cloud about its own weighted mean, and its variance. It must have no center yet."""
+        ((center, drift, variance),) = self._pass(Deviations).mean_and_variance()
+        self.g.require_finite(variance, self.rows)
+        return WeightedRows(*self[:-1], center + drift), variance
 
     def sums(self) -> tuple[Floats, float]:
         """The weighted sums of u and of ‖u‖²."""
         total, squares = self._pass(Deviations).sums()
-        self.g._finite(squares, self.rows)
+        self.g.require_finite(squares, self.rows)
         return total, squares
 
     def squares(self) -> Floats:
         """Each ‖u‖², unweighted."""
         squares: Floats = self._pass(Deviations).squares()
-        return self.g._finite(squares, self.rows)
+        return self.g.require_finite(squares, self.rows)
 
     def matrix(self, out: Floats | None = None) -> Floats:
         """The vectors as rows, each times the root of its weight."""
@@ -91,13 +93,13 @@ class Cloud(NamedTuple):
             else:
                 with np.errstate(over="ignore", invalid="ignore"):
                     total += weighted_total(squares * squares, piece.weight)
-        return self.g._finite(total, self.rows)
+        return self.g.require_finite(total, self.rows)
 
-    def _moved(self, step: Floats) -> Cloud:
-        """Every vector plus `step`. A large shift would round the step, so the offset takes it where it can."""
-        if self.offset is not None and isinstance(self.share, float) and self.share:
-            return self._replace(offset=self.offset + step / self.share)
-        return self._replace(shift=-step if self.shift is None else self.shift - step)
+    def _moved(self, step: Floats) -> WeightedRows:
+        """Every vector plus `step`. A large center would round the step, so the penalty_grad takes it where it can."""
+        if self.penalty_grad is not None and isinstance(self.penalty_coef, float) and self.penalty_coef:
+            return self._replace(penalty_grad=self.penalty_grad + step / self.penalty_coef)
+        return self._replace(center=-step if self.center is None else self.center - step)
 
     def along(self, direction: Floats, third_weight: PerRow) -> tuple[float, float]:
         """With p = u·direction: the weighted sum of p², and the sum of `third_weight` * p * ‖u‖²."""
@@ -123,38 +125,38 @@ class Cloud(NamedTuple):
         require_covariance(size)
         if size <= NARROW and not self.is_mostly_zero():
             total: Floats = self._pass(DenseDeviations).scatter()
-            return self.g._finite(total, self.rows)
+            return self.g.require_finite(total, self.rows)
         from .outer_products import wide_scatter
 
         with np.errstate(over="ignore", invalid="ignore"):
-            return self.g._finite(wide_scatter(self), self.rows)
+            return self.g.require_finite(wide_scatter(self), self.rows)
 
     def is_mostly_zero(self) -> bool:
         """Whether sparse products would beat dense ones."""
-        rows = self.g._model.rows
-        return rows.sparse and 16 * rows.entries_per_row < rows.width
+        rows = self.g.model.rows
+        return rows.sparse and 16 * rows.entries_per_row < rows.n_features
 
 
 def require_covariance(size: int) -> None:
     require_memory(3.0 * size * size, f"a {size} x {size} covariance and its working copies")
 
 
-def squared_frobenius(clouds: list[Cloud]) -> float:
+def squared_frobenius(clouds: list[WeightedRows]) -> float:
     """‖sum of the clouds' scatters‖², without forming that matrix if it is large."""
     g = clouds[0].g
     # The products of rows with each other have the same norm, and are fewer if the rows are.
-    most = SMALL_MATRIX if clouds[0].is_mostly_zero() else max(SMALL_MATRIX, sum(cloud.height for cloud in clouds))
+    most = SMALL_MATRIX if clouds[0].is_mostly_zero() else max(SMALL_MATRIX, sum(cloud.n_rows for cloud in clouds))
     if g.shape[1] <= min(most, NARROW):
-        return g._finite(squared_norm(reduce(add, (cloud.scatter() for cloud in clouds))), None)
+        return g.require_finite(squared_norm(reduce(add, (cloud.scatter() for cloud in clouds))), None)
     from .outer_products import wide_frobenius
 
     with np.errstate(over="ignore", invalid="ignore"):
-        return g._finite(wide_frobenius(clouds), None)
+        return g.require_finite(wide_frobenius(clouds), None)
 
 
 def left_out(g: Gradients, rows: Indices) -> Floats:
     """The bias of an estimate that never draws `rows`."""
     if not len(rows):
         return np.zeros(g.shape[1])
-    total, _ = Cloud(g, rows, share=1.0, offset=g._penalty).sums()
+    total, _ = WeightedRows(g, rows, penalty_coef=1.0, penalty_grad=g.penalty_grad).sums()
     return 0 - total / g.shape[0]

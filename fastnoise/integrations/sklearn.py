@@ -212,7 +212,7 @@ def from_sklearn(
     describe = _describer(model)
     _require_same_columns(model, X)
     X, rows = as_rows(X, "X")
-    w, weights = _coefficients(model, rows.width), _row_weights(sample_weight, rows.n)
+    w, weights = _coefficients(model, rows.n_features), _row_weights(sample_weight, rows.n)
     objective = describe(model, rows.n, float(weights.sum()))
     if len(w) > 1 and objective.loss != "softmax":
         raise refuse(model, f"it is {len(w)} separate models, one for each class or target")
@@ -237,6 +237,6 @@ def from_sklearn(
         classes=classes,
         huber_delta=objective.huber_delta,
     )
-    risk._model.rows.axes = risk._axes._replace(rows=index, columns=names)
+    risk.model.rows.axes = risk.axes._replace(rows=index, columns=names)
     _require_uncentred(model, risk, w)
     return risk, w.reshape(risk.w_shape)

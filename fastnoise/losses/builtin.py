@@ -1,137 +1,198 @@
-"""What is known about each loss, apart from its formula, which is in the core."""
+"""The built-in losses: what is known of each. Their formulas are in the core."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import math
 
 import numpy as np
 
-from .._core.runtime.aliases import Array, ArrayLike
-from .._core.runtime.arguments import as_floats
-from ..inputs.labels import as_labels, distinct_labels, label_codes
-from ..inputs.matrix import mapped_file
+from .._core.passes.losses import Formula, LossKernel
+from .._core.runtime.aliases import Array, ArrayLike, Floats
+from .._core.runtime.arguments import as_real
+from .base import Loss
+from .functions import PIECES
+from .targets import Targets, binary_targets, class_targets, nonnegative_targets
 
 
-class Targets(NamedTuple):
-    encoded: Array  # as the core reads them
-    classes: Array | None = None
-    margins: int = 1  # for each row
-    dtype: "np.dtype[Any] | None" = None  # of the labels
-    mapped: Array | None = None  # labels in a file stay borrowed, so that they go to workers by reference
+class BuiltinLoss(Loss):
+    is_convex = has_curvature = True
+    _parameter = 0.0
+
+    def __init__(self) -> None:
+        pass
+
+    def __init_subclass__(cls) -> None:
+        for piece in PIECES:
+            if getattr(cls, piece) is not getattr(Loss, piece):
+                raise TypeError(
+                    f"{cls.__name__} cannot override {piece}, since all that is known of a built-in loss rests on its "
+                    "formula. Subclass Loss, and call the built-in one's methods from it"
+                )
+
+    def __repr__(self) -> str:
+        return repr(self.name)
+
+    def kernel(self, targets: Targets | None) -> LossKernel:
+        return Formula(self._formula(), self._parameter, targets.margins if targets else 1)
+
+    def _formula(self) -> str:
+        return self.name
+
+    def _own_kernel(self) -> LossKernel:
+        return self.kernel(None)
+
+
+class Quadratic(BuiltinLoss):
+    name, max_curvature, is_quadratic = "quadratic", 2.0, True
+
+
+class Huber(BuiltinLoss):
+    """(y - margin)² for errors up to `delta`, and beyond them the line that continues it."""
+
+    name, max_curvature, bounded_slope = "huber", 2.0, True
+
+    def __init__(self, delta: float = 1.0) -> None:
+        self._parameter = as_real(delta, "delta", True)
 
     @property
-    def given(self) -> Array:
-        """Labels are decoded from the risk's own copy, so they stay the ones that it computes with."""
-        if self.classes is None:
-            return self.encoded
-        if self.mapped is not None:
-            return self.mapped
-        labels: Array = self.classes[np.maximum(self.encoded, 0).astype(np.intp)].astype(self.dtype, copy=False)
-        labels.setflags(write=False)
-        return labels
+    def delta(self) -> float:
+        """The largest error that is squared."""
+        return self._parameter
+
+    def __repr__(self) -> str:
+        return f"Huber({self.delta})"
+
+    def knots(self, y: Array) -> Floats:
+        return np.array([y - self.delta, y + self.delta])
 
 
-def _class_labels(labels: Array, encoded: Array, classes: Array, margins: int) -> Targets:
-    return Targets(encoded, classes, margins, labels.dtype, None if mapped_file(labels) is None else labels)
+class Quantile(BuiltinLoss):
+    """The pinball loss, `q * e` for an error `e = y - margin` above 0 and `(q - 1) * e` below. It fits that quantile."""
+
+    name, max_curvature, bounded_slope, jump = "quantile", 0.0, True, 1.0
+
+    def __init__(self, q: float) -> None:
+        self._parameter = as_real(q, "q", True)
+        if self._parameter >= 1:
+            raise ValueError(f"q must be between 0 and 1, not {q}")
+
+    @property
+    def q(self) -> float:
+        """The share of the targets that should lie below their margins."""
+        return self._parameter
+
+    def __repr__(self) -> str:
+        return f"Quantile({self.q})"
+
+    def knots(self, y: Array) -> Floats:
+        return y[None]
 
 
-def _real_targets(y: ArrayLike, classes: ArrayLike) -> Targets:
-    if classes is not None:
-        raise ValueError("classes is for classification losses only")
-    values = as_floats(y, "y")
-    if values.ndim == 2 and values.shape[1] == 1:
-        values = values[:, 0]
-    if values.ndim != 1:
-        raise ValueError(f"y must be one-dimensional, not of shape {values.shape}")
-    return Targets(values)
-
-
-def _count_targets(y: ArrayLike, classes: ArrayLike) -> Targets:
-    targets = _real_targets(y, classes)
-    if targets.encoded.min(initial=0) < 0:
-        row = np.argmax(targets.encoded < 0)
-        raise ValueError(f"y[{row}] is {targets.encoded[row]}, but the Poisson loss needs targets of at least 0")
-    return targets
-
-
-def _labels_and_classes(y: ArrayLike, classes: ArrayLike) -> tuple[Array, Array]:
-    labels = as_labels(y, "y")
-    if classes is None:
-        known = distinct_labels(labels)
-        if len(known) == 1:
-            raise ValueError(f"y has only the label {known.item(0)!r}; name all the classes with classes=")
-        return labels, known
-    known = as_labels(classes, "classes").copy()
-    if len(known) < 2 or len(distinct_labels(known)) < len(known):
-        raise ValueError(f"classes must be two or more distinct labels, not {known.tolist()!r:.200}")
-    if (known.dtype.kind in "SUT") != (labels.dtype.kind in "SUT"):
-        raise TypeError(f"y has labels like {labels.item(0)!r}, but classes are {known.tolist()!r:.200}")
-    return labels, known
-
-
-def _binary_targets(y: ArrayLike, classes: ArrayLike) -> Targets:
-    labels, known = _labels_and_classes(y, classes)
-    if len(known) > 2:
-        raise ValueError(
-            f"{'y' if classes is None else 'classes'} has {len(known)} labels, starting {known[:3].tolist()}, but "
-            'this loss takes two; use "softmax" for more classes, or "quadratic" for numbers'
-        )
-    signs = label_codes(labels, known, "y")
-    signs *= 2
-    signs -= 1
-    return _class_labels(labels, signs, known, 1)
-
-
-def _class_targets(y: ArrayLike, classes: ArrayLike) -> Targets:
-    labels, known = _labels_and_classes(y, classes)
-    if classes is None and known.dtype.kind == "f" and len(known) > 2 and (known % 1).any():
-        raise ValueError(f"y holds fractions such as {known[known % 1 != 0][0]}; if they are labels, pass classes=")
-    codes = label_codes(labels, known, "y")
-    return _class_labels(labels, codes if codes.dtype == np.int8 else codes.astype(np.float64), known, len(known))
-
-
-def _logistic_escape(signs: Array, classes: int) -> tuple[Array, Array]:
-    return np.arange(len(signs)), signs[:, None]
-
-
-def _poisson_escape(counts: Array, classes: int) -> tuple[Array, Array]:
+def _count_cone(counts: Array, classes: int) -> tuple[Array, Array]:
     """No margin may rise, and only that of a zero count may fall."""
     rows = np.concatenate([np.arange(len(counts)), np.flatnonzero(counts)])
     return rows, np.where(np.arange(len(rows)) < len(counts), -1, 1)[:, None]
 
 
-def _softmax_escape(codes: Array, classes: int) -> tuple[Array, Array]:
+class Poisson(BuiltinLoss):
+    name, max_curvature, recession_cone = "poisson", math.inf, staticmethod(_count_cone)
+
+    def read_targets(self, y: ArrayLike, classes: ArrayLike) -> Targets:
+        return nonnegative_targets(y, classes, "the Poisson loss")
+
+
+class Tweedie(Poisson):
+    """`exp((2 - p) m) / (2 - p) - y exp((1 - p) m) / (1 - p)`, for the margin m and a `power` p from 1 to 2.
+
+    Up to a constant it is half the Tweedie deviance, with the log link. Power 1 is "poisson", and power 2 the gamma
+    loss `m + y exp(-m)`, whose targets must be above 0.
+    """
+
+    name = "tweedie"
+
+    def __init__(self, power: float) -> None:
+        self._parameter = as_real(power, "power")
+        if not 1 <= self._parameter <= 2:
+            raise ValueError(f"power must be from 1 to 2, not {power}")
+
+    @property
+    def power(self) -> float:
+        """A target's variance grows as its mean to this power."""
+        return self._parameter
+
+    def __repr__(self) -> str:
+        return f"Tweedie({self.power})"
+
+    def read_targets(self, y: ArrayLike, classes: ArrayLike) -> Targets:
+        return nonnegative_targets(y, classes, repr(self), allows_zero=self.power < 2)
+
+    def _formula(self) -> str:
+        return "poisson" if self.power == 1 else "tweedie"
+
+
+class BinaryLoss(BuiltinLoss):
+    """Its methods take the labels as -1 and 1."""
+
+    def read_targets(self, y: ArrayLike, classes: ArrayLike) -> Targets:
+        return binary_targets(y, classes)
+
+
+def _logistic_cone(signs: Array, classes: int) -> tuple[Array, Array]:
+    return np.arange(len(signs)), signs[:, None]
+
+
+class Logistic(BinaryLoss):
+    name, max_curvature, bounded_slope, recession_cone = "logistic", 0.25, True, staticmethod(_logistic_cone)
+
+
+class Hinge(BinaryLoss):
+    name, max_curvature, bounded_slope, jump, _parameter = "hinge", 0.0, True, 1.0, 1.0
+
+    def knots(self, y: Array) -> Floats:
+        return self._parameter * y[None].astype(np.float64)
+
+    def _formula(self) -> str:
+        return "hinge"
+
+
+class Perceptron(Hinge):
+    name, _parameter = "perceptron", 0.0
+
+
+class SquaredHinge(BinaryLoss):
+    name, max_curvature = "squared_hinge", 2.0
+
+    def knots(self, y: Array) -> Floats:
+        return y[None].astype(np.float64)
+
+
+def _softmax_cone(codes: Array, classes: int) -> tuple[Array, Array]:
     """No rival may gain on a row's own class."""
     rows, rivals = np.nonzero(codes[:, None] != np.arange(classes))
     units = np.eye(classes, dtype=np.int8)
     return rows, units[codes[rows].astype(np.intp)] - units[rivals]
 
 
-class LossSpec(NamedTuple):
-    formula: str  # its name in the core
-    read_targets: Callable[[ArrayLike, ArrayLike], Targets]
-    curvature: float  # the most that the second derivative in the margin can be
-    jump: float = 0.0  # of the first derivative, at a kink
-    kink: float | None = 0.0  # the formula's parameter; None if the user sets it
-    bounded_slope: bool = True  # whether the first derivative has a bound that holds for all margins
-    affine: bool = False  # whether the first derivative is affine in the margin
-    # For a loss that never reaches its infimum. From encoded targets and the number of margins it gives `rows` and
-    # `signs`: no loss rises without end just if signs[k] · (the change in the margins of rows[k]) >= 0 for all k.
-    escape: Callable[[Array, int], tuple[Array, Array]] | None = None
+class Softmax(BuiltinLoss):
+    name, max_curvature, bounded_slope, recession_cone = "softmax", 0.5, True, staticmethod(_softmax_cone)
+
+    def read_targets(self, y: ArrayLike, classes: ArrayLike) -> Targets:
+        return class_targets(y, classes)
+
+    def _own_kernel(self) -> LossKernel:
+        raise TypeError("softmax has several margins a row: ask the risk for its derivatives")
 
 
-LOSSES = {
-    "quadratic": LossSpec("quadratic", _real_targets, 2.0, bounded_slope=False, affine=True),
-    "huber": LossSpec("huber", _real_targets, 2.0, kink=None),
-    "poisson": LossSpec("poisson", _count_targets, np.inf, bounded_slope=False, escape=_poisson_escape),
-    "logistic": LossSpec("logistic", _binary_targets, 0.25, escape=_logistic_escape),
-    "hinge": LossSpec("hinge", _binary_targets, 0.0, jump=1.0, kink=1.0),
-    "perceptron": LossSpec("hinge", _binary_targets, 0.0, jump=1.0),
-    "squared_hinge": LossSpec("squared_hinge", _binary_targets, 2.0, bounded_slope=False),
-    "softmax": LossSpec("softmax", _class_targets, 0.5, escape=_softmax_escape),
+LOSSES: dict[str, type[BuiltinLoss]] = {
+    kind.name: kind for kind in (Quadratic, Huber, Poisson, Logistic, Hinge, Perceptron, SquaredHinge, Softmax)
 }
 
 
-def loss_spec(name: object) -> LossSpec:
-    if not isinstance(name, str) or name not in LOSSES:
-        raise ValueError(f"loss must be one of {', '.join(LOSSES)}, not {name!r}")
-    return LOSSES[name]
+def as_loss(loss: str | Loss, huber_delta: float = 1.0) -> Loss:
+    """The loss itself, or the one of that name."""
+    delta = as_real(huber_delta, "huber_delta", True)
+    if isinstance(loss, Loss):
+        if delta != 1:
+            raise ValueError('huber_delta goes only with the name "huber"; pass Huber(delta) alone')
+        return loss
+    if not isinstance(loss, str) or loss not in LOSSES:
+        raise ValueError(f"loss must be a Loss or one of {', '.join(LOSSES)}, not {loss!r}")
+    return Huber(delta) if loss == "huber" else LOSSES[loss]()

@@ -38,11 +38,15 @@ class AdditiveNoise(StreamingRisk):
         if not isinstance(risk, (LinearRisk, GaussianRisk)):
             raise TypeError(f"risk must be a LinearRisk or a Gaussian stream, not {type(risk).__name__}")
         self._risk, self._noise_std = risk, as_real(noise_std, "noise_std")
-        self._model = _noise_model(math.prod(risk.w_shape), self._noise_std)
+        self.model = _noise_model(math.prod(risk.w_shape), self._noise_std)
 
     @property
     def risk(self) -> LinearRisk | GaussianRisk:
         """The risk whose gradient is disturbed."""
+        return self._risk
+
+    @property
+    def noiseless(self) -> LinearRisk | GaussianRisk:
         return self._risk
 
     @property
@@ -55,8 +59,8 @@ class AdditiveNoise(StreamingRisk):
         return self._risk.w_shape
 
     @property
-    def _axes(self) -> Axes:
-        return self._risk._axes._replace(rows=None)
+    def axes(self) -> Axes:
+        return self._risk.axes._replace(rows=None)
 
     @property
     def l2(self) -> float:
@@ -104,31 +108,31 @@ class AdditiveNoise(StreamingRisk):
         result += total.reshape(result.shape)
         return result
 
-    def _difference(self, w: Floats, anchor: Floats) -> tuple[Model, Floats, Floats | None]:
+    def difference(self, w: Floats, anchor: Floats) -> tuple[Model, Floats, Floats | None]:
         # One draw has the same noise at both points.
-        return _noise_model(self._model.size, 0.0), w, anchor
+        return _noise_model(self.model.n_params, 0.0), w, anchor
 
     def _population(self, g: StreamGradients, covariance: bool) -> Population:
-        size, each = self._model.size, 0.0 if g._subtracted else self._noise_std * self._noise_std
+        size, each = self.model.n_params, 0.0 if g.subtracted else self._noise_std * self._noise_std
         matrix = each * np.eye(size) if covariance else None
         return Population(np.zeros(size), size * each, size * each * each, size * (size + 2) * each * each, matrix)
 
-    def _hessian(self, w: Floats) -> Floats:
-        return self._risk._hessian(w)
+    def hessian_matrix(self, w: Floats) -> Floats:
+        return self._risk.hessian_matrix(w)
 
-    def _exact_bound(self) -> tuple[float, float]:
-        return 0.0, self._model.size * self._noise_std**2
+    def exact_bound(self) -> tuple[float, float]:
+        return 0.0, self.model.n_params * self._noise_std**2
 
     @property
     def _is_quadratic(self) -> bool:
-        return self._risk._spec.affine and not self.l1
+        return self._risk.loss_function.is_quadratic and not self.l1
 
     @cached_property
     def _curvatures(self) -> Floats:
         """The eigenvalues of a quadratic risk's Hessian."""
-        return np.asarray(on_matrices(np.linalg.eigvalsh, self._hessian(np.zeros(self.w_shape))), np.float64)
+        return np.asarray(on_matrices(np.linalg.eigvalsh, self.hessian_matrix(np.zeros(self.w_shape))), np.float64)
 
-    def _exact_steady_state(self, batch_size: int, step: float) -> tuple[float, float, float] | None:
+    def exact_steady_state(self, batch_size: int, step: float) -> tuple[float, float, float] | None:
         if not self._is_quadratic:
             return None
         curvatures = self._curvatures

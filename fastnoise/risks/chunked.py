@@ -18,7 +18,7 @@ from ..gradients.statistics import Moments, moments_at
 from ..inputs.axes import Axes, column_names, row_labels, same_rows
 from ..inputs.labels import as_labels, distinct_labels
 from ..inputs.matrix import as_rows
-from ..losses.builtin import loss_spec
+from ..losses.builtin import as_loss
 from .dask_rows import paired_blocks
 from .linear import LinearRisk
 
@@ -55,7 +55,7 @@ def _chunk_risk(
     same_rows(X=row_labels(X), y=row_labels(y), sample_weight=row_labels(weights))
     matrix, rows = as_rows(X, "X")
     rows.axes = Axes(columns=names)
-    targets = loss_spec(options["loss"]).read_targets(y, classes)
+    targets = as_loss(options["loss"]).read_targets(y, classes)
     weights = None if weights is None else as_floats(weights, "sample_weight") / mean_weight
     if len(targets.encoded) != rows.n or (weights is not None and weights.shape != (rows.n,)):
         raise ValueError(f"a chunk of X has {rows.n} rows, but that of y or sample_weight has not")
@@ -101,7 +101,7 @@ class ChunkedRisk(LinearRisk):
         classes: ArrayLike = None,
         huber_delta: float = 1.0,
     ) -> None:
-        has_classes = loss_spec(loss).read_targets([0, 1], None).classes is not None
+        has_classes = as_loss(loss).read_targets([1, 2], None).classes is not None
         matrix, blocks = paired_blocks(X, y=y, **({} if sample_weight is None else {"sample_weight": sample_weight}))
         (n, width), targets, names = matrix.shape, blocks["y"], column_names(X)
         labels = [0.0]
@@ -111,7 +111,7 @@ class ChunkedRisk(LinearRisk):
         # A row of zeros for each label checks the options, and knows the shape of w and the penalty.
         zeros = np.broadcast_to(0.0, (len(as_labels(labels, "classes")), width))
         template = LinearRisk(zeros, labels, classes=classes, **options)
-        template._model.rows.axes = template._axes._replace(columns=names)
+        template.model.rows.axes = template.axes._replace(columns=names)
         weights = blocks.get("sample_weight", [None] * len(targets))
         mean_weight = 1.0
         if sample_weight is not None:
@@ -124,11 +124,11 @@ class ChunkedRisk(LinearRisk):
     def _join(self, template: LinearRisk, parts: list[Part], X: Any = None, y: Any = None) -> None:
         self._template, self._parts, self._X, self._y = template, parts, X, y
 
-    _model = _targets = _spec = sample_weight = property(needs_rows)
-    derivatives = minimize = constants = _hessian = needs_rows
-    w_shape, loss, l2, l1, intercept, classes, _axes = (
+    model = targets = loss_function = sample_weight = property(needs_rows)
+    derivatives = minimize = constants = hessian_matrix = needs_rows
+    w_shape, loss, l2, l1, intercept, classes, axes = (
         property(operator.attrgetter(f"_template.{name}"))
-        for name in ("w_shape", "loss", "l2", "l1", "intercept", "classes", "_axes")
+        for name in ("w_shape", "loss", "l2", "l1", "intercept", "classes", "axes")
     )
 
     @property
@@ -142,7 +142,8 @@ class ChunkedRisk(LinearRisk):
         return self._y
 
     def __repr__(self) -> str:
-        return f"<ChunkedRisk: {self.n} x {self._template._model.rows.width} in {len(self._parts)} chunks, {self.loss}>"
+        n_features = self._template.model.rows.n_features
+        return f"<ChunkedRisk: {self.n} x {n_features} in {len(self._parts)} chunks, {self.loss}>"
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__
@@ -151,7 +152,7 @@ class ChunkedRisk(LinearRisk):
         self.__dict__.update(state)
 
     def _mean(self, method: str, w: ArrayLike) -> Any:
-        return fold(self._parts, partial(_share, method, self._template._model.checked(w), self.n), operator.add)
+        return fold(self._parts, partial(_share, method, self._template.model.checked(w), self.n), operator.add)
 
     def value(self, w: ArrayLike) -> float:
         """The risk at `w`."""
@@ -170,12 +171,12 @@ class ChunkedRisk(LinearRisk):
 
     def gradients(self, w: ArrayLike) -> Gradients:
         """The per-sample gradients at a copy of `w`, which stay on the workers."""
-        point = self._template._model.checked(w, True)
+        point = self._template.model.checked(w, True)
         return ChunkedGradients(self._parts, point.size, operator.methodcaller("gradients", point), of_risk=True)
 
-    def _moments_along(self, points: Floats) -> list[Moments]:
+    def moments_along(self, points: Floats) -> list[Moments]:
         found: list[Moments] = fold(self._parts, partial(_moments_at, points), _add_pointwise)
         return found
 
-    def _of_each_chunk(self, job: Callable[[LinearRisk], Any]) -> Any:
+    def of_each_chunk(self, job: Callable[[LinearRisk], Any]) -> Any:
         return fold(self._parts, partial(_listed, job), operator.add)

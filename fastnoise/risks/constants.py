@@ -52,11 +52,11 @@ class Constants(Result):
 def _largest(gram: Hessian) -> float:
     design = gram.design
     times: Operator = gram.times
-    if design.size <= DECOMPOSED_SIZE:
+    if design.n_params <= DECOMPOSED_SIZE:
         return float(np.linalg.eigvalsh(gram.matrix())[-1])
-    if design.size <= FORMED_SIZE and gram_cost(design) < LANCZOS_STEPS:
+    if design.n_params <= FORMED_SIZE and gram_cost(design) < LANCZOS_STEPS:
         times = partial(products.times, gram.matrix())
-    return iterated_norm(times, design.size)
+    return iterated_norm(times, design.n_params)
 
 
 def _convexity_floor(design: Design, curvature: float, ridge: float) -> float:
@@ -71,15 +71,15 @@ def _convexity_floor(design: Design, curvature: float, ridge: float) -> float:
 def _risk_curvatures(design: Design, curvature: float, ridge: float) -> tuple[float, float]:
     """nu and delta_risk."""
     steepest = Hessian(design, lambda rows: curvature * design.weights(rows), ridge * design.penalised)
-    if not design.risk._spec.affine:
+    if not design.risk.loss_function.is_quadratic:
         # Other losses flatten out, so only the penalty counts, and it leaves the intercept free.
         return 0.0 if design.risk.intercept else ridge, _largest(steepest) if curvature else ridge
     floor = _convexity_floor(design, curvature, ridge)
     # With fewer rows than columns, some direction has only the penalty's curvature.
-    if design.span > FORMED_SIZE or (design.n < design.span and design.penalised.all()):
+    if design.n_coef > FORMED_SIZE or (design.n < design.n_coef and design.penalised.all()):
         return floor, _largest(steepest)
     least, largest, rank = quadratic_extremes(design.risk, steepest.matrix())
-    return max(least, floor) if rank == design.span else floor, largest
+    return max(least, floor) if rank == design.n_coef else floor, largest
 
 
 def _times_shares(values: Floats, shares: Floats | None, rows: range) -> Floats:
@@ -88,7 +88,7 @@ def _times_shares(values: Floats, shares: Floats | None, rows: range) -> Floats:
 
 def _delta_ms(design: Design, squared_lengths: Callable[[range], Floats], shares: Floats | None = None) -> float:
     """The root of the largest eigenvalue of the mean square of the rows' steepest Hessians."""
-    curvature, ridge = design.risk._spec.curvature, 2 * design.risk.l2
+    curvature, ridge = design.risk.loss_function.max_curvature, 2 * design.risk.l2
     # The penalty skips an intercept, and then does not commute with x x': the two parts are bounded apart.
     together = 0.0 if design.risk.intercept else ridge
 
@@ -96,7 +96,7 @@ def _delta_ms(design: Design, squared_lengths: Callable[[range], Floats], shares
         curvatures = curvature * design.weights(rows)
         return _times_shares(curvatures * (2 * together + curvatures * squared_lengths(rows)), shares, rows)
 
-    largest = _largest(Hessian(design, weights, np.zeros(design.size))) if curvature else 0.0
+    largest = _largest(Hessian(design, weights, np.zeros(design.n_params))) if curvature else 0.0
     return ridge - together + math.sqrt(together * together + largest)
 
 
@@ -105,8 +105,8 @@ def row_constants(
     design: Design, squared_lengths: Callable[[range], Floats], shares: Floats | None = None
 ) -> tuple[float, float, float]:
     """delta, delta2 and delta2_ms, which need only the rows' lengths."""
-    risk, spec = design.risk, design.risk._spec
-    if spec.curvature == math.inf:
+    risk, spec = design.risk, design.risk.loss_function
+    if spec.max_curvature == math.inf:
         raise ValueError(f'the "{risk.loss}" loss has no Lipschitz constants: its curvature grows without limit')
     heaviest = longest = mean_square = 0.0
     for rows in design.blocks():
@@ -116,8 +116,8 @@ def row_constants(
         squares *= weights
         longest = max(longest, float(squares.max()))
         mean_square += float(_times_shares(squares, shares, rows).sum()) / risk.n
-    delta = 2 * risk.l2 + spec.curvature * heaviest
-    signs = 2 * risk.l1 * math.sqrt(risk._model.classes * design.model.rows.width)
+    delta = 2 * risk.l2 + spec.max_curvature * heaviest
+    signs = 2 * risk.l1 * math.sqrt(risk.model.classes * design.model.rows.n_features)
     if not math.isfinite(delta * delta + mean_square + signs * signs):
         raise ValueError("the constants overflow float64; rescale X or the penalty")
     return delta, spec.jump * math.sqrt(longest) + signs, spec.jump * math.sqrt(min(mean_square, longest)) + signs
@@ -126,10 +126,10 @@ def row_constants(
 @np.errstate(over="ignore", invalid="ignore")
 def linear_constants(risk: LinearRisk) -> Constants:
     """The constants of a linear risk, from a few passes over its rows."""
-    spec, design, ridge = risk._spec, Design(risk, one_class=True), 2 * risk.l2
+    spec, design, ridge = risk.loss_function, Design(risk, one_class=True), 2 * risk.l2
     squared_lengths = keeping_last(design.squared_lengths)
     delta, delta2, delta2_ms = row_constants(design, squared_lengths)
-    nu, delta_risk = _risk_curvatures(design, spec.curvature, ridge)
+    nu, delta_risk = _risk_curvatures(design, spec.max_curvature, ridge)
     delta_ms = _delta_ms(design, squared_lengths)
     # Rounding must not upset the order nu <= delta_risk <= delta_ms <= delta.
     delta_risk = min(delta_risk, delta)

@@ -17,10 +17,11 @@ from .._core.runtime.arguments import as_floats, as_integer, as_key, as_real
 from .._core.simd.small_sums import is_finite, squared_norm
 from ..gradients.lazy import SLOPE
 from ..inputs.axes import Axes, column_names, require_order
-from ..losses.builtin import loss_spec
+from ..losses.base import Loss
+from ..losses.builtin import as_loss
 from ..sampling.streaming import STREAM_ROWS
 from ..solvers.curvature import CURVATURE
-from ..solvers.proximal import lasso_minimum, proximal_newton, shrunk
+from ..solvers.proximal import lasso_minimum, proximal_newton, soft_threshold
 from . import quadrature
 from .constants import Constants
 from .features import Features, Split
@@ -39,6 +40,8 @@ SAMPLE_KEY = 0x9E3779B97F4A7C15
 class GaussianRisk(StreamingRisk):
     """The risk of a linear model whose rows are normal with mean 0."""
 
+    loss_function: Loss
+
     def __init__(
         self, w_true: ArrayLike, covariance: ArrayLike, noise_std: float | None, loss: str, l2: float, l1: float
     ) -> None:
@@ -52,10 +55,10 @@ class GaussianRisk(StreamingRisk):
             self._features = Features(covariance, len(self._w_true))
             if not math.isfinite(self._features.trace + squared_norm(self._features.whitened(self._w_true))):
                 raise ValueError("the variance of the rows or targets overflows float64; rescale covariance or w_true")
-        self._noise_std, self._loss, self._spec = noise_std, loss, loss_spec(loss)
+        self._noise_std, self._loss, self.loss_function = noise_std, loss, as_loss(loss)
         self._l2, self._l1 = as_real(l2, "l2"), as_real(l1, "l1")
         self._all_rows = GeneratedRisk(self, STREAM_KEY, 0, STREAM_ROWS)
-        self._model = self._all_rows._model
+        self.model = self._all_rows.model
 
     @property
     def w_true(self) -> Floats:
@@ -74,7 +77,7 @@ class GaussianRisk(StreamingRisk):
 
     @property
     def w_shape(self) -> tuple[int, ...]:
-        return self._model.shape
+        return self.model.shape
 
     @property
     def l2(self) -> float:
@@ -83,6 +86,10 @@ class GaussianRisk(StreamingRisk):
     @property
     def l1(self) -> float:
         return self._l1
+
+    @property
+    def axes(self) -> Axes:
+        return self._axes
 
     def __repr__(self) -> str:
         options = [f", {name}={value}" for name, value in self._options().items() if value]
@@ -97,7 +104,7 @@ class GaussianRisk(StreamingRisk):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         type(self).__init__(self, **{name: value for name, value in state.items() if name != "feature_names"})
-        self._axes = self._model.rows.axes = Axes(columns=state.get("feature_names"))
+        self._axes = self.model.rows.axes = Axes(columns=state.get("feature_names"))
 
     def _generated_rows(self, key: int, first: int, n: int) -> GaussianRows:
         rows = GaussianRows(key, first, n, self._features.factor, self._w_true, self._noise_std)
@@ -113,13 +120,13 @@ class GaussianRisk(StreamingRisk):
         return GeneratedRisk(self, as_key(rng) ^ SAMPLE_KEY, 0, n)
 
     def value(self, w: ArrayLike) -> float:
-        point = self._model.checked(w)
+        point = self.model.checked(w)
         with np.errstate(over="ignore", invalid="ignore"):
-            return float(finite(self._mean_loss(point) + self._model.penalty(point), "the risk"))
+            return float(finite(self._mean_loss(point) + self.model.penalty(point), "the risk"))
 
     def gradients(self, w: ArrayLike) -> StreamGradients:
         plain = self._all_rows.gradients(w)
-        return StreamGradients(self, plain._point, plain._penalty)
+        return StreamGradients(self, plain.point, plain.penalty_grad)
 
     def derivatives(self, w: ArrayLike, indices: ArrayLike = None) -> Floats:
         """The losses of the rows `indices`, differentiated in their margins."""
@@ -131,13 +138,13 @@ class GaussianRisk(StreamingRisk):
         return self._minimum(as_real(tol, "tol", True), as_integer(max_iter, "max_iter", 1))
 
     def constants(self) -> Constants:
-        features, curvature, jump = self._features, self._spec.curvature, self._spec.jump
+        features, curvature, jump = self._features, self.loss_function.max_curvature, self.loss_function.jump
         ridge, lasso = 2 * self.l2, 2 * self.l1 * math.sqrt(features.width)
         top = features.extremes.largest
         # E ‖h‖² h h' = tr(R) R + 2 R² for a normal h.
         beyond_mean = curvature * math.sqrt(top) * math.sqrt(features.trace + top)
         return Constants(
-            nu=ridge + self._spec.affine * curvature * features.extremes.least,
+            nu=ridge + self.loss_function.is_quadratic * curvature * features.extremes.least,
             delta=math.inf if curvature else ridge,
             delta2=math.inf if jump else lasso,
             delta_ms=math.hypot(ridge + curvature * top, beyond_mean),
@@ -148,8 +155,8 @@ class GaussianRisk(StreamingRisk):
     def _batch_gradient(self, w: ArrayLike, indices: ArrayLike, correction: ArrayLike, out: Floats | None) -> Floats:
         return self._all_rows.gradient(w, indices, correction=correction, out=out)
 
-    def _difference(self, w: Floats, anchor: Floats) -> tuple[Model, Floats, Floats | None]:
-        return self._model, w, anchor
+    def difference(self, w: Floats, anchor: Floats) -> tuple[Model, Floats, Floats | None]:
+        return self.model, w, anchor
 
     def _mean_loss(self, w: Floats) -> float:
         raise NotImplementedError
@@ -187,15 +194,15 @@ class GaussianRegression(GaussianRisk):
 
     @np.errstate(over="ignore", invalid="ignore")
     def _exact_gradient(self, w: ArrayLike) -> Floats:
-        point = self._model.checked(w)
-        gradient = self._mean_term(point - self._w_true) + self._model.penalty_gradient(point)
+        point = self.model.checked(w)
+        gradient = self._mean_term(point - self._w_true) + self.model.penalty_gradient(point)
         # The longer way explains an overflow.
         return gradient if is_finite(gradient) else super()._exact_gradient(w)
 
     def _population(self, g: StreamGradients, covariance: bool) -> Population:
         features = self._features
-        origin, noise_std = (self._w_true, self.noise_std) if g._anchor is None else (g._anchor, 0.0)
-        error = np.asarray(g._point) - origin
+        origin, noise_std = (self._w_true, self.noise_std) if g.anchor is None else (g.anchor, 0.0)
+        error = np.asarray(g.point) - origin
         # A data term is r h, with r and h jointly normal, so Isserlis' theorem gives every moment.
         mean, slope = self._mean_term(error), 4 * (squared_norm(features.whitened(error)) + noise_std * noise_std)
         signal, spread = squared_norm(mean), slope * features.trace
@@ -204,7 +211,7 @@ class GaussianRegression(GaussianRisk):
         matrix = slope * features.matrix() + np.outer(mean, mean) if covariance else None
         return Population(mean, spread + signal, squares + 2 * cross + signal * signal, fourth, matrix)
 
-    def _hessian(self, w: Floats) -> Floats:
+    def hessian_matrix(self, w: Floats) -> Floats:
         return 2 * (self._features.matrix() + self.l2 * np.eye(len(self._w_true)))
 
     def _minimum(self, tol: float, max_iter: int) -> Floats:
@@ -212,22 +219,22 @@ class GaussianRegression(GaussianRisk):
         if not (self.l1 or self.l2):
             return self._w_true.copy()
         if features.diagonal:
-            return shrunk(features.times(self._w_true), self.l1 / 2) / (features.covariance + self.l2)
-        hessian = self._hessian(self._w_true)
+            return soft_threshold(features.times(self._w_true), self.l1 / 2) / (features.covariance + self.l2)
+        hessian = self.hessian_matrix(self._w_true)
         if self.l2 < features.covariance.diagonal().min() and not self.l1:
             # Solving for the small shift keeps the digits that a badly conditioned covariance would cost.
             return self._w_true - lasso_minimum(hessian, 2 * self.l2 * self._w_true, 0.0)
         return lasso_minimum(hessian, 2 * features.times(self._w_true), self.l1)
 
-    def _exact_bound(self) -> tuple[float, float]:
+    def exact_bound(self) -> tuple[float, float]:
         top = self._features.extremes.largest
         beta2, floor = 4 * top * (self._features.trace + top), 4 * self.noise_std**2 * self._features.trace
         if not (self.l1 or self.l2):
             return beta2, floor
         # The variance is the floor plus a quadratic form in w - w_true, which a penalty moves off the minimiser.
-        return 2 * beta2, 2 * self.gradients(self.minimize())._moments(False, False).variance - floor
+        return 2 * beta2, 2 * self.gradients(self.minimize()).moments(False, False).variance - floor
 
-    def _exact_steady_state(self, batch_size: int, step: float) -> tuple[float, float, float] | None:
+    def exact_steady_state(self, batch_size: int, step: float) -> tuple[float, float, float] | None:
         from scipy.optimize import brentq
 
         if self.l1:
@@ -292,7 +299,7 @@ class GaussianClassification(GaussianRisk):
     def _terms(self, split: Split, nodes: Nodes, order: int, point: int = 0) -> Floats:
         """The core's own loss, or a derivative, at the nodes."""
         margins = np.einsum("i,ij", split.margins[:, point], nodes.u)
-        model = Model(DenseRows(margins[:, None]), self._model.loss, nodes.labels)
+        model = Model(DenseRows(margins[:, None]), self.model.loss, nodes.labels)
         return walk.loss_terms(model, np.ones(1), None, order)
 
     def _mean_loss(self, w: Floats) -> float:
@@ -300,11 +307,11 @@ class GaussianClassification(GaussianRisk):
         return float(sum(np.sum(nodes.weights * self._terms(split, nodes, VALUE)) for nodes in self._nodes(split)))
 
     def _population(self, g: StreamGradients, covariance: bool) -> Population:
-        split = self._split(np.asarray(g._point), g._anchor)
+        split = self._split(np.asarray(g.point), g.anchor)
         blocks = []
         for nodes in self._nodes(split):
             slopes = self._terms(split, nodes, SLOPE)
-            blocks.append((nodes, slopes if g._anchor is None else slopes - self._terms(split, nodes, SLOPE, 1)))
+            blocks.append((nodes, slopes if g.anchor is None else slopes - self._terms(split, nodes, SLOPE, 1)))
         # A centred data term is loadings @ b + r * rest, with b = r u - mean. The rest is normal given b and r.
         mean = np.sum([np.einsum("ij,j", nodes.u, nodes.weights * r) for nodes, r in blocks], axis=0)
         inside, rest, fourth = np.zeros_like(split.gram), 0.0, 0.0
@@ -321,16 +328,16 @@ class GaussianClassification(GaussianRisk):
         matrix = split.matrix(inside, rest) if covariance else None
         return Population(split.loadings @ mean, max(variance, 0.0), float(frobenius), max(fourth, 0.0), matrix)
 
-    def _hessian(self, w: Floats) -> Floats:
-        split = self._split(self._model.checked(w))
+    def hessian_matrix(self, w: Floats) -> Floats:
+        split = self._split(self.model.checked(w))
         blocks = [(nodes, self._terms(split, nodes, CURVATURE)) for nodes in self._nodes(split)]
         spread = float(split.margins[0, 0])
-        if self._spec.jump and spread:
+        if self.loss_function.jump and spread:
             # A jump in the slope is curvature concentrated on the kink, where each label has its own side.
             places = np.array([1.0, -1.0]) * min(max((self._kink or 0.0) / spread, -40), 40)
             density = quadrature.normal_density(places) / abs(spread)
             nodes = quadrature.with_labels(places[None], density, split.margins[:, -1])
-            blocks.append((nodes, self._spec.jump * (nodes.labels == np.resize([1, -1], len(nodes.labels)))))
+            blocks.append((nodes, self.loss_function.jump * (nodes.labels == np.resize([1, -1], len(nodes.labels)))))
         inside = np.sum([np.einsum("ij,kj", nodes.u * nodes.weights * c, nodes.u) for nodes, c in blocks], axis=0)
         rest = float(sum(np.sum(nodes.weights * c) for nodes, c in blocks))
         return split.matrix(inside, rest) + 2 * self.l2 * np.eye(len(self._w_true))
@@ -343,6 +350,6 @@ class GaussianClassification(GaussianRisk):
             return self._w_true.copy()
         return proximal_newton(self, tol, max_iter)
 
-    def _exact_bound(self) -> tuple[float, float] | None:
+    def exact_bound(self) -> tuple[float, float] | None:
         # A classification loss whose slope is bounded keeps it within ±1.
-        return (0.0, self._features.trace) if self._spec.bounded_slope else None
+        return (0.0, self._features.trace) if self.loss_function.bounded_slope else None

@@ -17,18 +17,18 @@ class GeneratedRisk(LinearRisk):
     """The `LinearRisk` that `sample(n)` gives. Each row is generated from its number whenever it is read."""
 
     def __init__(self, stream: GaussianRisk, key: int, first: int, n: int) -> None:
-        self._stream, self._key, self._first = stream, key, first
+        self._stream, self.key, self._first = stream, key, first
         self._assemble(None, stream._generated_rows(key, first, n), None, None, stream.loss, stream.l2, stream.l1)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return GeneratedRisk, (self._stream, self._key, self._first, self.n)
+        return GeneratedRisk, (self._stream, self.key, self._first, self.n)
 
     def toarrays(self, indices: ArrayLike = None) -> tuple[Floats, Floats]:
         """X and y of the rows `indices`, or of all rows. Labels are -1 and 1."""
-        return copy_of_rows(self._model, indices)
+        return copy_of_rows(self.model, indices)
 
     def _rows(self, start: int, stop: int) -> GeneratedRisk:
         """The same risk on a range of its rows."""
         start = as_integer(start, "start", 0, self.n - 1)
         count = as_integer(stop, "stop", start + 1, self.n) - start
-        return GeneratedRisk(self._stream, self._key, self._first + start, count)
+        return GeneratedRisk(self._stream, self.key, self._first + start, count)

@@ -11,15 +11,18 @@ import numpy as np
 
 from .._core.matrix.rows import Rows
 from .._core.passes import walk
-from .._core.passes.losses import Loss
 from .._core.passes.model import Model
 from .._core.runtime.aliases import Array, ArrayLike, Floats
 from .._core.runtime.arguments import as_floats, as_integer, as_real
 from .._core.simd.small_sums import is_finite
 from ..gradients.lazy import SLOPE, Gradients
+from ..gradients.statistics import Moments, moments_at
 from ..inputs.axes import UNLABELLED, Axes, is_dask, row_labels, same_rows, storable
 from ..inputs.matrix import as_rows, by_reference
-from ..losses.builtin import Targets, loss_spec
+from ..losses.base import Loss
+from ..losses.builtin import as_loss
+from ..losses.targets import Targets
+from .base import Risk
 
 if TYPE_CHECKING:
     from .constants import Constants
@@ -40,7 +43,7 @@ def _mean_one(sample_weight: ArrayLike, n: int) -> Floats:
     return scaled
 
 
-class LinearRisk:
+class LinearRisk(Risk):
     """The mean over the rows of X of `loss + l2 * ‖w‖² + l1 * ‖w‖₁`.
 
     X is borrowed, not copied, if it is float32 or float64: dense with any strides, a memmap, or CSR. `loss` is
@@ -54,6 +57,9 @@ class LinearRisk:
     Rows and columns are paired by position. If X, y, `sample_weight` or w carry labels, as in pandas, they must agree.
     """
 
+    model: Model
+    loss_function: Loss
+
     def __new__(cls, X: ArrayLike = None, *args: Any, **options: Any) -> LinearRisk:
         if cls is LinearRisk and is_dask(X):
             from .chunked import ChunkedRisk
@@ -65,7 +71,7 @@ class LinearRisk:
         self,
         X: ArrayLike,
         y: ArrayLike,
-        loss: str,
+        loss: str | Loss,
         *,
         l2: float = 0.0,
         l1: float = 0.0,
@@ -73,16 +79,19 @@ class LinearRisk:
         sample_weight: ArrayLike = None,
         classes: ArrayLike = None,
         huber_delta: float = 1.0,
+        offset: ArrayLike = None,
     ) -> None:
-        spec = loss_spec(loss)
+        spec = as_loss(loss, huber_delta)
         matrix, rows = as_rows(X, "X")
-        index = same_rows(X=rows.axes.rows, y=row_labels(y), sample_weight=row_labels(sample_weight))
+        index = same_rows(
+            X=rows.axes.rows, y=row_labels(y), sample_weight=row_labels(sample_weight), offset=row_labels(offset)
+        )
         rows.axes = rows.axes._replace(rows=index)
         targets = spec.read_targets(y, classes)
         if len(targets.encoded) != rows.n:
             raise ValueError(f"y has {len(targets.encoded)} entries, but X has {rows.n} rows")
         weights = None if sample_weight is None else _mean_one(sample_weight, rows.n)
-        self._assemble(matrix, rows, targets, weights, loss, l2, l1, intercept, huber_delta)
+        self._assemble(matrix, rows, targets, weights, loss, l2, l1, intercept, huber_delta, offset)
 
     def _assemble(
         self,
@@ -90,43 +99,51 @@ class LinearRisk:
         rows: Rows,
         targets: Targets | None,
         weights: Floats | None,
-        loss: str,
+        loss: str | Loss,
         l2: float,
         l1: float,
         intercept: bool = False,
         huber_delta: float = 1.0,
+        offset: ArrayLike = None,
     ) -> None:
         """Generated rows have no X and no targets. The weights are used as they are."""
         if not isinstance(intercept, (bool, np.bool_)):
             raise TypeError(f"intercept must be True or False, not {intercept!r}")
-        self._X, self._targets, self._weights, self._loss, self._spec = X, targets, weights, loss, loss_spec(loss)
-        self._huber_delta = as_real(huber_delta, "huber_delta", True)
-        parameter = self._huber_delta if self._spec.kink is None else self._spec.kink
-        formula = Loss(self._spec.formula, parameter, targets.margins if targets else 1)
-        penalties = as_real(l2, "l2"), as_real(l1, "l1")
-        self._model = Model(rows, formula, targets.encoded if targets else None, weights, intercept, *penalties)
+        self._X, self.targets, self._weights, self._loss = X, targets, weights, loss
+        self.loss_function, self.huber_delta = as_loss(loss, huber_delta), float(huber_delta)
+        self.offset = None if offset is None else as_floats(offset, "offset", True)
+        if self.offset is not None:
+            if targets and targets.margins > 1:
+                raise ValueError("offset is for losses with one margin a row; it would cancel from softmax")
+            if self.offset.shape != (rows.n,):
+                raise ValueError(f"offset must have shape ({rows.n},), not {self.offset.shape}")
+            self.offset.setflags(write=False)
+        penalties, encoded = (as_real(l2, "l2"), as_real(l1, "l1")), targets.encoded if targets else None
+        self.model = Model(
+            rows, self.loss_function.kernel(targets), encoded, weights, intercept, *penalties, self.offset
+        )
         self._penalised = any(penalties)
         if targets and targets.classes is not None and targets.margins > 1:
-            rows.axes = self._axes._replace(classes=targets.classes.tolist())
+            rows.axes = self.axes._replace(classes=targets.classes.tolist())
 
     @property
-    def _axes(self) -> Axes:
-        return self._model.rows.axes or UNLABELLED
+    def axes(self) -> Axes:
+        return self.model.rows.axes or UNLABELLED
 
     @property
     def feature_names(self) -> list[Hashable] | None:
         """The names of the columns of X; None if it had none."""
-        return self._axes.columns and list(self._axes.columns)
+        return self.axes.columns and list(self.axes.columns)
 
     @property
     def n(self) -> int:
         """The number of rows."""
-        return self._model.rows.n
+        return self.model.rows.n
 
     @property
     def w_shape(self) -> tuple[int, ...]:
         """The shape of w. A flattened w is accepted too."""
-        return self._model.shape
+        return self.model.shape
 
     @property
     def X(self) -> Any:
@@ -140,32 +157,32 @@ class LinearRisk:
 
     @functools.cached_property
     def _given_targets(self) -> Array | None:
-        return self._targets.given if self._targets else None
+        return self.targets.given if self.targets else None
 
     @property
-    def loss(self) -> str:
-        """The name of the loss."""
+    def loss(self) -> str | Loss:
+        """The loss as it was given: a name, or a `Loss`."""
         return self._loss
 
     @property
     def l2(self) -> float:
         """The factor of ‖w‖²."""
-        return self._model.l2
+        return self.model.l2
 
     @property
     def l1(self) -> float:
         """The factor of ‖w‖₁."""
-        return self._model.l1
+        return self.model.l1
 
     @property
     def intercept(self) -> bool:
         """Whether w ends in an intercept."""
-        return self._model.intercept
+        return self.model.intercept
 
     @property
     def classes(self) -> Array | None:
         """The negative and the positive label, or the label of each row of w; None for regression."""
-        return self._targets.classes if self._targets else None
+        return self.targets.classes if self.targets else None
 
     @property
     def sample_weight(self) -> Floats | None:
@@ -174,7 +191,7 @@ class LinearRisk:
 
     def __repr__(self) -> str:
         options = [f", {name}={value}" for name in ("l2", "l1", "intercept") if (value := getattr(self, name))]
-        return f"<LinearRisk: {self.n} x {self._model.rows.width}, {self.loss}{''.join(options)}>"
+        return f"<LinearRisk: {self.n} x {self.model.rows.n_features}, {self.loss}{''.join(options)}>"
 
     @functools.cached_property
     def _pickled_x(self) -> Any:
@@ -183,21 +200,21 @@ class LinearRisk:
 
     def __getstate__(self) -> dict[str, Any]:
         options = {name: getattr(self, name) for name in ("loss", "l2", "l1", "intercept", "classes")}
-        y = self._targets.given if self._targets else None
+        y = self.targets.given if self.targets else None
         is_writable = isinstance(self.X, np.ndarray) and self.X.flags.writeable
         data = {
             "X": by_reference(self.X) if is_writable else self._pickled_x,
             "y": by_reference(y),
             "weights": self._weights,
         }
-        names = {"feature_names": self.feature_names, "row_labels": storable(self._axes.rows)}
-        return {**data, **options, "huber_delta": self._huber_delta, **names}
+        names = {"feature_names": self.feature_names, "row_labels": storable(self.axes.rows)}
+        return {**data, **options, "huber_delta": self.huber_delta, "offset": self.offset, **names}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
         matrix, rows = as_rows(state.pop("X"), "X")
         rows.axes = Axes(state.pop("row_labels", None), state.pop("feature_names", None))
-        targets = loss_spec(state["loss"]).read_targets(state.pop("y"), state.pop("classes"))
+        targets = as_loss(state["loss"]).read_targets(state.pop("y"), state.pop("classes"))
         self._assemble(matrix, rows, targets, **state)
 
     def __copy__(self) -> LinearRisk:
@@ -208,10 +225,10 @@ class LinearRisk:
 
     def value(self, w: ArrayLike) -> float:
         """The risk at `w`."""
-        point = self._model.checked(w)
-        value = walk.loss_sum(self._model, point) / self.n + self._model.penalty(point)
+        point = self.model.checked(w)
+        value = walk.loss_sum(self.model, point) / self.n + self.model.penalty(point)
         if not math.isfinite(value):
-            self.gradients(point)._blame(None)
+            self.gradients(point).raise_non_finite(None)
         return value
 
     def gradient(
@@ -221,9 +238,9 @@ class LinearRisk:
 
         With `correction`, from `sampler.correction(indices)`, it is the weighted sum instead.
         """
-        result = walk.gradient(self._model, w, indices, correction, out)
+        result = walk.gradient(self.model, w, indices, correction, out)
         if result is None:
-            self.gradients(w)._blame(indices)
+            self.gradients(w).raise_non_finite(indices)
         return result
 
     def derivatives(self, w: ArrayLike, indices: ArrayLike = None) -> Floats:
@@ -231,16 +248,16 @@ class LinearRisk:
 
         Softmax gives one column for each class.
         """
-        point = self._model.checked(w)
-        derivatives = walk.loss_terms(self._model, point, indices, SLOPE)
+        point = self.model.checked(w)
+        derivatives = walk.loss_terms(self.model, point, indices, SLOPE)
         if not is_finite(derivatives):
-            self.gradients(point)._blame(indices)
+            self.gradients(point).raise_non_finite(indices)
         return derivatives
 
     def gradients(self, w: ArrayLike) -> Gradients:
         """The per-sample gradients at a copy of `w`. They borrow X and take no memory of their own."""
-        point = self._model.checked(w, True)
-        penalty = self._model.penalty_gradient(point) if self._penalised else None
+        point = self.model.checked(w, True)
+        penalty = self.model.penalty_gradient(point) if self._penalised else None
         if penalty is not None and not is_finite(penalty):
             raise ValueError("the gradient of the penalty overflows float64; rescale w, l2 or l1")
         return Gradients(self, point, penalty)
@@ -256,11 +273,14 @@ class LinearRisk:
 
         return minimize(self, as_real(tol, "tol", True), as_integer(max_iter, "max_iter", 1))
 
-    def _hessian(self, w: ArrayLike) -> Floats:
+    def moments_along(self, points: Floats) -> list[Moments]:
+        return moments_at([self.gradients(w) for w in points]) if len(points) > 1 else super().moments_along(points)
+
+    def hessian_matrix(self, w: ArrayLike) -> Floats:
         """The dense Hessian of the smooth part of the risk, for flattened w."""
         from ..solvers.curvature import hessian
 
-        return hessian(self, self._model.checked(w))
+        return hessian(self, self.model.checked(w))
 
     def constants(self) -> Constants:
         """The strong convexity and the Lipschitz constants that the bounds on the noise are made of."""
@@ -268,9 +288,9 @@ class LinearRisk:
 
         return linear_constants(self)
 
-    def _difference(self, w: Floats, anchor: Floats) -> tuple[Model, Floats, Floats | None]:
-        if not self._spec.affine or self._targets is None:
-            return self._model, w, anchor
+    def difference(self, w: Floats, anchor: Floats) -> tuple[Model, Floats, Floats | None]:
+        if not self.loss_function.is_quadratic or self.targets is None:
+            return self.model, w, anchor
         # The targets cancel, and subtracting first keeps every digit when the points are close.
-        model = self._model
+        model = self.model
         return Model(model.rows, model.loss, None, self._weights, model.intercept), w.ravel() - anchor.ravel(), None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -14,6 +14,7 @@ from ..gradients.lazy import Gradients
 from ..gradients.statistics import Moments
 from ..gradients.weighted_rows import require_covariance
 from ..sampling.streaming import STREAM_ROWS
+from .base import Risk
 from .constants import Constants
 
 # Every stream has the same rows for ever. Its sampler's seed chooses among them.
@@ -44,10 +45,10 @@ class StreamGradients(Gradients):
     """The gradients of all rows of a stream at one point. Any chosen rows can be listed, but never all."""
 
     __slots__ = ()
-    _source: StreamingRisk
+    source: StreamingRisk
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return super().__reduce__() if self._subtracted else (type(self), (self._source, self._point, self._penalty))
+        return super().__reduce__() if self.subtracted else (type(self), (self.source, self.point, self.penalty_grad))
 
     def __repr__(self) -> str:
         return f"<Gradients of a stream, {self.shape[1]} entries each>"
@@ -55,7 +56,7 @@ class StreamGradients(Gradients):
     def __sub__(self, other: Gradients) -> Gradients:
         if not isinstance(other, Gradients):
             return NotImplemented
-        plain, result = super().__sub__(other), StreamGradients(self._source, None, None)
+        plain, result = super().__sub__(other), StreamGradients(self.source, None, None)
         for name in Gradients.__slots__:
             setattr(result, name, getattr(plain, name))
         return result
@@ -68,22 +69,22 @@ class StreamGradients(Gradients):
             refuse_all_rows("an array of all gradients", "pass indices to toarray()")
         return super().toarray(indices)
 
-    def _moments(self, covariance: bool, fourth: bool) -> Moments:
+    def moments(self, covariance: bool, fourth: bool) -> Moments:
         if covariance:
             require_covariance(self.shape[1])
         with np.errstate(over="ignore", invalid="ignore"):
-            law = self._source._population(self, covariance)
-            mean = finite(law.mean if self._penalty is None else law.mean + self._penalty, "the mean gradient")
+            law = self.source._population(self, covariance)
+            mean = finite(law.mean if self.penalty_grad is None else law.mean + self.penalty_grad, "the mean gradient")
         finite(law.variance, "the variance")
         higher = finite((law.fourth, law.frobenius), "the fourth moment") if fourth else (None, None)
-        parts = law.mean, np.zeros_like(mean), self._penalty
+        parts = law.mean, np.zeros_like(mean), self.penalty_grad
         return Moments(STREAM_ROWS, mean, law.variance, law.covariance, higher[0], parts, higher[1])
 
 
-class StreamingRisk(ABC):
+class StreamingRisk(Risk):
     """A risk that is an expectation over independent rows. Its sampler is `Streaming`."""
 
-    _model: Model
+    model: Model
     X = None
 
     @property
@@ -146,7 +147,7 @@ class StreamingRisk(ABC):
         return result
 
     def _exact_gradient(self, w: ArrayLike) -> Floats:
-        return self.gradients(w)._moments(False, False).mean
+        return self.gradients(w).moments(False, False).mean
 
     @abstractmethod
     def _batch_gradient(
@@ -157,17 +158,17 @@ class StreamingRisk(ABC):
     def _population(self, g: StreamGradients, covariance: bool) -> Population: ...
 
     @abstractmethod
-    def _difference(self, w: Floats, anchor: Floats) -> tuple[Model, Floats, Floats | None]: ...
+    def difference(self, w: Floats, anchor: Floats) -> tuple[Model, Floats, Floats | None]: ...
 
     @abstractmethod
-    def _hessian(self, w: Floats) -> Floats:
+    def hessian_matrix(self, w: Floats) -> Floats:
         """The Hessian of the exact risk, without its l1 term."""
 
-    def _exact_steady_state(self, batch_size: int, step: float) -> tuple[float, float, float] | None:
+    def exact_steady_state(self, batch_size: int, step: float) -> tuple[float, float, float] | None:
         """The MSD, the excess risk and the largest stable step, if they are known beyond first order."""
         return None
 
-    def _exact_bound(self) -> tuple[float, float] | None:
+    def exact_bound(self) -> tuple[float, float] | None:
         """beta2 and sigma2 for one row, if the stream's law gives sharper ones than its constants do."""
         return None
 

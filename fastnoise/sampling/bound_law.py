@@ -59,16 +59,16 @@ class Weighting(NamedTuple):
 class Analysed(Protocol):
     """What the theory asks of a scheme."""
 
-    def _noise_bounds(self, premises: Premises) -> tuple[Row, Row | None]:
+    def noise_bounds(self, premises: Premises) -> tuple[Row, Row | None]:
         """The tightest bound, and the textbook's if it has one."""
 
-    def _fourth_terms(self, g: Gradients) -> tuple[float, float]:
+    def fourth_terms(self, g: Gradients) -> tuple[float, float]:
         """The most that E‖noise‖⁴ can be for gradients no longer than 1, and for the gradients `g`."""
 
-    def _weighting(self) -> Weighting:
+    def weighting(self) -> Weighting:
         """Raises unless the batches are independent of each other."""
 
-    def _largest_corrections(self) -> float | Floats: ...
+    def largest_corrections(self) -> float | Floats: ...
 
 
 def tight_row(name: str, gain: float, delta: float, delta2: float, at_minimum: float) -> Row:

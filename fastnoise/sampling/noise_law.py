@@ -9,7 +9,7 @@ import numpy as np
 from .._core.runtime.aliases import Floats
 from .._core.simd.small_sums import squared_norm
 from ..gradients.statistics import Moments
-from ..gradients.weighted_rows import Cloud, PerRow
+from ..gradients.weighted_rows import PerRow, WeightedRows
 from ..results import Result
 
 
@@ -57,7 +57,7 @@ def batch_mean_noise(
     return Noise._built(mean=bias, second_moment=second_moment, covariance=matrix, fourth_moment=fourth_moment)
 
 
-def with_bias(centred: Noise, bias: Floats, deviations: Callable[[], tuple[Cloud, PerRow]]) -> Noise:
+def with_bias(centred: Noise, bias: Floats, deviations: Callable[[], tuple[WeightedRows, PerRow]]) -> Noise:
     """`centred` noise plus a constant.
 
     A fourth moment needs `deviations`: a cloud whose scatter is the covariance, and the weights that make the sum

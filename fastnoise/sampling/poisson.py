@@ -16,7 +16,7 @@ from .._core.runtime.arguments import as_floats, as_integer, as_real
 from .._core.simd.small_sums import inverse_where_positive, squared_norm
 from ..gradients.lazy import BLOCK_NUMBERS, Gradients, blocks
 from ..gradients.statistics import Moments
-from ..gradients.weighted_rows import Cloud, PerRow, left_out, squared_frobenius
+from ..gradients.weighted_rows import PerRow, WeightedRows, left_out, squared_frobenius
 from ..inputs.axes import row_labels
 from .bound_law import Premises, Row, Weighting, weighted_row
 from .noise_law import Noise, gaussian_fourth, require_fields, with_bias
@@ -58,8 +58,8 @@ class Poisson(Sampler):
     `from_probabilities` lists rarer rows first.
     """
 
-    _name = "poisson"
-    _balanced = False
+    name = "poisson"
+    is_balanced = False
     _pi: Floats | None = None
     _digest = "uniform"
 
@@ -86,7 +86,7 @@ class Poisson(Sampler):
         pieces = (pi[place].data for place, _ in blocks(None, len(pi), BLOCK_NUMBERS))
         size = math.fsum(itertools.chain.from_iterable(pieces))
         Sampler.__init__(sampler, _thinned_scheme(pi, size), size, rng)
-        sampler._pi, sampler._digest, sampler._row_labels = pi, digest(pi), labels
+        sampler._pi, sampler._digest, sampler.row_labels = pi, digest(pi), labels
         return sampler
 
     @property
@@ -98,8 +98,8 @@ class Poisson(Sampler):
     def _chances(self) -> PerRow:
         return self.batch_size / self.n if self._pi is None else self._pi
 
-    def _identity(self) -> dict[str, Any]:
-        return {**super()._identity(), "probabilities": self._digest}
+    def identity(self) -> dict[str, Any]:
+        return {**super().identity(), "probabilities": self._digest}
 
     def _arguments(self) -> dict[str, Any]:
         return super()._arguments() if self._pi is None else {"pi": self._pi}
@@ -108,9 +108,9 @@ class Poisson(Sampler):
     def _build(cls, arguments: dict[str, Any]) -> Self:
         return cls.from_probabilities(arguments["pi"], rng=0) if "pi" in arguments else super()._build(arguments)
 
-    def _noise_from(self, known: Moments, covariance: bool, fourth: bool) -> Noise:
+    def noise_from_moments(self, known: Moments, covariance: bool, fourth: bool) -> Noise:
         if fourth or self._pi is not None:
-            return super()._noise_from(known, covariance, fourth)
+            return super().noise_from_moments(known, covariance, fourth)
         require_fields(known, covariance, False)
         factor, mean, matrix = poisson_factor(self.n, self.batch_size), known.mean, None
         if covariance and known.covariance is not None:
@@ -118,13 +118,13 @@ class Poisson(Sampler):
         return Noise(np.zeros(mean.size), factor * (known.variance + squared_norm(mean)), matrix)
 
     @np.errstate(over="ignore", invalid="ignore")
-    def _noise(self, g: Gradients, covariance: bool, fourth: bool) -> Noise:
+    def noise(self, g: Gradients, covariance: bool, fourth: bool) -> Noise:
         if self._pi is None and not fourth:
-            return super()._noise(g, covariance, fourth)
-        pi, correction = self._chances, self._largest_corrections()
+            return super().noise(g, covariance, fourth)
+        pi, correction = self._chances, self.largest_corrections()
         # The second, third and fourth cumulants of a row's indicator, times powers of its correction.
-        weight = self._weighting().rows
-        cloud = Cloud(g, None, weight, share=1.0, offset=g._penalty)
+        weight = self.weighting().rows
+        cloud = WeightedRows(g, None, weight, penalty_coef=1.0, penalty_grad=g.penalty_grad)
         _, second = cloud.sums()
         matrix, fourth_moment = cloud.scatter() if covariance else None, None
         if fourth:
@@ -135,26 +135,26 @@ class Poisson(Sampler):
         bias = left_out(g, np.flatnonzero(pi == 0))
         return with_bias(centred, bias, lambda: (cloud, weight * (1 - 2 * pi) * correction))
 
-    def _noise_bounds(self, premises: Premises) -> tuple[Row, Row | None]:
-        name, at_minimum = f"{premises.kind}-poisson-bound", self._noise(premises.g, False, False).second_moment
-        return weighted_row(name, premises, self._weighting().rows, at_minimum), None
+    def noise_bounds(self, premises: Premises) -> tuple[Row, Row | None]:
+        name, at_minimum = f"{premises.kind}-poisson-bound", self.noise(premises.g, False, False).second_moment
+        return weighted_row(name, premises, self.weighting().rows, at_minimum), None
 
-    def _fourth_terms(self, g: Gradients) -> tuple[float, float]:
-        pi, weight = self._chances, self._weighting().rows
-        cumulants = weight * np.maximum(1 - 6 * pi * (1 - pi), 0) * self._largest_corrections() ** 2
+    def fourth_terms(self, g: Gradients) -> tuple[float, float]:
+        pi, weight = self._chances, self.weighting().rows
+        cumulants = weight * np.maximum(1 - 6 * pi * (1 - pi), 0) * self.largest_corrections() ** 2
         gain = 3 * self._over_rows(weight) ** 2 + self._over_rows(cumulants)
-        return gain, self._noise(g, False, True).fourth_moment or 0.0
+        return gain, self.noise(g, False, True).fourth_moment or 0.0
 
     def _over_rows(self, values: PerRow) -> float:
         return self.n * float(np.mean(values))
 
-    def _weighting(self) -> Weighting:
-        return Weighting((1 - self._chances) * self._largest_corrections() / self.n)
+    def weighting(self) -> Weighting:
+        return Weighting((1 - self._chances) * self.largest_corrections() / self.n)
 
-    def _largest_corrections(self) -> PerRow:
+    def largest_corrections(self) -> PerRow:
         return 1 / self.batch_size if self._pi is None else inverse_where_positive(self._pi, self.n)
 
-    def _outcomes(self, limit: int) -> Iterable[tuple[Sequence[int], float]] | None:
+    def enumerate(self, limit: int) -> Iterable[tuple[Sequence[int], float]] | None:
         if self.n >= limit.bit_length():
             return None
         pi = self.probabilities

@@ -14,8 +14,8 @@ from .._core.runtime.aliases import ArrayLike, Indices, Seed
 from .._core.runtime.arguments import as_integer, as_key, as_numbers
 from .._core.runtime.resources import require_memory
 from ..gradients.lazy import Gradients
-from ..gradients.statistics import Moments, centred_cloud, from_spread, measure, moments, spreads_by_group
-from ..gradients.weighted_rows import Cloud
+from ..gradients.statistics import Moments, centred_rows, from_spread, measure, moments, spreads_by_group
+from ..gradients.weighted_rows import WeightedRows
 from .bound_law import CENTRED_FOURTH, Premises, Row, Weighting
 from .noise_law import Noise, with_bias
 from .sampler import RESAMPLE_STREAM, STATE_FORMAT, Sampler, as_batches
@@ -24,7 +24,7 @@ from .without_replacement import as_subset_sizes, few_subsets, subset_factor, su
 BLOCK_ROWS = 1 << 22
 
 
-def _longest_and_total(cloud: Cloud) -> tuple[float, float]:
+def _longest_and_total(cloud: WeightedRows) -> tuple[float, float]:
     """The largest of the cloud's squared norms, and their sum."""
     longest = total = 0.0
     for _, piece in cloud.pieces(BLOCK_ROWS):
@@ -59,8 +59,8 @@ class Reshuffling(Sampler):
     An epoch's last batch holds what is left, unless `drop_last` skips those rows.
     """
 
-    _name = "reshuffling"
-    _identities = ("epoch-start-unbiased", "epoch-sum-zero")
+    name = "reshuffling"
+    identities = ("epoch-start-unbiased", "epoch-sum-zero")
 
     def __init__(self, n: int, batch_size: int, *, drop_last: bool = False, rng: Seed = None) -> None:
         if not isinstance(drop_last, (bool, np.bool_)):
@@ -73,15 +73,15 @@ class Reshuffling(Sampler):
     @property
     def drop_last(self) -> bool:
         """Whether an epoch skips the rows that do not fill a batch."""
-        return not self._scheme.ragged
+        return not self.scheme.ragged
 
     @property
     def batches_per_epoch(self) -> int:
         """The number of batches in one epoch."""
-        return cast(Epochs, self._scheme).batches_per_epoch
+        return cast(Epochs, self.scheme).batches_per_epoch
 
-    def _identity(self) -> dict[str, Any]:
-        return {**super()._identity(), "drop_last": self.drop_last}
+    def identity(self) -> dict[str, Any]:
+        return {**super().identity(), "drop_last": self.drop_last}
 
     def _arguments(self) -> dict[str, Any]:
         return {**super()._arguments(), "drop_last": self.drop_last}
@@ -94,20 +94,20 @@ class Reshuffling(Sampler):
 
     def _rows(self, start: int, stop: int) -> Indices:
         """A stretch of this epoch's order."""
-        return epoch_order(self._key, self.position // self.batches_per_epoch, self.n, start, stop - start)
+        return epoch_order(self.key, self.position // self.batches_per_epoch, self.n, start, stop - start)
 
     def _blocks(self, start: int, stop: int) -> Iterator[Indices]:
         return (self._rows(first, min(first + BLOCK_ROWS, stop)) for first in range(start, stop, BLOCK_ROWS))
 
-    def _noise_from(self, known: Moments, covariance: bool, fourth: bool) -> Noise:
+    def noise_from_moments(self, known: Moments, covariance: bool, fourth: bool) -> Noise:
         _, used, size = self._progress()
         if used:
             raise TypeError("Moments do not determine the noise in the middle of an epoch: pass the gradients")
         return subset_noise(known, size, covariance, fourth)
 
-    def _noise(self, g: Gradients, covariance: bool, fourth: bool) -> Noise:
+    def noise(self, g: Gradients, covariance: bool, fourth: bool) -> Noise:
         # Another thread may draw from this sampler meanwhile, so its state is read once.
-        key, (epoch, used, size), n = self._key, self._progress(), self.n
+        key, (epoch, used, size), n = self.key, self._progress(), self.n
         if not used:
             return subset_noise(moments(g, covariance=covariance, fourth=fourth), size, covariance, fourth)
         left = n - used
@@ -122,35 +122,37 @@ class Reshuffling(Sampler):
                 measure(g, rows, covariance, True) if fourth else _stretch(g, key, epoch, range(used, n), covariance)
             )
         # Comparing the two parts, and not one with the whole, is accurate at both ends of the epoch.
-        bias = spent._gap_to(unused) * (used / n)
+        bias = spent.gap_to(unused) * (used / n)
 
-        def deviations() -> tuple[Cloud, float]:
-            cloud = centred_cloud(g, rows, unused)._replace(weight=subset_factor(left, size) / left)
+        def deviations() -> tuple[WeightedRows, float]:
+            cloud = centred_rows(g, rows, unused)._replace(weight=subset_factor(left, size) / left)
             return cloud, subset_third_factor(left, size) / left
 
         return with_bias(subset_noise(unused, size, covariance, fourth), bias, deviations)
 
-    def _noise_bounds(self, premises: Premises) -> tuple[Row, Row | None]:
+    def noise_bounds(self, premises: Premises) -> tuple[Row, Row | None]:
         # Late in an epoch a batch may be any rows at all, so its size earns nothing.
-        longest, total = _longest_and_total(Cloud(premises.g, share=1.0, offset=premises.g._penalty))
+        longest, total = _longest_and_total(
+            WeightedRows(premises.g, penalty_coef=1.0, penalty_grad=premises.g.penalty_grad)
+        )
         name, squaring = f"{premises.kind}-reshuffling-bound", 8 if premises.smooth else 16
         beta2, jumps = squaring * premises.delta**2, squaring * premises.delta2**2
         return Row(name, beta2, jumps + 2 * longest), Row(f"{name}-textbook", beta2, jumps + 2 * total)
 
-    def _fourth_terms(self, g: Gradients) -> tuple[float, float]:
-        return CENTRED_FOURTH, _longest_and_total(centred_cloud(g, None, measure(g)))[0] ** 2
+    def fourth_terms(self, g: Gradients) -> tuple[float, float]:
+        return CENTRED_FOURTH, _longest_and_total(centred_rows(g, None, measure(g)))[0] ** 2
 
-    def _weighting(self) -> Weighting:
+    def weighting(self) -> Weighting:
         raise ValueError(
             "sampler is a Reshuffling, whose batches depend on each other, so no formula here gives its steady "
             "state; measure it with sgd"
         )
 
-    def _check_names(self) -> tuple[str, str]:
+    def check_names(self) -> tuple[str, str]:
         return "reshuffling-mean", "reshuffling-second-moment"
 
     def _at_epoch_start(self) -> Self:
-        return self._copy(self._key, self.position - self.position % self.batches_per_epoch)
+        return self.replica(self.key, self.position - self.position % self.batches_per_epoch)
 
     def _whole_epoch(self) -> Iterator[Indices]:
         """This epoch's rows as they are really drawn, then any that it drops."""
@@ -159,13 +161,13 @@ class Reshuffling(Sampler):
             yield as_batches(twin.draw(min(per_block, self.batches_per_epoch - done))).indices
         yield from self._blocks(self.batches_per_epoch * self.batch_size, self.n)
 
-    def _repeats(self) -> Sampler:
+    def repeats(self) -> Sampler:
         epoch, used, size = self._progress()
-        twin = self._copy(self._derived_keys(RESAMPLE_STREAM, self.position, 1)[0], 0)
-        twin._scheme = Unused(self.n, size, self._key, epoch, used)
+        twin = self.replica(self.derived_keys(RESAMPLE_STREAM, self.position, 1)[0], 0)
+        twin.scheme = Unused(self.n, size, self.key, epoch, used)
         return twin
 
-    def _outcomes(self, limit: int) -> Iterable[tuple[Sequence[int], float]] | None:
+    def enumerate(self, limit: int) -> Iterable[tuple[Sequence[int], float]] | None:
         _, used, size = self._progress()
         count = few_subsets(self.n - used, size, limit)
         if count is None:
@@ -180,11 +182,11 @@ class LazyPermutation:
     keyed bijection.
     """
 
-    __slots__ = ("_key", "_n")
+    __slots__ = ("_n", "key")
 
     def __init__(self, n: int, *, rng: Seed = None) -> None:
         self._n = as_integer(n, "n")
-        self._key = as_key(rng)
+        self.key = as_key(rng)
 
     @property
     def n(self) -> int:
@@ -205,12 +207,12 @@ class LazyPermutation:
         return self[:].astype(dtype or np.int64, copy=False)
 
     def __getstate__(self) -> dict[str, int]:
-        return {"format": STATE_FORMAT, "n": self._n, "key": self._key}
+        return {"format": STATE_FORMAT, "n": self._n, "key": self.key}
 
     def __setstate__(self, state: dict[str, int]) -> None:
         if state["format"] != STATE_FORMAT:
             raise ValueError(f"this order has format {state['format']}; this fastnoise reads format {STATE_FORMAT}")
-        self._n, self._key = state["n"], state["key"]
+        self._n, self.key = state["n"], state["key"]
 
     @overload
     def __getitem__(self, where: int) -> int: ...
@@ -221,13 +223,13 @@ class LazyPermutation:
         if isinstance(where, slice):
             span = range(n)[where]
             if len(span) > 1 and span.step == 1:
-                return epoch_order(self._key, 0, n, span.start, len(span))
+                return epoch_order(self.key, 0, n, span.start, len(span))
             require_memory(2.0 * len(span), f"{len(span)} entries")
             where = np.arange(len(span)) * (span.step if len(span) > 1 else 0) + (span.start if span else 0)
         elif isinstance(where, (int, np.integer)) and not isinstance(where, bool):
             if not -n <= where < n:
                 raise PositionError(f"position {where} is out of range for {n} entries")
-            return int(look_up(self._key, 0, n, int(where) % n))
+            return int(look_up(self.key, 0, n, int(where) % n))
         positions = as_numbers(where, "positions")
         if positions.dtype.kind in "iu" and positions.size:
             for extreme in (int(positions.min()), int(positions.max())):
@@ -235,7 +237,7 @@ class LazyPermutation:
                     raise PositionError(f"position {extreme} is out of range for {n} entries")
                 if extreme < 0:
                     positions = positions.astype(np.int64) % n
-        return look_up(self._key, 0, n, positions)
+        return look_up(self.key, 0, n, positions)
 
 
 class PositionError(IndexError, ValueError):

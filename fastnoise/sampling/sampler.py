@@ -33,30 +33,30 @@ class Sampler(Cursor):
     """
 
     # The scheme's name in stored states and in checks.
-    _name: ClassVar[str]
+    name: ClassVar[str]
     # Whether every batch's corrections add up to 1, so that the penalty cancels from the noise.
-    _balanced: ClassVar[bool] = True
+    is_balanced: ClassVar[bool] = True
     # Whether a batch can hold a row twice.
-    _replaces: ClassVar[bool] = False
+    replaces: ClassVar[bool] = False
     # The scheme's further identities that `verify` checks.
-    _identities: ClassVar[tuple[str, ...]] = ()
+    identities: ClassVar[tuple[str, ...]] = ()
 
     # The row labels of the strata or weights that it was built from.
-    _row_labels: RowLabels = None
+    row_labels: RowLabels = None
 
     def __init__(self, scheme: Scheme, batch_size: float, rng: Seed) -> None:
-        self._key = as_key(rng)
-        self._scheme = scheme
+        self.key = as_key(rng)
+        self.scheme = scheme
         self._batch_size = batch_size
         self._spawned = 0
         # Whether another process can have the same key: it came from the caller, or from a state.
-        self._seeded = rng is not None
-        self._renews = rng is None
+        self.is_seeded = rng is not None
+        self.renews = rng is None
 
     @property
     def n(self) -> int:
         """The number of rows."""
-        return self._scheme.n
+        return self.scheme.n
 
     @property
     def batch_size(self) -> Any:
@@ -74,28 +74,28 @@ class Sampler(Cursor):
         # If another thread spawned meanwhile, these children are its children too.
         while first != self._spawned:
             first = self._spawned
-            children = [self._copy(key, 0) for key in self._derived_keys(SPAWN_STREAM, first, k)]
+            children = [self.replica(key, 0) for key in self.derived_keys(SPAWN_STREAM, first, k)]
         self._spawned += k
         for child in children:
             child._spawned = 0
         return children
 
-    def _derived_keys(self, stream: int, first: int, count: int) -> list[int]:
-        keys: list[int] = random_words(self._key, stream, first, count)[:, 0].tolist()
+    def derived_keys(self, stream: int, first: int, count: int) -> list[int]:
+        keys: list[int] = random_words(self.key, stream, first, count)[:, 0].tolist()
         return keys
 
-    def _copy(self, key: int, position: int) -> Self:
+    def replica(self, key: int, position: int) -> Self:
         twin = type(self).__new__(type(self))
         twin.__dict__.update(self.__dict__)
         # A PyTorch BatchSampler lends this method to its own sampler alone.
         twin.__dict__.pop("set_epoch", None)
-        twin._scheme, twin._key, twin._renews = self._scheme.shared(), key, self._renews
+        twin.scheme, twin.key, twin.renews = self.scheme.shared(), key, self.renews
         twin.seek(position)
         return twin
 
     def __copy__(self) -> Self:
-        twin = self._copy(self._key, self.position)
-        twin._batch_key = self._batch_key
+        twin = self.replica(self.key, self.position)
+        twin.batch_key = self.batch_key
         return twin
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
@@ -103,11 +103,11 @@ class Sampler(Cursor):
 
     def state_dict(self) -> dict[str, Any]:
         """An independent copy of all that changes as the sampler is used, as plain values and arrays."""
-        return {"format": STATE_FORMAT, **self._identity(), **self._counters()}
+        return {"format": STATE_FORMAT, **self.identity(), **self.counters()}
 
-    def _counters(self) -> dict[str, int]:
+    def counters(self) -> dict[str, int]:
         """The part of the state that is not the scheme's."""
-        return {"key": self._key, "position": self.position, "spawned": self._spawned}
+        return {"key": self.key, "position": self.position, "spawned": self._spawned}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue from `state`, seed included. It must come from a sampler built with the same parameters."""
@@ -116,34 +116,34 @@ class Sampler(Cursor):
         try:
             if state["format"] != STATE_FORMAT:
                 raise ValueError(f"state has format {state['format']}; this fastnoise reads format {STATE_FORMAT}")
-            for name, ours in self._identity().items():
+            for name, ours in self.identity().items():
                 if state[name] != ours:
                     raise ValueError(f"state is another sampler's: its {name} is {state[name]!r}, not {ours!r}")
             key = state["key"]
             if not isinstance(key, (int, np.integer)) or not 0 <= int(key) < 2**64:
                 raise ValueError(f"state has the key {key!r}, which is not a 64-bit integer")
-            position = as_integer(state["position"], "state's position", 0, self._scheme.limit)
+            position = as_integer(state["position"], "state's position", 0, self.scheme.limit)
             spawned = as_integer(state["spawned"], "state's spawned")
             scheme = self._scheme_of(state)
         except KeyError as error:
             raise ValueError(f"state is not a sampler's: it lacks {error}") from None
-        self._scheme, self._key, self._spawned = scheme, int(key), spawned
-        self._seeded, self._renews = True, False
+        self.scheme, self.key, self._spawned = scheme, int(key), spawned
+        self.is_seeded, self.renews = True, False
         self.seek(position)
 
     def __reduce__(self) -> tuple[Any, ...]:
         state = self.state_dict()
-        if self._renews and _is_starting_a_process():
+        if self.renews and _is_starting_a_process():
             state["key"] = as_key(None)
-        attributes = {"_renews": self._renews, "_batch_key": self._batch_key, "_row_labels": storable(self._row_labels)}
+        attributes = {"renews": self.renews, "batch_key": self.batch_key, "row_labels": storable(self.row_labels)}
         return restore, (type(self), self._arguments(), state), (None, attributes)
 
-    def _identity(self) -> dict[str, Any]:
+    def identity(self) -> dict[str, Any]:
         """The parameters that a state must share with this sampler."""
-        return {"scheme": self._name, "n": self.n, "batch_size": self.batch_size}
+        return {"scheme": self.name, "n": self.n, "batch_size": self.batch_size}
 
     def _scheme_of(self, state: Mapping[str, Any]) -> Scheme:
-        return self._scheme
+        return self.scheme
 
     def _arguments(self) -> dict[str, Any]:
         """What builds this sampler again."""
@@ -153,26 +153,29 @@ class Sampler(Cursor):
     def _build(cls, arguments: dict[str, Any]) -> Self:
         return cls(**arguments, rng=0)
 
-    def _noise(self, g: Gradients, covariance: bool, fourth: bool) -> Noise:
-        """The exact noise of the next batch."""
-        return self._noise_from(moments(g, covariance=covariance, fourth=fourth), covariance, fourth)
+    def law(self) -> Self:
+        return self
 
-    def _noise_from(self, known: Moments, covariance: bool, fourth: bool) -> Noise:
+    def noise(self, g: Gradients, covariance: bool, fourth: bool) -> Noise:
+        """The exact noise of the next batch."""
+        return self.noise_from_moments(moments(g, covariance=covariance, fourth=fourth), covariance, fourth)
+
+    def noise_from_moments(self, known: Moments, covariance: bool, fourth: bool) -> Noise:
         raise TypeError(f"Moments do not determine the noise of this {type(self).__name__}: pass the gradients")
 
-    def _check_names(self) -> tuple[str, str]:
+    def check_names(self) -> tuple[str, str]:
         """What `verify` calls the checks of the noise's mean and of its second moment."""
-        return "unbiased", f"{self._name}-variance"
+        return "unbiased", f"{self.name}-variance"
 
-    def _repeats(self) -> Sampler:
+    def repeats(self) -> Sampler:
         """A sampler whose next batches all have the law of this one's next batch."""
         return self.__copy__()
 
-    def _largest_corrections(self) -> float | Floats:
+    def largest_corrections(self) -> float | Floats:
         """The correction of each row, 0 if it cannot be drawn; or one for all."""
-        return 1 / self._repeats()._scheme.capacity
+        return 1 / self.repeats().scheme.capacity
 
-    def _outcomes(self, limit: int) -> Iterable[tuple[Sequence[int], float]] | None:
+    def enumerate(self, limit: int) -> Iterable[tuple[Sequence[int], float]] | None:
         """Every possible next batch, up to its order, with its probability; None if there are over `limit`."""
         raise NotImplementedError
 

@@ -12,7 +12,7 @@ from .._core.runtime.aliases import Array, ArrayLike, Floats, Indices, Seed
 from .._core.runtime.arguments import as_integer
 from .._core.simd.small_sums import squared_norm
 from ..gradients.lazy import Gradients
-from ..gradients.statistics import centred_cloud, measure, spreads_by_group
+from ..gradients.statistics import centred_rows, measure, spreads_by_group
 from ..gradients.weighted_rows import squared_frobenius
 from ..inputs.axes import row_labels
 from ..inputs.labels import encode_labels
@@ -65,14 +65,14 @@ class Stratified(Sampler):
     rows stratum by stratum.
     """
 
-    _name = "stratified"
+    name = "stratified"
 
     def __init__(
         self, labels: ArrayLike, batch_size: int, *, allocation: Any = "proportional", rng: Seed = None
     ) -> None:
         strata, codes = encode_labels(labels, "labels")
         n, batch_size = as_subset_sizes(len(codes), batch_size)
-        self._row_labels = row_labels(labels)
+        self.row_labels = row_labels(labels)
         self._members, self._bounds = group_rows(codes, len(strata))
         sizes = np.diff(self._bounds)
         if batch_size < len(strata):
@@ -100,8 +100,8 @@ class Stratified(Sampler):
         """The rows that a batch takes from each of the `strata`."""
         return self._counts
 
-    def _identity(self) -> dict[str, Any]:
-        return {**super()._identity(), "strata": self._digest}
+    def identity(self) -> dict[str, Any]:
+        return {**super().identity(), "strata": self._digest}
 
     def _arguments(self) -> dict[str, Any]:
         return {"labels": self._strata[self._codes], "batch_size": self.batch_size, "allocation": self._counts}
@@ -114,12 +114,12 @@ class Stratified(Sampler):
     def _second_moment(self, g: Gradients) -> float:
         spreads = spreads_by_group(g, self._codes, len(self._strata))
         if spreads is None:
-            return g._deviations(self._members).pooled_variance(self._bounds, self._gains)
+            return g.deviations(self._members).pooled_variance(self._bounds, self._gains)
         return sum(gain * variance for gain, (_, _, variance) in zip(self._gains.tolist(), spreads, strict=True))
 
-    def _noise(self, g: Gradients, covariance: bool, fourth: bool) -> Noise:
+    def noise(self, g: Gradients, covariance: bool, fourth: bool) -> Noise:
         if not (covariance or fourth):
-            return Noise(np.zeros(g.shape[1]), g._finite(self._second_moment(g), None))
+            return Noise(np.zeros(g.shape[1]), g.require_finite(self._second_moment(g), None))
         second, excess, clouds = 0.0, 0.0, []
         matrix: Floats | None = None
         # The strata's noises are independent, so their covariances and fourth cumulants add.
@@ -131,29 +131,29 @@ class Stratified(Sampler):
             if known._frobenius is not None:
                 own = (len(rows) / self.n) ** 4 * (subset_noise(known, count, False, True).fourth_moment or 0.0)
                 excess += own - gain**2 * gaussian_fourth(known.variance, known._frobenius)
-                clouds.append(centred_cloud(g, rows, known)._replace(weight=gain / len(rows)))
+                clouds.append(centred_rows(g, rows, known)._replace(weight=gain / len(rows)))
         fourth_moment = None
         if fourth:
             frobenius = squared_frobenius(clouds) if matrix is None else squared_norm(matrix)
             fourth_moment = max(gaussian_fourth(second, frobenius) + excess, 0.0)
         return Noise(np.zeros(g.shape[1]), second, matrix, fourth_moment)
 
-    def _noise_bounds(self, premises: Premises) -> tuple[Row, Row | None]:
-        name, at_minimum = f"{premises.kind}-stratified-bound", self._noise(premises.g, False, False).second_moment
-        return weighted_row(name, premises, self._weighting().rows, at_minimum), None
+    def noise_bounds(self, premises: Premises) -> tuple[Row, Row | None]:
+        name, at_minimum = f"{premises.kind}-stratified-bound", self.noise(premises.g, False, False).second_moment
+        return weighted_row(name, premises, self.weighting().rows, at_minimum), None
 
-    def _fourth_terms(self, g: Gradients) -> tuple[float, float]:
+    def fourth_terms(self, g: Gradients) -> tuple[float, float]:
         own = sum((len(rows) / self.n) ** 4 * subset_fourth_gain(len(rows), count) for rows, count in self._groups())
-        return 3 * float(np.sum(self._weighting().rows)) ** 2 + own, self._noise(g, False, True).fourth_moment or 0.0
+        return 3 * float(np.sum(self.weighting().rows)) ** 2 + own, self.noise(g, False, True).fourth_moment or 0.0
 
-    def _weighting(self) -> Weighting:
+    def weighting(self) -> Weighting:
         groups = [(rows, gain) for (rows, _), gain in zip(self._groups(), self._gains.tolist(), strict=True)]
         return Weighting((self._gains / np.diff(self._bounds))[self._codes], groups=groups)
 
-    def _largest_corrections(self) -> Floats:
+    def largest_corrections(self) -> Floats:
         return self._factors
 
-    def _outcomes(self, limit: int) -> Iterable[tuple[Sequence[int], float]] | None:
+    def enumerate(self, limit: int) -> Iterable[tuple[Sequence[int], float]] | None:
         total = 1
         for rows, count in self._groups():
             total *= few_subsets(len(rows), count, limit) or limit + 1

@@ -43,8 +43,8 @@ def few_multisets(n: int, batch_size: int, limit: int) -> bool:
 class WithReplacement(Sampler):
     """Batches of `batch_size` independent, uniform rows out of `n`."""
 
-    _name = "with-replacement"
-    _replaces = True
+    name = "with-replacement"
+    replaces = True
 
     def __init__(self, n: int, batch_size: int, *, rng: Seed = None) -> None:
         batch_size = as_integer(batch_size, "batch_size", 1)
@@ -55,19 +55,19 @@ class WithReplacement(Sampler):
         """The noise's covariance over that of one gradient: 1 / batch_size."""
         return independent_factor(self.n, self.batch_size)
 
-    def _noise_from(self, known: Moments, covariance: bool, fourth: bool) -> Noise:
+    def noise_from_moments(self, known: Moments, covariance: bool, fourth: bool) -> Noise:
         return independent_noise(known, self.batch_size, covariance, fourth)
 
-    def _noise_bounds(self, premises: Premises) -> tuple[Row, Row | None]:
+    def noise_bounds(self, premises: Premises) -> tuple[Row, Row | None]:
         return uniform_bounds(premises, self.variance_factor)
 
-    def _fourth_terms(self, g: Gradients) -> tuple[float, float]:
-        return CENTRED_FOURTH * batch_fourth_factor(self.batch_size), self._noise(g, False, True).fourth_moment or 0.0
+    def fourth_terms(self, g: Gradients) -> tuple[float, float]:
+        return CENTRED_FOURTH * batch_fourth_factor(self.batch_size), self.noise(g, False, True).fourth_moment or 0.0
 
-    def _weighting(self) -> Weighting:
+    def weighting(self) -> Weighting:
         return Weighting(self.variance_factor / self.n, self.variance_factor)
 
-    def _outcomes(self, limit: int) -> Iterable[tuple[Sequence[int], float]] | None:
+    def enumerate(self, limit: int) -> Iterable[tuple[Sequence[int], float]] | None:
         if not few_multisets(self.n, self.batch_size, limit):
             return None
         return independent_outcomes(dict.fromkeys(range(self.n), 1 / self.n), self.batch_size)

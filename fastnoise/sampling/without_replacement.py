@@ -67,8 +67,8 @@ class WithoutReplacement(Sampler):
     A batch takes O(batch_size) time and memory, whatever `n` is.
     """
 
-    _name = "without-replacement"
-    _identities = ("without-replacement-lemma",)
+    name = "without-replacement"
+    identities = ("without-replacement-lemma",)
 
     def __init__(self, n: int, batch_size: int, *, rng: Seed = None) -> None:
         n, batch_size = as_subset_sizes(n, batch_size)
@@ -79,20 +79,20 @@ class WithoutReplacement(Sampler):
         """The noise's covariance over that of one gradient: (n - batch_size) / (batch_size (n - 1))."""
         return subset_factor(self.n, self.batch_size)
 
-    def _noise_from(self, known: Moments, covariance: bool, fourth: bool) -> Noise:
+    def noise_from_moments(self, known: Moments, covariance: bool, fourth: bool) -> Noise:
         fourth_factors = subset_fourth_factors(self.n, self.batch_size)
         return batch_mean_noise(known, self.variance_factor, fourth_factors, covariance, fourth)
 
-    def _noise_bounds(self, premises: Premises) -> tuple[Row, Row | None]:
+    def noise_bounds(self, premises: Premises) -> tuple[Row, Row | None]:
         return uniform_bounds(premises, self.variance_factor)
 
-    def _fourth_terms(self, g: Gradients) -> tuple[float, float]:
-        return subset_fourth_gain(self.n, self.batch_size), self._noise(g, False, True).fourth_moment or 0.0
+    def fourth_terms(self, g: Gradients) -> tuple[float, float]:
+        return subset_fourth_gain(self.n, self.batch_size), self.noise(g, False, True).fourth_moment or 0.0
 
-    def _weighting(self) -> Weighting:
+    def weighting(self) -> Weighting:
         return Weighting(self.variance_factor / self.n, self.variance_factor)
 
-    def _outcomes(self, limit: int) -> Iterable[tuple[Sequence[int], float]] | None:
+    def enumerate(self, limit: int) -> Iterable[tuple[Sequence[int], float]] | None:
         count = few_subsets(self.n, self.batch_size, limit)
         if count is None:
             return None

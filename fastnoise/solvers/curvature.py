@@ -21,8 +21,8 @@ CURVATURE = 2
 
 def loss_curvatures(design: Design, w: Floats, rows: range) -> Floats:
     """Each row's weighted second derivative; with several classes, their probabilities."""
-    if design.risk._spec.affine:
-        return design.risk._spec.curvature * design.weights(rows)[None]
+    if design.risk.loss_function.is_quadratic:
+        return design.risk.loss_function.max_curvature * design.weights(rows)[None]
     if design.classes == 1:
         return walk.loss_terms(design.model, w, rows, CURVATURE)[None]
     from scipy.special import softmax
@@ -49,7 +49,7 @@ class Hessian:
         self._data_matrix: Floats | None = None
 
     def matrix(self) -> Floats:
-        require_covariance(self.design.size)
+        require_covariance(self.design.n_params)
         if self._data_matrix is None:
             design = self.design
             grams = design.mean(lambda rows: products.Grams(design.model, rows, None, self.curvatures(rows)).matrices())
@@ -91,4 +91,4 @@ def smooth_hessian(design: Design, w: Floats) -> Hessian:
 
 def hessian(risk: LinearRisk, w: Floats) -> Floats:
     with np.errstate(over="ignore", invalid="ignore"):
-        return risk.gradients(w)._finite(smooth_hessian(Design(risk), w.ravel()).matrix(), None)
+        return risk.gradients(w).require_finite(smooth_hessian(Design(risk), w.ravel()).matrix(), None)

@@ -14,7 +14,7 @@ from .._core.passes.walk import copy_of_rows
 from .._core.runtime.aliases import Array, Floats
 from .._core.runtime.resources import require_memory
 from ..gradients.lazy import Gradients
-from ..gradients.weighted_rows import Cloud
+from ..gradients.weighted_rows import WeightedRows
 from ..inputs.matrix import as_rows
 
 if TYPE_CHECKING:
@@ -47,6 +47,14 @@ def row_products(X: Any) -> Floats:
     return kernel
 
 
+class _Rows:
+    def __init__(self, X: Any, model: Model) -> None:
+        self.X, self.model = X, model
+
+    def difference(self, w: Floats, anchor: Floats) -> NoReturn:
+        raise ValueError("the rows of X have no points to subtract")
+
+
 class Design:
     """X, with a column of ones for the intercept.
 
@@ -57,17 +65,14 @@ class Design:
     def __init__(self, risk: LinearRisk, one_class: bool = False) -> None:
         self.risk, self.X, self.n = risk, risk.X, risk.n
         # Its rows pass for gradients, so that clouds can weight them.
-        self._model = Model(risk._model.rows, intercept=risk.intercept)
-        self.model = self._model if one_class else risk._model
-        self.classes, self.span, self.size = self.model.classes, self.model.span, self.model.size
-
-    def _difference(self, w: Floats, anchor: Floats) -> NoReturn:
-        raise ValueError("the rows of X have no points to subtract")
+        self.plain = _Rows(risk.X, Model(risk.model.rows, intercept=risk.intercept))
+        self.model = self.plain.model if one_class else risk.model
+        self.classes, self.n_coef, self.n_params = self.model.classes, self.model.n_coef, self.model.n_params
 
     @cached_property
     def penalised(self) -> Array:
         """Which entries of a vector are not intercepts."""
-        return self.for_each_class(np.arange(self.span) < self.model.rows.width)
+        return self.for_each_class(np.arange(self.n_coef) < self.model.rows.n_features)
 
     def for_each_class(self, per_column: Array) -> Array:
         return per_column if self.classes == 1 else np.tile(per_column, self.classes)
@@ -95,10 +100,10 @@ class Design:
 
     def targets(self) -> Floats:
         """The targets as the loss reads them; generated rows have to be made for that."""
-        if self.risk._targets:
-            return self.risk._targets.encoded
+        if self.risk.targets:
+            return self.risk.targets.encoded
         require_memory(8.0 * self.n, f"the labels and multipliers of {self.n} rows")
-        return np.concatenate([copy_of_rows(self.risk._model, rows)[1] for rows in self.blocks(self.span)])
+        return np.concatenate([copy_of_rows(self.risk.model, rows)[1] for rows in self.blocks(self.n_coef)])
 
     def margins(self, w: Floats, rows: range) -> Floats:
         """X w."""
@@ -116,8 +121,8 @@ class Design:
         """X X', without the column of ones."""
         return row_products(self.explicit() if self.X is None else self.X)
 
-    def cloud(self, rows: range | None = None, weight: float | Floats = 1.0) -> Cloud:
-        return Cloud(Gradients(self, None, None), rows, weight)
+    def cloud(self, rows: range | None = None, weight: float | Floats = 1.0) -> WeightedRows:
+        return WeightedRows(Gradients(self.plain, None, None), rows, weight)
 
     def squared_lengths(self, rows: range) -> Floats:
         """Each row's ‖x‖²."""
@@ -125,9 +130,9 @@ class Design:
             return self.cloud(rows).squares()
         except ValueError:
             # The risk's own gradients name the bad row as one of X.
-            self.risk.gradients(np.zeros(self.risk.w_shape))._blame(rows)
+            self.risk.gradients(np.zeros(self.risk.w_shape)).raise_non_finite(rows)
 
     def explicit(self) -> Any:
         """A float64 copy, sparse if X is."""
         cloud = self.cloud()
-        return cloud.g._sparse_terms(None, np.ones(self.n)) if self.model.rows.sparse else cloud.matrix()
+        return cloud.g.sparse_terms(None, np.ones(self.n)) if self.model.rows.sparse else cloud.matrix()

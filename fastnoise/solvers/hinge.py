@@ -38,10 +38,10 @@ RIVAL_STEPS, MOST_ROUNDS = 80, 200
 def _pooled_weights(design: Design, signs: Floats) -> Floats:
     """One of several equal rows takes the weight of all, or they would crowd the kink. Two random margins tell."""
     rows, rng = range(design.n), np.random.default_rng(0)
-    first = design.margins(rng.random(design.size), rows)[0]
+    first = design.margins(rng.random(design.n_params), rows)[0]
     if np.diff(np.sort(first)).all():
         return design.weights(rows)
-    second, order = design.margins(rng.random(design.size), rows)[0], np.argsort(first + signs, kind="stable")
+    second, order = design.margins(rng.random(design.n_params), rows)[0], np.argsort(first + signs, kind="stable")
     is_new = np.any([np.diff(key[order], prepend=np.nan) != 0 for key in (first, second, signs)], axis=0)
     starts, weights = np.flatnonzero(is_new), np.zeros(design.n)
     weights[order[starts]] = np.add.reduceat(design.weights(rows)[order], starts)
@@ -56,7 +56,7 @@ class Dual:
         require_memory(160.0 * n, f"the multipliers of {n} rows")
         self.design, self.tol, self.signs = design, tol, design.targets().astype(float)
         self.rows, self.has_intercept = Model(design.model.rows), risk.intercept
-        weights = _pooled_weights(design, self.signs) if n > SPARE_ROWS + design.span else design.weights(range(n))
+        weights = _pooled_weights(design, self.signs) if n > SPARE_ROWS + design.n_coef else design.weights(range(n))
         bounds = self.signs * weights / (2 * risk.l2 * n)
         self.low, self.high = np.minimum(bounds, 0), np.maximum(bounds, 0)
         lengths = np.maximum(design.squared_lengths(range(n)) - risk.intercept, 0)
@@ -120,9 +120,9 @@ def hinge_minimiser(newton: Newton) -> Floats | None:
         return None
     visit_cost = VISIT_COST + 2 * (pass_cost - newton_steps.CALL_COST) / n
     # Conjugate gradients are slow on rounded kinks.
-    steps = RIVAL_STEPS * (1 if design.size <= newton_steps.DIRECT_SIZE else newton_steps.ITERATED_COST)
+    steps = RIVAL_STEPS * (1 if design.n_params <= newton_steps.DIRECT_SIZE else newton_steps.ITERATED_COST)
     spent, budget = 0.0, steps * (newton.shortcuts.step_cost + 2) * pass_cost
-    if n > design.span and not dual.least_sweeps * n * visit_cost < budget:
+    if n > design.n_coef and not dual.least_sweeps * n * visit_cost < budget:
         return None
     for _ in range(min(MOST_ROUNDS, newton.max_iter)):
         w, slopes = dual.w(), dual.slopes()

@@ -38,7 +38,7 @@ class WorkingSet:
     """The `chosen` columns are those in use, and those that pull hardest against l1."""
 
     def __init__(self, objective: Objective) -> None:
-        self.objective, self.width, self.drops = objective, objective.design.model.rows.width, 0
+        self.objective, self.width, self.drops = objective, objective.design.model.rows.n_features, 0
         self.chosen = np.zeros(self.width, bool)
         pulls, rows = self._pulls(objective.first_gradient), objective.design.model.rows
         # Sparse columns are cheap to carry, and dear to copy again.
@@ -84,10 +84,10 @@ class ProximalNewton(Newton):
         super().__init__(objective.without_l1(), tol, max_iter)
         self.w, self.limits = w if w.any() else self.w, self.risk.l1 * self.design.penalised
         self.damping = FIRST_DAMPING if objective.has_flat_stretches else 0.0
-        self.can_form = self.design.size <= newton_steps.DIRECT_SIZE
+        self.can_form = self.design.n_params <= newton_steps.DIRECT_SIZE
         cost = self.shortcuts.step_cost if self.can_form else math.inf
         dear = DEAR_SPARSE_HESSIAN if self.design.model.rows.sparse else DEAR_HESSIAN
-        is_worth_it = cost > dear and self.design.classes == 1 and can_copy(self.risk, self.design.span)
+        is_worth_it = cost > dear and self.design.classes == 1 and can_copy(self.risk, self.design.n_coef)
         self.sweeps = min(cost / SWEEP_COST, MOST_SWEEPS) if is_worth_it else 0
 
     @cached_property
@@ -107,7 +107,7 @@ class ProximalNewton(Newton):
 
     def _by_sweeps(self, hessian: Hessian, gradient: Floats, accuracy: float) -> Floats | None:
         """An intercept is kept at its best throughout, which centres the columns."""
-        design, width, ridge = self.design, self.design.model.rows.width, 2 * self.risk.l2
+        design, width, ridge = self.design, self.design.model.rows.n_features, 2 * self.risk.l2
         w, diagonal, links, coupling = self.w[:width], hessian.diagonal(), np.zeros(width), 0.0
         if self.risk.intercept:
             links, coupling = design.combination(hessian.curvatures)[:width], float(-1 / diagonal[width])
@@ -153,14 +153,14 @@ class ProximalNewton(Newton):
     @np.errstate(divide="ignore")
     def arrives(self, tol: float) -> bool:
         """Take steps until one has a size below `tol`. False if that fails, as it does on nearly dependent columns."""
-        objective, spec, size, moved = self.objective, self.risk._spec, math.inf, math.inf
+        objective, spec, size, moved = self.objective, self.risk.loss_function, math.inf, math.inf
         is_last = tol <= self.tol
         for _ in range(MOST_STEPS):
             self._count_step()
             if moved > STALE_MOVE:
                 hessian, moved = objective.hessian(self.w, self.damping), 0.0
             gradient = objective.gradient(self.w)
-            accuracy = FINEST if spec.affine and is_last else min(max(math.sqrt(size), FINEST), ROUGHEST)
+            accuracy = FINEST if spec.is_quadratic and is_last else min(max(math.sqrt(size), FINEST), ROUGHEST)
             if (target := self._target(hessian, gradient, accuracy)) is None:
                 return False
             # The penalty is convex, so along the step it stays below its chord.
@@ -169,9 +169,9 @@ class ProximalNewton(Newton):
             if not math.isfinite(descent):
                 return False
             size = math.sqrt(abs(descent) / objective.scale)
-            move = self._largest_move(step) if spec.escape and size <= max(SHORT_STEP, self.tol) else math.inf
+            move = self._largest_move(step) if spec.recession_cone and size <= max(SHORT_STEP, self.tol) else math.inf
             # On an exponential tail, a step that gains nothing can still be long.
-            has_settled = move <= math.sqrt(tol) if spec.escape else self.damping <= LAST_DAMPING
+            has_settled = move <= math.sqrt(tol) if spec.recession_cone else self.damping <= LAST_DAMPING
             if size <= tol and is_last and has_settled:
                 self.w = target
                 return True

@@ -106,7 +106,7 @@ def _descended(objective: Objective, tol: float, max_iter: int) -> Newton:
     newton, design = Newton(objective, tol, max_iter), objective.design
     if used := without_empty_columns(objective.risk, objective.columns):
         newton.is_proved = _take_minimiser(newton, used).is_proved
-    elif objective.risk._spec.jump:
+    elif objective.risk.loss_function.jump:
         if (w := hinge_minimiser(newton)) is None:
             _in_rounds(newton)
         else:
@@ -117,7 +117,9 @@ def _descended(objective: Objective, tol: float, max_iter: int) -> Newton:
         if newton.shortcuts.can_prove and (cost := row_space_cost(design)):
             _through_row_space(newton, cost)
         # On a quadratic, the conjugate gradients of one Newton step beat L-BFGS.
-        elif newton.shortcuts.pay and not (objective.risk._spec.affine and design.size > newton_steps.DIRECT_SIZE):
+        elif newton.shortcuts.pay and not (
+            objective.risk.loss_function.is_quadratic and design.n_params > newton_steps.DIRECT_SIZE
+        ):
             newton.w = newton.shortcuts.glide_from_origin(newton.shortcuts.step_cost)
         newton.descend(tol)
     return newton
@@ -130,7 +132,7 @@ def minimize(risk: LinearRisk, tol: float, max_iter: int) -> Floats:
     if np.isfinite(objective.first_gradient).all() and not (objective.scale and objective.first_gradient.any()):
         return np.zeros(risk.w_shape)
     objective.require_range()
-    if risk.intercept and risk._spec.escape and intercept_escapes(objective.design):
+    if risk.intercept and risk.loss_function.recession_cone and intercept_escapes(objective.design):
         raise ConvergenceError(
             "the risk has no minimiser: it keeps falling as the intercept grows, because a class has no rows "
             "of positive weight, or every count is 0"
@@ -141,6 +143,6 @@ def minimize(risk: LinearRisk, tol: float, max_iter: int) -> Floats:
         raise ConvergenceError("minimize lost its way on a risk that is nearly flat in some direction; add to l2")
     if w.ndim == 2:
         # Adding one vector to every class's changes no loss.
-        free = slice(objective.design.span - risk.intercept if risk._penalised else 0, None)
+        free = slice(objective.design.n_coef - risk.intercept if risk._penalised else 0, None)
         w[:, free] -= w[:, free].mean(axis=0)
     return w

@@ -45,15 +45,15 @@ def _margins(design: Design, directions: Floats) -> Iterator[tuple[range, Floats
 def _flat_directions(design: Design, weights: Callable[[range], Floats], free: Array) -> Floats:
     """An orthonormal basis, as rows, of the moves of the `free` weights that no row of positive weight sees."""
     places = np.flatnonzero(free)
-    classes, columns = np.divmod(places, design.span)
-    gram = Hessian(Design(design.risk, one_class=True), weights, np.zeros(design.span)).matrix()
+    classes, columns = np.divmod(places, design.n_coef)
+    gram = Hessian(Design(design.risk, one_class=True), weights, np.zeros(design.n_coef)).matrix()
     gram = gram[np.ix_(columns, columns)]
     scales = np.sqrt(gram.diagonal())
     scales[scales == 0] = 1
     if design.classes > 1:
         gram *= (classes == classes[:, None]) - 1 / design.classes
     values, vectors = on_matrices(np.linalg.eigh, gram / scales / scales[:, None])
-    directions = np.zeros((np.count_nonzero(values < BLURRED), design.size))
+    directions = np.zeros((np.count_nonzero(values < BLURRED), design.n_params))
     if len(directions):
         directions[:, places] = vectors[:, : len(directions)].T / scales
         # The Gram matrix squares the condition number, so the rows themselves tell flat from nearly flat.
@@ -73,7 +73,7 @@ def _seen_by_rows(design: Design, move: Floats) -> Floats:
     lengths = np.sqrt(design.squared_lengths(every))
     factors = np.divide(design.weights(every) > 0, lengths, out=np.zeros(design.n), where=lengths > 0)
     rows = LinearOperator(
-        (design.n, design.span),
+        (design.n, design.n_coef),
         matvec=lambda v: factors * design.margins(np.ascontiguousarray(v), every)[0],
         rmatvec=lambda u: design.combination(lambda part: design.n * (factors * u)[None, part.start : part.stop]),
         dtype=float,
@@ -88,15 +88,15 @@ def _seen_by_rows(design: Design, move: Floats) -> Floats:
 
 def _flat_part(risk: LinearRisk) -> Callable[[Floats], Floats]:
     """The projection of flattened errors on the flat directions, if no kink ends those."""
-    design, classes = Design(risk, one_class=True), risk._model.classes
-    free = ~design.penalised if risk.l2 else np.ones(design.span, bool)
-    is_narrow = not risk.l2 and design.span <= MOST_FREE
-    directions = _flat_directions(design, design.weights, free) if is_narrow else np.zeros((0, design.span))
+    design, classes = Design(risk, one_class=True), risk.model.classes
+    free = ~design.penalised if risk.l2 else np.ones(design.n_coef, bool)
+    is_narrow = not risk.l2 and design.n_coef <= MOST_FREE
+    directions = _flat_directions(design, design.weights, free) if is_narrow else np.zeros((0, design.n_coef))
 
     def project(errors: Floats) -> Floats:
         by_class = errors.reshape(len(errors), classes, -1)
         shift = free * by_class.mean(1, keepdims=True) if classes > 1 else 0.0
-        rest = (by_class - shift).reshape(-1, design.span)
+        rest = (by_class - shift).reshape(-1, design.n_coef)
         if risk.l2 or is_narrow:
             flat = product(rest, directions.T, directions)
         else:
@@ -112,11 +112,11 @@ def _free_directions(risk: LinearRisk, fixed: Array, free: Array) -> Floats:
     if np.count_nonzero(free) > MOST_FREE:
         _refuse(f"the risk has straight pieces and over {MOST_FREE} free weights")
     if design.classes == 1 and not (free & design.penalised).any():
-        return free[None].astype(float) if free.any() and not fixed.any() else np.zeros((0, design.size))
-    kept = np.ones(design.size, bool)
-    if design.span > MOST_FREE and risk.X is not None:
-        columns = free.reshape(design.classes, -1).any(0) | (np.arange(design.span) == 0)
-        chosen, kept = columns[: design.model.rows.width], design.for_each_class(columns)
+        return free[None].astype(float) if free.any() and not fixed.any() else np.zeros((0, design.n_params))
+    kept = np.ones(design.n_params, bool)
+    if design.n_coef > MOST_FREE and risk.X is not None:
+        columns = free.reshape(design.classes, -1).any(0) | (np.arange(design.n_coef) == 0)
+        chosen, kept = columns[: design.model.rows.n_features], design.for_each_class(columns)
         design = Design(SomeColumns(risk, risk.X[:, np.flatnonzero(chosen)], chosen).risk)
     narrow = _flat_directions(design, lambda rows: design.weights(rows) * fixed[rows.start : rows.stop], free[kept])
     require_memory(2.0 * len(narrow) * len(free), "the flat directions")
@@ -173,7 +173,7 @@ def distances_to_minimizers(risk: object, best: Floats, start: Floats) -> Callab
     # The Gaussian streams have one minimiser each.
     if not isinstance(plain, LinearRisk) or (plain.l2 and not plain.intercept):
         return lambda points: _squares(points - best)
-    is_strict = (plain._spec.affine or plain._spec.escape) and (plain.l2 or not plain.l1)
+    is_strict = (plain.loss_function.is_quadratic or plain.loss_function.recession_cone) and (plain.l2 or not plain.l1)
     if not is_strict and (distances := _to_polyhedron(plain, best)):
         return lambda points: distances(points - best)
     flat_part = _flat_part(plain)

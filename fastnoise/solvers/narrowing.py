@@ -36,7 +36,16 @@ class Narrowed(ABC):
         self.wide, self.risk = wide, LinearRisk.__new__(LinearRisk)
         X, rows = as_rows(X, "X")
         self.risk._assemble(
-            X, rows, wide._targets, wide.sample_weight, wide.loss, wide.l2, wide.l1, wide.intercept, wide._huber_delta
+            X,
+            rows,
+            wide.targets,
+            wide.sample_weight,
+            wide.loss,
+            wide.l2,
+            wide.l1,
+            wide.intercept,
+            wide.huber_delta,
+            wide.offset,
         )
 
     @abstractmethod
@@ -48,7 +57,7 @@ class Narrowed(ABC):
 
 
 def _keeping_intercepts(change: Callable[[Floats], Floats], risk: LinearRisk, w: Floats) -> Floats:
-    width, rows = risk._model.rows.width, w.reshape(risk._model.classes, -1)
+    width, rows = risk.model.rows.n_features, w.reshape(risk.model.classes, -1)
     return np.hstack([change(rows[:, :width]), rows[:, width:]]).ravel()
 
 
@@ -71,7 +80,7 @@ class SomeColumns(Narrowed):
 def without_empty_columns(risk: LinearRisk, lengths: Floats) -> SomeColumns | None:
     """None unless X is sparse and has enough of them, by the columns' `lengths`. Its values are not copied."""
     X, idle = risk.X, len(lengths) - np.count_nonzero(lengths)
-    if not risk._model.rows.sparse or idle < max(IDLE_WEIGHTS * X.nnz, IDLE_SHARE * len(lengths)):
+    if not risk.model.rows.sparse or idle < max(IDLE_WEIGHTS * X.nnz, IDLE_SHARE * len(lengths)):
         return None
     stored, used = slice(X.indptr[0], X.indptr[-1]), np.zeros(X.shape[1], bool)
     # A risk needs at least one column.
@@ -84,7 +93,7 @@ def without_empty_columns(risk: LinearRisk, lengths: Floats) -> SomeColumns | No
 
 
 def can_copy(risk: LinearRisk, columns: int) -> bool:
-    return risk.X is not None and risk.n * min(columns, risk._model.rows.entries_per_row) <= COPIED_NUMBERS
+    return risk.X is not None and risk.n * min(columns, risk.model.rows.entries_per_row) <= COPIED_NUMBERS
 
 
 def copied_columns(risk: LinearRisk, chosen: Array) -> SomeColumns | None:
@@ -99,7 +108,7 @@ def copied_columns(risk: LinearRisk, chosen: Array) -> SomeColumns | None:
 
 def row_space_cost(design: Design) -> float | None:
     """The passes that `RowSpace` takes; None unless X is dense and wide, and has few enough rows."""
-    if not isinstance(design.X, np.ndarray) or design.n > min(DIRECT_SIZE, design.span / 2):
+    if not isinstance(design.X, np.ndarray) or design.n > min(DIRECT_SIZE, design.n_coef / 2):
         return None
     return DENSE_PAIR_COST * design.n / design.classes
 
@@ -109,7 +118,7 @@ class RowSpace(Narrowed):
 
     def __init__(self, wide: LinearRisk, factor: Cholesky) -> None:
         # With L L' = X X', the basis is the rows of inverse(L) X, and the rows' coordinates are L.
-        self.factor, self.without_intercept = factor, Model(wide._model.rows, wide._model.loss)
+        self.factor, self.without_intercept = factor, Model(wide.model.rows, wide.model.loss)
         super().__init__(wide, factor.lower())
 
     @classmethod

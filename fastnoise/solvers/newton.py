@@ -41,7 +41,7 @@ class Newton:
         self.tol, self.max_iter, self.iterations = tol, max_iter, 0
         self.shortcuts = Shortcuts(objective, tol)
         self.w, self.is_proved = objective.origin, False
-        self.may_escape = self.risk._spec.escape is not None and not self.risk._penalised
+        self.may_escape = self.risk.loss_function.recession_cone is not None and not self.risk._penalised
         self.damping = FIRST_DAMPING if objective.has_flat_stretches or self.risk.l1 else 0.0
 
     def renew_damping(self) -> None:
@@ -64,7 +64,7 @@ class Newton:
     def _accuracy(self, least_size: float) -> float:
         """How well the next step is worth solving for."""
         wanted = max(math.sqrt(least_size), FINEST)
-        if least_size == math.inf and self.risk._spec.affine and not self.risk.l1:
+        if least_size == math.inf and self.risk.loss_function.is_quadratic and not self.risk.l1:
             wanted = FINAL
         elif self.may_escape and least_size < 10 * SETTLED:
             wanted = REVEALING
@@ -101,7 +101,7 @@ class Newton:
         while not self.prove():
             self._count_step()
             gradient, hessian = objective.gradient(self.w), objective.hessian(self.w, self.damping)
-            if solution and solution.inverse and self.risk._spec.affine and not self.risk.l1:
+            if solution and solution.inverse and self.risk.loss_function.is_quadratic and not self.risk.l1:
                 solution = solution._replace(x=solution.inverse(-gradient))
             else:
                 solution = newton_steps.solve(hessian, -gradient, self._accuracy(least_size))
@@ -120,7 +120,7 @@ class Newton:
                 # Only the rank at 0 can tell dependent columns from a direction that has lost its curvature.
                 self.w, least_size = objective.origin, math.inf
                 continue
-            if self.risk._spec.escape and (done or stuck or (self.may_escape and size < SETTLED)):
+            if self.risk.loss_function.recession_cone and (done or stuck or (self.may_escape and size < SETTLED)):
                 done &= self._has_settled(step, tol, stuck, solution.rank < rank)
             if stuck or not gradient.any():
                 return

@@ -54,7 +54,7 @@ def pass_cost(design: Design) -> float:
 
 def gram_cost(design: Design) -> float:
     """About how many passes take as long as forming a Hessian."""
-    per_row = DENSE_PAIR_COST * design.span**2 + COPY_COST * (design.span + ROW_COST)
+    per_row = DENSE_PAIR_COST * design.n_coef**2 + COPY_COST * (design.n_coef + ROW_COST)
     if is_mostly_zero(design.model):
         per_row = STORED_PAIR_COST * design.model.rows.entries_per_row**2
     return design.n * max(1, math.comb(design.classes, 2)) * per_row / pass_cost(design)
@@ -62,9 +62,9 @@ def gram_cost(design: Design) -> float:
 
 def step_cost(design: Design) -> float:
     """The same for a Newton step, whose gradient and curvatures take one each."""
-    if design.size > DIRECT_SIZE:
+    if design.n_params > DIRECT_SIZE:
         return ITERATED_COST
-    return 2 + gram_cost(design) + FACTOR_COST * design.size**3 / pass_cost(design)
+    return 2 + gram_cost(design) + FACTOR_COST * design.n_params**3 / pass_cost(design)
 
 
 def diagonal_preconditioner(design: Design, diagonal: Floats) -> Operator:
@@ -117,7 +117,7 @@ def _direct(hessian: Hessian, b: Floats) -> Solution:
 
 def _curve_common_moves(hessian: Hessian, units: Floats, matrix: Floats) -> None:
     """Moving all classes' weights of a column alike changes no loss, so only a ridge resists it."""
-    classes, span = hessian.design.classes, hessian.design.span
+    classes, span = hessian.design.classes, hessian.design.n_coef
     units = units.reshape(classes, span)
     free = np.flatnonzero(units.all(axis=0) & ~hessian.ridge.reshape(classes, span).any(axis=0))
     moves = 1 / units[:, free]

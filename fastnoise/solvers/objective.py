@@ -113,14 +113,14 @@ class Objective:
 
     def __init__(self, design: Design) -> None:
         self.design, self.risk, n = design, design.risk, design.n
-        risk, spec = self.risk, self.risk._spec
+        risk, spec = self.risk, self.risk.loss_function
         gradient, squares, value, slopes, curvature = products.Survey(design.model).findings()
         self.first_gradient, self.columns = gradient / n, design.for_each_class(np.sqrt(squares / n))
         self.scale, self.slope, self.first_curvature = value / n, math.sqrt(slopes / n), curvature / n
         self.ridge = 2 * risk.l2 * design.penalised
         self.has_kinks = bool(risk.l1 or spec.jump)
-        self.has_flat_stretches = spec.escape is None and not spec.affine
-        self.origin = np.zeros(design.size)
+        self.has_flat_stretches = spec.recession_cone is None and not spec.is_quadratic
+        self.origin = np.zeros(design.n_params)
         self._known = None if self.has_kinks else (self.origin, self.first_gradient)
 
     def require_range(self) -> None:
@@ -134,7 +134,7 @@ class Objective:
 
     @cached_property
     def loss(self) -> SmoothLoss:
-        return (HingeLoss if self.risk._spec.jump else SmoothLoss)(self.design)
+        return (HingeLoss if self.risk.loss_function.jump else SmoothLoss)(self.design)
 
     @cached_property
     def lasso(self) -> Kinks | None:
@@ -171,7 +171,7 @@ class Objective:
             # The parabola that touches l1 |w| at ±w, where that is not too steep.
             touching = self.design.penalised / (np.abs(w) / self.risk.l1 + 1 / self.lasso.stiffness)
             ridge = ridge + self.lasso.curvatures(w) + damping * touching
-        if self.risk._spec.affine:
+        if self.risk.loss_function.is_quadratic:
             # A quadratic loss curves alike everywhere, so its products of columns are formed once.
             self._constant_hessian.ridge = ridge
             return self._constant_hessian

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 QUADRATURE_ERROR = 1e-12
 
 
-def shrunk(values: Floats, amount: float) -> Floats:
+def soft_threshold(values: Floats, amount: float) -> Floats:
     return values - np.clip(values, -amount, amount)
 
 
@@ -48,14 +48,14 @@ def proximal_newton(risk: GaussianRisk, tol: float, max_iter: int) -> Floats:
         return math.sqrt(squared_norm(features.whitened(vector)))
 
     for _ in range(max_iter):
-        known = risk.gradients(w)._moments(False, False)
+        known = risk.gradients(w).moments(False, False)
         smooth = known.mean - risk.l1 * np.sign(w)
-        least_subgradient = np.where(w, known.mean, shrunk(smooth, risk.l1))
+        least_subgradient = np.where(w, known.mean, soft_threshold(smooth, risk.l1))
         residual = math.sqrt(np.sum(least_subgradient**2 / covariance.diagonal()))
         if residual <= 4 * EPSILON * math.sqrt(len(w) * known.variance / features.trace):
             return w
         # Where the risk is flat, damping keeps a step about as long as w. It fades with the gradient.
-        hessian = risk._hessian(w) + residual / (1 + spread(w)) * covariance
+        hessian = risk.hessian_matrix(w) + residual / (1 + spread(w)) * covariance
         if risk.l1:
             step = lasso_minimum(hessian, times(hessian, w) - smooth, risk.l1) - w
         else:

@@ -24,7 +24,7 @@ def _conditions(design: Design, X: Any) -> Any:
     """Unit rows A, such that no loss rises for ever along d just if A d >= 0."""
     from scipy import sparse
 
-    escape = design.risk._spec.escape
+    escape = design.risk.loss_function.recession_cone
     assert escape is not None
     counted = np.flatnonzero(design.weights(range(design.n)))
     rows, signs = escape(design.targets()[counted], design.classes)
@@ -70,7 +70,7 @@ def _search(A: Any) -> bool | None:
 
 def intercept_escapes(design: Design) -> bool:
     """Whether the intercept alone can lower the risk for ever, which no penalty prevents."""
-    escape = design.risk._spec.escape
+    escape = design.risk.loss_function.recession_cone
     assert escape is not None
     targets, weights = design.targets(), design.risk.sample_weight
     signs = escape(distinct_labels(targets if weights is None else targets[weights > 0]), design.classes)[1]
@@ -81,7 +81,7 @@ def is_separable(design: Design, guesses: list[Floats]) -> bool | None:
     """Whether an unpenalised risk has no minimiser; None if that could not be decided in time."""
     from scipy import sparse
 
-    entries = design.n * (design.risk._model.rows.entries_per_row + 1)
+    entries = design.n * (design.risk.model.rows.entries_per_row + 1)
     require_memory(6.0 * entries * design.classes, "testing whether the risk has a minimiser")
     X = sparse.csr_array(design.explicit())
     A = _conditions(design, X)

@@ -69,7 +69,7 @@ class Shortcuts:
             return None
         step, best = factor.solve(gradient / roots) / roots, w.copy()
         best[moved] -= step
-        is_short = self.risk._spec.affine or np.abs(step).max() <= math.sqrt(self.tol)
+        is_short = self.risk.loss_function.is_quadratic or np.abs(step).max() <= math.sqrt(self.tol)
         return best if is_short and dot(gradient, step) <= self.negligible(w) else None
 
     def sufficient_accuracy(self, w: Floats) -> float:
@@ -84,7 +84,11 @@ class Shortcuts:
             aim = AIM**2 * self.negligible(w)
             return descent <= aim and not (self.can_prove and self.most_gain(gradient) > aim)
 
-        patience = QUADRATIC_SHARE * rival_cost if self.risk._spec.affine else NEWTON_SHARE * rival_cost + NEWTON_PASSES
+        patience = (
+            QUADRATIC_SHARE * rival_cost
+            if self.risk.loss_function.is_quadratic
+            else NEWTON_SHARE * rival_cost + NEWTON_PASSES
+        )
         return glide(self.objective, w, precondition, patience, arrived)
 
     def glide_from_origin(self, rival_cost: float) -> Floats:

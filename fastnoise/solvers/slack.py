@@ -59,9 +59,7 @@ def _chosen_rows(design: Design, rows: Indices) -> Any:
         return sparse.csr_array(np.ones((len(rows), 1)))
     cloud = design.cloud()._replace(rows=rows)
     return (
-        cloud.g._sparse_terms(rows, np.ones(len(rows)))
-        if design.model.rows.sparse
-        else sparse.csr_array(cloud.matrix())
+        cloud.g.sparse_terms(rows, np.ones(len(rows))) if design.model.rows.sparse else sparse.csr_array(cloud.matrix())
     )
 
 
@@ -87,7 +85,7 @@ def _hinge_slack(design: Design, best: Floats, beyond: Floats) -> Slack:
     if len(zeros):
         # A multiplier of 0 stands for the sign +1, and one of 1 for -1.
         total[zeros] += design.n * risk.l1
-        columns.append(2 * design.n * risk.l1 * sparse.eye_array(design.size, format="csc")[:, zeros])
+        columns.append(2 * design.n * risk.l1 * sparse.eye_array(design.n_params, format="csc")[:, zeros])
     if columns:
         found = _sides(_multipliers(sparse.hstack(columns), total[-1:] if risk.l2 else total))
         sides[on_kink], weight_sides[zeros] = np.split(found, [len(on_kink)])
@@ -98,12 +96,12 @@ def _smooth_slack(design: Design, best: Floats, margins: Floats) -> Slack:
     risk, sides, room = design.risk, np.zeros(design.n), np.zeros(design.n)
     if risk.loss == "huber":
         errors = margins - design.targets()
-        room = np.abs(errors) - risk._huber_delta
-        sides = np.sign(errors) * (room > -TOUCHING * risk._huber_delta)
+        room = np.abs(errors) - risk.huber_delta
+        sides = np.sign(errors) * (room > -TOUCHING * risk.huber_delta)
     elif risk.loss == "squared_hinge":
         room = margins * design.targets() - 1
         sides = design.targets() * (room > -TOUCHING) * 1.0
-    weight_sides = np.zeros(design.size)
+    weight_sides = np.zeros(design.n_params)
     if risk.l1:
         # A weight at 0 can leave only if the loss pulls it as hard as the penalty holds it.
         pull = -risk.gradient(best).ravel()
@@ -116,8 +114,8 @@ def slack_at(risk: LinearRisk, best: Floats) -> Slack:
     """At the flattened minimiser `best`. Rows without weight have side 0."""
     design, every = Design(risk), range(risk.n)
     margins = design.margins(best, every)[0]
-    if risk._spec.jump:
-        found = _hinge_slack(design, best, margins * design.targets() - (risk._spec.kink or 0.0))
+    if risk.loss_function.jump:
+        found = _hinge_slack(design, best, margins * design.targets() - (risk.loss == "hinge"))
     else:
         found = _smooth_slack(design, best, margins)
     return Slack(found.row_sides * (design.weights(every) > 0), found.row_room, found.weight_sides * (not risk.l2))

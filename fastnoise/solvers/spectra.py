@@ -11,7 +11,7 @@ import numpy as np
 from .._core.passes.products import times
 from .._core.runtime.aliases import Floats
 from .._core.runtime.config import threads
-from ..gradients.weighted_rows import Cloud
+from ..gradients.weighted_rows import WeightedRows
 from .background import on_matrices, product
 from .cholesky import PACKED_SIZE, cholesky
 from .design import Design
@@ -115,13 +115,13 @@ def positive_extremes(matrix: Floats) -> Extremes:
     return plain_extremes(matrix) or Extremes.of(positive_spectrum(matrix).values)
 
 
-def hessian_rows(risk: LinearRisk) -> Cloud:
+def hessian_rows(risk: LinearRisk) -> WeightedRows:
     """The vectors a, as the cloud's matrix, for which a quadratic risk's row has the data Hessian a a'."""
     weights = 1.0 if risk.sample_weight is None else risk.sample_weight
-    return Design(risk).cloud(None, risk._spec.curvature * weights)
+    return Design(risk).cloud(None, risk.loss_function.max_curvature * weights)
 
 
-def dense_blocks(cloud: Cloud) -> Iterator[tuple[slice, Floats]]:
+def dense_blocks(cloud: WeightedRows) -> Iterator[tuple[slice, Floats]]:
     """The cloud's matrix in blocks of rows, each with its place."""
     width = cloud.g.shape[1]
     for place, piece in cloud.pieces(max(BLOCK_NUMBERS // width, width)):

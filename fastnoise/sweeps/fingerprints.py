@@ -26,7 +26,7 @@ from .source_code import compiled_form, definition, enclosed, written_form
 from .stored_values import Json, encode, sorted_json
 
 BLOCK_NUMBERS = 1 << 18
-RISK_FIELDS = ("X", "y", "loss", "l2", "l1", "intercept", "sample_weight", "classes", "_huber_delta")
+RISK_FIELDS = ("X", "y", "loss", "l2", "l1", "intercept", "sample_weight", "classes")
 # Objects that hold the one being described, which end a cycle.
 Parents = tuple[int, ...]
 
@@ -139,14 +139,15 @@ class Describer:
             return [matrix.shape, matrix.data, matrix.indices, matrix.indptr]
         if type(value) is LinearRisk:
             # Its pickle would give a memmap's name and not its numbers.
-            return {name: getattr(value, name) for name in RISK_FIELDS}
+            offset = {} if value.offset is None else {"offset": value.offset}
+            return {name: getattr(value, name) for name in RISK_FIELDS} | {"_huber_delta": value.huber_delta, **offset}
         if isinstance(value, GaussianRisk):
             # Its pickle, but for the names, which change no number.
             state = {name: part for name, part in value.__getstate__().items() if name != "feature_names"}
             return [(type(value),), state, None, None]
         if isinstance(value, Sampler):
             # Without a seed, its key is another in every process.
-            return value.state_dict() | ({} if value._seeded else {"key": None})
+            return value.state_dict() | ({} if value.is_seeded else {"key": None})
         if isinstance(value, pathlib.PurePath):
             return [value.parts]
         if isinstance(value, types.FunctionType):
@@ -164,8 +165,8 @@ class Describer:
         if is_instance(value, "pandas", "Index"):
             return [list(value.names), np.asarray(value)]
         # Data that lies elsewhere is not fetched.
-        if hasattr(type(value), "_of_each_chunk"):
-            return value._of_each_chunk(fingerprint)
+        if hasattr(type(value), "of_each_chunk"):
+            return value.of_each_chunk(fingerprint)
         if hasattr(type(value), "__dask_tokenize__"):
             return value.__dask_tokenize__()
         return None

@@ -89,7 +89,7 @@ def _strata_of(risk: Any, strata: Any) -> Array:
     if strata is None and (getattr(risk, "classes", None) is None or getattr(risk, "y", None) is None):
         raise ValueError('the scheme "stratified" needs strata, since this risk stores no class labels')
     given = risk.y if strata is None else strata(risk) if callable(strata) else strata
-    same_rows(X=risk._axes.rows, strata=row_labels(given))
+    same_rows(X=risk.axes.rows, strata=row_labels(given))
     labels = as_labels(given, "strata")
     if len(labels) != risk.n:
         raise ValueError(f"strata has {len(labels)} labels, but there are {risk.n} rows")
@@ -106,7 +106,7 @@ def _read_moments(case: Case, keep_means: bool) -> dict[str, Any]:
     summaries = [moments_summary(known) for known in found]
     if keep_means:
         for summary, known in zip(summaries, found, strict=True):
-            shift, drift, _ = known._split_mean()
+            shift, drift, _ = known.split_mean()
             summary["data_mean"] = shift + drift
     return {"points": summaries}
 

@@ -48,13 +48,13 @@ def _assembled(risk: Risk, scheme: Analysed, c: Constants, minimizer: Floats, fo
     g = risk.gradients(minimizer)
     # A stream has too many rows for a sampler to weight them one by one.
     reweighted = partial(reweighted_constants, cast(LinearRisk, risk))
-    row, textbook = scheme._noise_bounds(Premises(c.delta, c.delta2, c.delta_ms, c.delta2_ms, g, reweighted))
-    exact = risk._exact_bound() if hasattr(risk, "_exact_bound") else None
+    row, textbook = scheme.noise_bounds(Premises(c.delta, c.delta2, c.delta_ms, c.delta2_ms, g, reweighted))
+    exact = risk.exact_bound() if hasattr(risk, "exact_bound") else None
     if exact is not None and hasattr(scheme, "variance_factor"):
         row = Row("stream-bound", *(scheme.variance_factor * float(value) for value in exact))
     if not fourth:
         return Bound(*row, minimizer, textbook)
-    gain, at_minimum = scheme._fourth_terms(g)
+    gain, at_minimum = scheme.fourth_terms(g)
     return Bound(*row, minimizer, textbook, *fourth_moment_bound(c.delta, at_minimum, delta2=c.delta2, gain=gain))
 
 

@@ -5,7 +5,7 @@ import numpy as np
 from .._core.runtime.aliases import Floats
 from .._core.runtime.resources import require_memory
 from ..gradients.lazy import Gradients
-from ..gradients.weighted_rows import Cloud
+from ..gradients.weighted_rows import WeightedRows
 from ..risks.gaussian import GaussianClassification
 from ..risks.linear import LinearRisk
 from ..sampling.bound_law import Weighting
@@ -46,7 +46,7 @@ class RowFluctuation:
 
     def noise_covariance(self, g: Gradients) -> Floats:
         """From the gradients at the minimiser, whose mean is 0."""
-        gradients = Cloud(g, None, self.weighting.rows, share=1.0, offset=g._penalty)
+        gradients = WeightedRows(g, None, self.weighting.rows, penalty_coef=1.0, penalty_grad=g.penalty_grad)
         covariance = self.rows.scatter(gradients)
         for rows, factor in self.weighting.groups:
             mean = gradients._replace(rows=rows, weight=1 / len(rows)).sums()[0] @ self.basis

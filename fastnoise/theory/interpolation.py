@@ -46,14 +46,14 @@ class Interpolation(Result):
 def _least_curvature(design: Design) -> float:
     """The least eigenvalue of a quadratic risk's Hessian that is not zero, from the smaller Gram matrix."""
     risk = design.risk
-    if not risk._spec.affine:
+    if not risk.loss_function.is_quadratic:
         raise ValueError(f'pl_constant is needed, since the "{risk.loss}" loss has none that is known')
-    if min(risk.n, design.span) > MOST_WEIGHTS:
+    if min(risk.n, design.n_coef) > MOST_WEIGHTS:
         raise TooLargeError(f"pl_constant is needed if X has more than {MOST_WEIGHTS} rows and as many columns")
-    if risk.n >= design.span or risk.l2:
-        found = quadratic_extremes(risk, risk._hessian(np.zeros(risk.w_shape)))
+    if risk.n >= design.n_coef or risk.l2:
+        found = quadratic_extremes(risk, risk.hessian_matrix(np.zeros(risk.w_shape)))
     else:
-        roots = np.sqrt(risk._spec.curvature * design.weights(range(risk.n)) / risk.n)
+        roots = np.sqrt(risk.loss_function.max_curvature * design.weights(range(risk.n)) / risk.n)
         found = positive_extremes((design.kernel() + risk.intercept) * roots * roots[:, None])
     if not found.rank:
         raise ValueError("X is all zero, so no step changes the risk")

@@ -87,7 +87,7 @@ def _probed(
 def _run_length(risk: Risk, sampler: Sampler) -> int:
     plain = undisturbed(risk)
     rows = plain.n if plain is not risk and isinstance(plain, LinearRisk) else sampler.batch_size
-    work = max(rows, 1) * plain._model.classes * (plain._model.rows.entries_per_row + ROW_WORK)
+    work = max(rows, 1) * plain.model.classes * (plain.model.rows.entries_per_row + ROW_WORK)
     # Outside a linear risk, no row is rare. An exact gradient of a stream takes a quadrature.
     if not isinstance(risk, LinearRisk):
         is_dear = plain is not risk and not isinstance(plain, LinearRisk)
@@ -102,7 +102,7 @@ def _run_ratio(risk: Risk, sampler: Sampler, step: float, best: Floats, spectrum
     (curvatures, basis), steps = spectrum, _run_length(risk, sampler)
     every = math.ceil(steps * RUNS * best.size / RECORDED_NUMBERS)
     runs = sgd(
-        risk, best, sampler._copy(RUN_KEY, 0), step, steps=steps, runs=RUNS, record_every=every, record_path=True
+        risk, best, sampler.replica(RUN_KEY, 0), step, steps=steps, runs=RUNS, record_every=every, record_path=True
     )
     if runs.diverged.any():
         return math.inf
@@ -111,10 +111,10 @@ def _run_ratio(risk: Risk, sampler: Sampler, step: float, best: Floats, spectrum
 
 
 def _diverges_from_zero(risk: Risk, sampler: Sampler, step: float) -> bool:
-    if undisturbed(risk)._spec.bounded_slope:
+    if undisturbed(risk).loss_function.bounded_slope:
         return False
     steps = _run_length(risk, sampler)
-    runs = sgd(risk, np.zeros(risk.w_shape), sampler._copy(RUN_KEY, 0), step, steps=steps, runs=RUNS)
+    runs = sgd(risk, np.zeros(risk.w_shape), sampler.replica(RUN_KEY, 0), step, steps=steps, runs=RUNS)
     return bool(runs.diverged.any())
 
 

@@ -26,13 +26,13 @@ class Risk(Protocol):
     @property
     def l1(self) -> float: ...
     @property
-    def _axes(self) -> Axes: ...
+    def axes(self) -> Axes: ...
     def value(self, w: ArrayLike) -> float: ...
     def gradient(self, w: ArrayLike) -> Floats: ...
     def gradients(self, w: ArrayLike) -> Any: ...
     def minimize(self) -> Floats: ...
     def constants(self) -> Constants: ...
-    def _hessian(self, w: Floats) -> Floats: ...
+    def hessian_matrix(self, w: Floats) -> Floats: ...
 
 
 def require_risk(risk: Risk) -> None:
@@ -42,11 +42,11 @@ def require_risk(risk: Risk) -> None:
 
 def is_quadratic(risk: Risk) -> TypeGuard[LinearRisk]:
     """Whether these are rows whose Hessians do not depend on w."""
-    return isinstance(risk, LinearRisk) and risk._spec.affine
+    return isinstance(risk, LinearRisk) and risk.loss_function.is_quadratic
 
 
 def hessian_spectrum(risk: Risk, w: Floats) -> Spectrum:
-    hessian = risk._hessian(w)
+    hessian = risk.hessian_matrix(w)
     return quadratic_spectrum(risk, hessian) if is_quadratic(risk) else positive_spectrum(hessian)
 
 
@@ -57,7 +57,7 @@ def undisturbed(risk: Risk) -> Any:
 
 def require_smooth(risk: Risk, caller: str) -> None:
     require_risk(risk)
-    if risk.l1 or undisturbed(risk)._spec.jump:
+    if risk.l1 or undisturbed(risk).loss_function.jump:
         raise ValueError(
             f"{caller} needs a smooth risk, but this one has kinks, from its loss or from l1; use bound and sgd"
         )
@@ -66,14 +66,14 @@ def require_smooth(risk: Risk, caller: str) -> None:
 def analysed(risk: Risk, sampler: Sampler) -> Analysed:
     """The sampler, once it is known to draw every row that can have a gradient."""
     require_risk(risk)
-    require_sampler(sampler, risk.n, risk._axes.rows)
-    skipped = np.flatnonzero(np.asarray(sampler._largest_corrections()) == 0)
+    require_sampler(sampler, risk.n, risk.axes.rows)
+    skipped = np.flatnonzero(np.asarray(sampler.law().largest_corrections()) == 0)
     if skipped.size and isinstance(risk, LinearRisk) and not (risk.l1 or risk.l2):
         design, rows = Design(risk), range(risk.n)
         skipped = skipped[(design.weights(rows) * design.squared_lengths(rows))[skipped] > 0]
     if skipped.size:
         raise ValueError(f"sampler never draws row {skipped[0]}, so its estimate is biased; give every row a chance")
-    return cast(Analysed, sampler)
+    return cast(Analysed, sampler.law())
 
 
 def as_point(risk: Risk, w: ArrayLike, name: str) -> Floats:
@@ -81,5 +81,5 @@ def as_point(risk: Risk, w: ArrayLike, name: str) -> Floats:
     point = as_floats(w, name, True)
     if point.shape not in (risk.w_shape, (np.prod(risk.w_shape),)):
         raise ValueError(f"{name} must have shape {risk.w_shape}, not {point.shape}")
-    risk._axes.check_point(w, name)
+    risk.axes.check_point(w, name)
     return point.reshape(risk.w_shape)

@@ -14,7 +14,7 @@ from .._core.passes import products
 from .._core.runtime.aliases import Floats, Indices
 from .._core.runtime.config import threads
 from .._core.runtime.resources import require_memory
-from ..gradients.weighted_rows import Cloud, PerRow, part
+from ..gradients.weighted_rows import PerRow, WeightedRows, part
 from ..risks.linear import LinearRisk
 from ..solvers.background import product
 from ..solvers.curvature import loss_curvatures
@@ -30,7 +30,7 @@ SHORT_PASS = 1 << 25
 
 
 class RowSums(ABC):
-    def __init__(self, design: Design, features: Cloud, basis: Floats) -> None:
+    def __init__(self, design: Design, features: WeightedRows, basis: Floats) -> None:
         self.design, self.features, self.basis = design, features, basis
         self.intercepts = basis[~self.design.penalised]
 
@@ -41,15 +41,17 @@ class RowSums(ABC):
     def penalty(self) -> Floats:
         return self.times_penalty(np.eye(self.basis.shape[1]))
 
-    def _chosen(self, weights: PerRow, rows: Indices | None) -> Cloud:
+    def _chosen(self, weights: PerRow, rows: Indices | None) -> WeightedRows:
         own = self.features.weight
-        return Cloud(self.features.g, rows, weights * (own if rows is None or isinstance(own, float) else own[rows]))
+        return WeightedRows(
+            self.features.g, rows, weights * (own if rows is None or isinstance(own, float) else own[rows])
+        )
 
     def hessian_sum(self, weights: PerRow, rows: Indices | None = None) -> Floats:
         """The weighted sum of A, over some or all rows."""
         return self.scatter(self._chosen(weights, rows))
 
-    def scatter(self, cloud: Cloud) -> Floats:
+    def scatter(self, cloud: WeightedRows) -> Floats:
         """That of any cloud as wide as w."""
         return product(self.basis.T, cloud.scatter(), self.basis)
 
@@ -61,14 +63,14 @@ class RowSums(ABC):
 class RotatedFirst(RowSums):
     """Rotating the rows before any product is formed keeps the digits of the flat directions."""
 
-    def _rotated(self, cloud: Cloud) -> Iterable[tuple[slice, Floats]]:
+    def _rotated(self, cloud: WeightedRows) -> Iterable[tuple[slice, Floats]]:
         return ((place, product(block, self.basis)) for place, block in dense_blocks(cloud))
 
     @cached_property
     def _kept(self) -> list[tuple[slice, Floats]] | None:
         return list(self._rotated(self.features)) if self.design.n * self.basis.shape[1] <= KEPT_NUMBERS else None
 
-    def scatter(self, cloud: Cloud) -> Floats:
+    def scatter(self, cloud: WeightedRows) -> Floats:
         return sum((product(block.T, block) for _, block in self._rotated(cloud)), np.zeros(1))
 
     def sandwich(self, S: Floats, weights: PerRow) -> Floats:
@@ -92,7 +94,7 @@ class RotatedLast(RowSums):
             return products.Grams(design.model, rows, None, factors).matrices()
 
         is_short = design.n * design.model.rows.entries_per_row**2 < SHORT_PASS
-        with threads(1) if is_short and design.span > NARROW else nullcontext():
+        with threads(1) if is_short and design.n_coef > NARROW else nullcontext():
             gram = design.n * design.mean(block_sum)[0]
         return product(self.basis.T, gram, self.basis)
 
@@ -100,13 +102,13 @@ class RotatedLast(RowSums):
 class ClassSums(RowSums):
     """With several classes, A is the Kronecker product of diag(p) - p p' for the row's probabilities, and a a'."""
 
-    def __init__(self, design: Design, features: Cloud, basis: Floats, probabilities: Floats) -> None:
+    def __init__(self, design: Design, features: WeightedRows, basis: Floats, probabilities: Floats) -> None:
         super().__init__(design, features, basis)
         self.probabilities = probabilities
 
-    def _blocks(self, cloud: Cloud) -> Iterator[tuple[slice, Floats, Floats]]:
+    def _blocks(self, cloud: WeightedRows) -> Iterator[tuple[slice, Floats, Floats]]:
         """Each block's place, its vectors a, and its matrices over the classes."""
-        classes, span = self.design.classes, self.design.span
+        classes, span = self.design.classes, self.design.n_coef
         chosen = self.probabilities if cloud.rows is None else self.probabilities[np.asarray(cloud.rows)]
         for place, piece in cloud.pieces(max(4 * BLOCK_NUMBERS // (classes * classes * span), span // classes, 1)):
             p, each = chosen[place], np.arange(classes)
@@ -119,7 +121,7 @@ class ClassSums(RowSums):
             yield place, a, over_classes
 
     def _kronecker_sum(self, terms: Iterable[tuple[Floats, Floats]]) -> Floats:
-        classes, span = self.design.classes, self.design.span
+        classes, span = self.design.classes, self.design.n_coef
         total = np.zeros((span, classes * classes * span))
         for a, over_classes in terms:
             total += product(a.T, (over_classes[..., None] * a[:, None, None]).reshape(len(a), -1))
@@ -130,7 +132,7 @@ class ClassSums(RowSums):
         return self._kronecker_sum((a, P) for _, a, P in self._blocks(self._chosen(weights, rows)))
 
     def sandwich(self, S: Floats, weights: PerRow) -> Floats:
-        classes, span = self.design.classes, self.design.span
+        classes, span = self.design.classes, self.design.n_coef
         by_column = product(self.basis, S, self.basis.T).reshape(classes, span, -1).swapaxes(0, 1).reshape(span, -1)
 
         def terms() -> Iterator[tuple[Floats, Floats]]:
@@ -143,14 +145,14 @@ class ClassSums(RowSums):
 
 def row_sums(risk: LinearRisk, w: Floats, spectrum: Spectrum) -> RowSums:
     design, features = Design(risk), hessian_rows(risk)
-    if not risk._spec.affine:
+    if not risk.loss_function.is_quadratic:
         require_memory(2.0 * design.classes * risk.n, "the curvatures of the rows")
         curvatures = np.hstack([loss_curvatures(design, w.ravel(), rows) for rows in design.blocks()])
         if design.classes > 1:
             weights = 1.0 if risk.sample_weight is None else risk.sample_weight
             return ClassSums(design, design.cloud(None, weights), spectrum.basis, curvatures.T)
         features = design.cloud(None, curvatures[0])
-    suits_core = design.span <= NARROW or products.is_mostly_zero(risk._model)
+    suits_core = design.n_coef <= NARROW or products.is_mostly_zero(risk.model)
     # Rotating a matrix there and back costs as much as two rows for each column.
-    last = suits_core and risk.n > 2 * design.span and is_well_conditioned(spectrum.values)
+    last = suits_core and risk.n > 2 * design.n_coef and is_well_conditioned(spectrum.values)
     return (RotatedLast if last else RotatedFirst)(design, features, spectrum.basis)

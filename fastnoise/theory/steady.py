@@ -96,8 +96,8 @@ def steady_state(risk: Risk, sampler: Sampler, step: float) -> SteadyState:
     `msd` is to the nearest.
     """
     require_smooth(risk, "steady_state")
-    weighting, step = analysed(risk, sampler)._weighting(), as_real(step, "step", True)
-    if hasattr(risk, "_exact_steady_state") and (known := risk._exact_steady_state(sampler.batch_size, step)):
+    weighting, step = analysed(risk, sampler).weighting(), as_real(step, "step", True)
+    if hasattr(risk, "exact_steady_state") and (known := risk.exact_steady_state(sampler.batch_size, step)):
         return SteadyState(known[0], known[1], known[2], "exact")
     if (size := math.prod(risk.w_shape)) > MOST_WEIGHTS:
         raise TooLargeError(

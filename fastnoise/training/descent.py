@@ -67,7 +67,7 @@ class _LargeBatchDescent(_CalledDescent):
         self.sampler = sampler.__copy__()
 
     def path(self, key: int, w: Floats, first: int, sizes: Floats) -> Floats:
-        sampler = self.sampler._copy(key, first)
+        sampler = self.sampler.replica(key, first)
 
         def estimate(point: Floats) -> Any:
             rows = sampler.draw()
@@ -82,7 +82,7 @@ class _AdditiveDescent(_CalledDescent):
     def __init__(self, risk: Any, sampler: Sampler, keys: list[int], w0: Floats) -> None:
         super().__init__(risk.risk, keys, w0, max(GROUP_NUMBERS // w0.size, 1))
         is_small_quadratic = risk._is_quadratic and w0.size <= HESSIAN_SIZE
-        self.hessian = np.ascontiguousarray(risk._hessian(w0)) if is_small_quadratic else None
+        self.hessian = np.ascontiguousarray(risk.hessian_matrix(w0)) if is_small_quadratic else None
         # A batch's mean noise is normal too, so a step takes one draw whatever the batch size.
         self.spread = risk.noise_std / math.sqrt(sampler.batch_size)
 
@@ -93,14 +93,14 @@ class _AdditiveDescent(_CalledDescent):
 
 def _has_large_batches(model: Model, sampler: Sampler) -> bool:
     entries = sampler.batch_size * model.classes * (model.rows.entries_per_row + 1)
-    return bool(entries >= max(SHARED_BATCH_ENTRIES, SHARED_ENTRIES_PER_WEIGHT * model.size))
+    return bool(entries >= max(SHARED_BATCH_ENTRIES, SHARED_ENTRIES_PER_WEIGHT * model.n_params))
 
 
-class _Journey:
+class SGDDriver:
     """Cuts the steps into blocks that end at records and at epochs."""
 
     def __init__(self, risk: Any, w0: Floats, sampler: Sampler, step: float | Schedule, runs: int) -> None:
-        keys = [sampler._key, *sampler._derived_keys(RUN_STREAM, 0, runs - 1)]
+        keys = [sampler.key, *sampler.derived_keys(RUN_STREAM, 0, runs - 1)]
         self.step, self.first, self.done, self.travel = step, sampler.position, 0, 0.0
         self.epochs = step if isinstance(step, EpochDoubling) else None
         self.risk, self.sampler, self.keys = risk, sampler, keys
@@ -108,10 +108,10 @@ class _Journey:
         self.descent: Descent | _CalledDescent
         if hasattr(risk, "risk"):
             self.descent = _AdditiveDescent(risk, sampler, keys, w0)
-        elif _has_large_batches(risk._model, sampler):
+        elif _has_large_batches(risk.model, sampler):
             self.descent = _LargeBatchDescent(risk, sampler, keys, w0)
         else:
-            self.descent = Descent(risk._model, sampler._scheme, keys, w0, self.epochs is not None)
+            self.descent = Descent(risk.model, sampler.scheme, keys, w0, self.epochs is not None)
 
     def records(self, steps: int, every: int) -> Iterator[Floats]:
         """Blocks of the iterates at the start, after every `every` steps, and at the end."""
@@ -139,11 +139,11 @@ class _Journey:
     def suspects(self, run: int) -> Indices | None:
         """If a slope can grow without limit, one rare row can blow up alone, so any that was drawn is suspect."""
         risk, size = self.risk, self.sampler.batch_size
-        if risk.X is None or risk._spec.bounded_slope:
+        if risk.X is None or risk.loss_function.bounded_slope:
             return np.arange(min(risk.n, FEW_SUSPECTS))
         if self.done * size > min(risk.n / 4, BLOCK_NUMBERS):
             return None
-        rows = as_batches(self.sampler._copy(self.keys[run], self.first).draw(self.done)).indices
+        rows = as_batches(self.sampler.replica(self.keys[run], self.first).draw(self.done)).indices
         return rows if len(rows) else None
 
 
@@ -170,9 +170,9 @@ def sgd(
     """
     if not hasattr(risk, "gradients"):
         raise TypeError(f"risk must be one of fastnoise's risks, not {type(risk).__name__}")
-    require_sampler(sampler, risk.n, risk._axes.rows)
-    start = getattr(risk, "risk", risk)._model.checked(w0, True, "w0")
-    steps = as_integer(steps, "steps", 0, sampler._scheme.limit - sampler.position)
+    require_sampler(sampler, risk.n, risk.axes.rows)
+    start = getattr(risk, "risk", risk).model.checked(w0, True, "w0")
+    steps = as_integer(steps, "steps", 0, sampler.scheme.limit - sampler.position)
     runs = as_integer(runs, "runs", 1)
     every = (
         as_integer(record_every, "record_every", 1) if record_every is not None else 1 if record_path else steps or 1
@@ -182,7 +182,7 @@ def sgd(
     require_memory(runs * (4.0 * start.size + 64), f"{runs} runs")
     require_memory(steps / every * (2 * runs * start.size if keep else 8), f"{steps // every} records")
 
-    journey = _Journey(risk, start, sampler, step, runs)
+    journey = SGDDriver(risk, start, sampler, step, runs)
     blocks = journey.records(steps, every)
     iterates = without_nan(np.concatenate(list(blocks), axis=1)) if keep else None
     curves = {} if keep else curves_of_blocks(risk, blocks)

@@ -9,7 +9,7 @@ import numpy as np
 from .._core.runtime.aliases import Array, Floats, Indices
 from .._core.simd.small_sums import squared_norm
 from ..gradients.statistics import moments
-from ..gradients.weighted_rows import Cloud
+from ..gradients.weighted_rows import WeightedRows
 
 # A run has diverged if its steps averaged this many times the length that the first gradients suggest.
 RUNAWAY = 1e4
@@ -24,7 +24,7 @@ def _mean_square(risk: Any, w: Floats, rows: Indices | None = None) -> float:
     try:
         g = risk.gradients(w)
         if rows is not None:
-            return Cloud(g, rows, 1 / len(rows), share=1.0, offset=g._penalty).sums()[1]
+            return WeightedRows(g, rows, 1 / len(rows), penalty_coef=1.0, penalty_grad=g.penalty_grad).sums()[1]
         known = moments(g)
     except ValueError:
         return math.inf

@@ -19,8 +19,8 @@ OPTIONS = {"plain": {}, "full": {"l2": 0.3, "intercept": True, "sample_weight": 
 
 
 def samplers_of_runs(sampler, runs):
-    keys = sampler._derived_keys(RUN_STREAM, 0, runs - 1)
-    return [sampler, *(sampler._copy(key, sampler.position) for key in keys)]
+    keys = sampler.derived_keys(RUN_STREAM, 0, runs - 1)
+    return [sampler, *(sampler.replica(key, sampler.position) for key in keys)]
 
 
 def numpy_runs(X, y, w, loss, options, sampler, sizes, runs):

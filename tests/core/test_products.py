@@ -61,7 +61,7 @@ def unsorted(X):
 @pytest.mark.parametrize("layout", [*LAYOUTS.values(), unsorted], ids=[*LAYOUTS, "unsorted"])
 def test_signed_grams_and_quadratic_forms(intercept, density, layout):
     X, y, _ = problem("quadratic", 300, 40, density=density)
-    model = fn.LinearRisk(layout(X), y, "quadratic", intercept=intercept)._model
+    model = fn.LinearRisk(layout(X), y, "quadratic", intercept=intercept).model
     rows = np.column_stack([X, np.ones((300, int(intercept)))])
     gram = products.Grams(model, None, None, y - 2).matrices()[0]
     assert_close(gram, rows.T * (y - 2) @ rows)

@@ -159,7 +159,7 @@ TINY = {
 @pytest.mark.parametrize("name", TINY)
 def test_tiny_batches_are_the_same_in_any_order_of_calls(name):
     samplers = TINY[name](0), TINY[name](1)
-    handles, last = [api.SamplerHandle(sampler) for sampler in samplers], samplers[0]._scheme.limit
+    handles, last = [api.SamplerHandle(sampler) for sampler in samplers], samplers[0].scheme.limit
     calls = [(0, t) for t in (*range(700), *range(690, 680, -1), 9, 2, *range(last - 20, last))]
     calls += [(t // 5 % 2, t) for t in range(40)] + [(which, t) for t in range(9) for which in (0, 1)]
     for which, t in calls:
@@ -196,7 +196,7 @@ def test_a_handle_keeps_its_weights_and_outlives_its_sampler():
     sampler.update([1], [1e30])
     assert set(filled(api.SamplerHandle(sampler), 0)[0]) == {1}
     # No handle has the new weights any more, so they are updated in place.
-    weights = sampler._scheme.tree.weights
+    weights = sampler.scheme.tree.weights
     sampler.update([1], [2.0])
     assert weights[1] == 2
     del sampler

@@ -136,7 +136,7 @@ def test_many_classes(classes):
         (["a", "b", "c"], "quadratic", {}, "text"),
         ([0, 1], "quadratic", {}, "2 entries"),
         ([0, 1, 1], "quadratic", {"classes": [0, 1]}, "classification"),
-        ([0, 1, 1], "log", {}, "loss must be one of"),
+        ([0, 1, 1], "log", {}, "loss must be a Loss or one of"),
         ([0, 1, 1], "huber", {"l2": -1}, "l2"),
         ([0, 1, 1], "huber", {"sample_weight": [1, -1, 1]}, r"sample_weight\[1\] is negative"),
         ([0, 1, 1], "huber", {"sample_weight": [0, 0, 0]}, "all zero"),

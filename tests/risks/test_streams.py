@@ -135,14 +135,16 @@ def test_the_risk_at_the_true_weights_is_the_labels_entropy(size):
     risk = fn.GaussianClassification([size, 0, 0], 1.0)
     assert risk.value(risk.w_true) == pytest.approx(expected, rel=1e-9, abs=0)
     # At the true weights, the covariance of the gradients is the Fisher information.
-    assert_close(fn.moments(risk.gradients(risk.w_true), covariance=True).covariance, risk._hessian(risk.w_true), 1e-9)
+    assert_close(
+        fn.moments(risk.gradients(risk.w_true), covariance=True).covariance, risk.hessian_matrix(risk.w_true), 1e-9
+    )
 
 
 @pytest.mark.parametrize("risk", streams(l2=0.1), ids=repr)
 def test_value_gradient_and_hessian_are_each_others_derivatives(risk):
     w, steps = np.array([0.9, 0.4, -0.3, 1.1]), 1e-5 * np.eye(4)
     assert_close(risk.gradient(w), [(risk.value(w + e) - risk.value(w - e)) / 2e-5 for e in steps], 1e-8)
-    assert_close(risk._hessian(w), [(risk.gradient(w + e) - risk.gradient(w - e)) / 2e-5 for e in steps], 1e-8)
+    assert_close(risk.hessian_matrix(w), [(risk.gradient(w + e) - risk.gradient(w - e)) / 2e-5 for e in steps], 1e-8)
 
 
 @pytest.mark.parametrize("risk", every_stream(), ids=repr)
@@ -206,7 +208,7 @@ def test_constants_match_those_of_a_large_sample(risk):
 
 @pytest.mark.parametrize("risk", [streams()[0], *streams(l2=0.3)[:4], *every_stream()[::5]], ids=repr)
 def test_the_exact_bound_holds(risk):
-    (beta2, sigma2), best, rng = risk._exact_bound(), risk.minimize(), np.random.default_rng(0)
+    (beta2, sigma2), best, rng = risk.exact_bound(), risk.minimize(), np.random.default_rng(0)
     top = np.linalg.eigh(random_covariance(4))[1][:, -1]
     for step in (0 * top, top, -top, 1e3 * top, *rng.normal(size=(5, 4))):
         assert fn.moments(risk.gradients(best + step)).variance <= (beta2 * step @ step + sigma2) * (1 + 1e-12)
@@ -223,8 +225,8 @@ def test_regression_steady_state_solves_the_kronecker_system(m, l2, batch_size):
     limit = 1 / linalg.eigh(T, L, eigvals_only=True)[-1]
     step, C = 0.7 * limit, fn.moments(risk.gradients(risk.minimize()), covariance=True).covariance
     S = np.linalg.solve(L - step * T, step * f * C.ravel()).reshape(m, m)
-    assert risk._exact_steady_state(batch_size, step) == pytest.approx((np.trace(S), np.sum(H * S) / 2, limit), 1e-11)
-    assert risk._exact_steady_state(batch_size, 1.001 * limit)[:2] == (math.inf, math.inf)
+    assert risk.exact_steady_state(batch_size, step) == pytest.approx((np.trace(S), np.sum(H * S) / 2, limit), 1e-11)
+    assert risk.exact_steady_state(batch_size, 1.001 * limit)[:2] == (math.inf, math.inf)
 
 
 def test_additive_steady_state_solves_the_lyapunov_equation():
@@ -232,16 +234,16 @@ def test_additive_steady_state_solves_the_lyapunov_equation():
     risk, H = fn.AdditiveNoise(fn.LinearRisk(X, y, "quadratic", l2=0.1), 0.5), X.T @ X / 10 + 0.2 * np.eye(3)
     S = linalg.solve_discrete_lyapunov(np.eye(3) - 0.3 * H, 0.3**2 * 0.25 / 4 * np.eye(3))
     expected = np.trace(S), np.sum(H * S) / 2, 2 / np.linalg.norm(H, 2)
-    assert risk._exact_steady_state(4, 0.3) == pytest.approx(expected, 1e-12)
-    assert every_stream()[5]._exact_steady_state(4, 0.3) is None
+    assert risk.exact_steady_state(4, 0.3) == pytest.approx(expected, 1e-12)
+    assert every_stream()[5].exact_steady_state(4, 0.3) is None
 
 
 def test_known_values():
     risk = fn.GaussianRegression([1, 1], np.diag([1, 2]), 1.0)
     assert_close(fn.noise(risk.gradients([0, 0]), fn.Streaming(1), covariance=True).covariance, [[20, 8], [8, 48]])
     # phi = 11/24 makes the excess risk phi / (1 - phi).
-    assert risk._exact_steady_state(1, 0.1)[:2] == pytest.approx((7 / 13, 11 / 13), 1e-14)
-    assert fn.GaussianRegression(np.ones(5), 2.0, 1.0)._exact_steady_state(3, 0.01)[2] == pytest.approx(3 / 18)
+    assert risk.exact_steady_state(1, 0.1)[:2] == pytest.approx((7 / 13, 11 / 13), 1e-14)
+    assert fn.GaussianRegression(np.ones(5), 2.0, 1.0).exact_steady_state(3, 0.01)[2] == pytest.approx(3 / 18)
 
 
 def test_additive_noise_keeps_the_shape_of_softmax_weights():

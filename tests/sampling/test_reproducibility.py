@@ -15,7 +15,7 @@ import fastnoise as fn
 from fastnoise._core.runtime.cpu import instruction_sets
 
 from ..support.counts import assert_unrelated
-from ..support.paths import STORED
+from ..support.paths import ROOT, STORED
 from ..support.schemes import ALL, SMALL, fingerprints, listed
 
 
@@ -35,7 +35,7 @@ def test_any_number_of_threads(threads, on_one_thread):
 def test_any_instruction_set(isa, on_one_thread):
     # The tests' folder goes last on the path, so that the fastnoise under test is the one imported.
     script = (
-        f"import json, sys; sys.path.append({str(STORED.parent)!r}); import schemes, fastnoise._core as core;"
+        f"import json, sys; sys.path.append({str(ROOT / 'tests' / 'support')!r}); import schemes, fastnoise._core as core;"
         "print(json.dumps([core.ISA, schemes.fingerprints()]))"
     )
     environment = {**os.environ, "FASTNOISE_ISA": isa}

@@ -196,7 +196,7 @@ def test_bad_arguments_are_named(message, call):
 @pytest.mark.parametrize("name", ["with-replacement", "without-replacement", "importance", "poisson", "reshuffling"])
 def test_the_last_batch_number(name):
     sampler = SMALL[name](0)
-    sampler.seek(sampler._scheme.limit - 1)
+    sampler.seek(sampler.scheme.limit - 1)
     assert all(0 <= row < 50 for row in sampler.draw())
     with pytest.raises(ValueError, match="runs past"):
         sampler.draw()
@@ -241,7 +241,7 @@ def test_a_poisson_size_beyond_the_integers_of_float64_stays_exact():
 @pytest.mark.parametrize(("n", "size"), [(1, 1), (7, 7), (50, 7), (1025, 256), (3001, 37), (2**63 - 1, 100)])
 def test_single_small_draws_of_an_epoch_follow_seeks_and_states(n, size, drop_last):
     sampler, other = (fn.Reshuffling(n, size, drop_last=drop_last, rng=seed) for seed in (0, 1))
-    for start, count in [(0, 200), (190, 3), (2, 3), (sampler._scheme.limit - 30, 30), (4, 1)]:
+    for start, count in [(0, 200), (190, 3), (2, 3), (sampler.scheme.limit - 30, 30), (4, 1)]:
         sampler.seek(start)
         for t in range(start, start + count):
             rows = sampler.draw()

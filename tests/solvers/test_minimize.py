@@ -439,7 +439,7 @@ def test_failures_are_errors():
 @pytest.mark.parametrize("loss", ["logistic", "hinge"])
 def test_generated_rows(loss):
     risk = fn.GaussianClassification([1.0, -2.0, 0.5], np.eye(3), loss=loss, l2=0.01).sample(400, rng=0)
-    X, y = fn._core.passes.copy_of_rows(risk._model, None)
+    X, y = risk.toarrays()
     assert_optimal(X, y, risk.minimize(), loss, l2=0.01)
 
 
@@ -450,4 +450,4 @@ def test_the_hessian_is_the_derivative_of_the_gradient(loss, layout):
     risk = fn.LinearRisk(LAYOUTS[layout](X), y, loss, l2=0.1, intercept=True, sample_weight=np.arange(40) % 3)
     steps = 1e-6 * np.eye(w.size)
     numerical = [(risk.gradient(w.ravel() + step) - risk.gradient(w.ravel() - step)) / 2e-6 for step in steps]
-    assert_close(risk._hessian(w), np.array(numerical), 1e-7)
+    assert_close(risk.hessian_matrix(w), np.array(numerical), 1e-7)

@@ -44,7 +44,7 @@ def test_max_step_of_a_stream_against_a_large_sample(loss, width):
 
 def test_max_step_under_additive_noise():
     risk = fn.LinearRisk(*problem("logistic", 60, 3)[:2], "logistic", l2=0.05)
-    steepest = np.linalg.eigvalsh(risk._hessian(risk.minimize()))[-1]
+    steepest = np.linalg.eigvalsh(risk.hessian_matrix(risk.minimize()))[-1]
     assert fn.steady_state(fn.AdditiveNoise(risk, 1.0), fn.Streaming(1), 1e9).max_step == pytest.approx(2 / steepest)
 
 

@@ -27,7 +27,7 @@ cdef enum:
     SLAB_NUMBERS = 1 << 15  # many vectors of weights meet so much of a tile at a time, while it is in cache
 
 # How many bytes past each vector to prefetch, and whether for every column or only for every other one.
-cdef struct Ahead:
+cdef struct Prefetcher:
     int64_t offset
     bint every
 
@@ -36,18 +36,18 @@ cdef inline const real* column(const real* first, Tile* tile, int64_t j) noexcep
     return <const real*>(<const char*>first + j * tile.column_step)
 
 
-cdef inline Ahead plan_ahead(Tile* tile, int item_size) noexcept nogil:
+cdef inline Prefetcher plan_ahead(Tile* tile, int item_size) noexcept nogil:
     """The next tile, half in each of two readings; or, if a tile does not stay in cache, its own next columns.
 
     A vector may straddle two cache lines. The first came with the vector before it, so its end is what is missing.
     """
     cdef int64_t end = (LANES - 1) * item_size
     if tile.uncached:
-        return Ahead(COLUMN_LEAD * tile.column_step + end, True)
-    return Ahead((tile.count * item_size if tile.ahead_step else 0) + end, tile.ahead_step > 1)
+        return Prefetcher(COLUMN_LEAD * tile.column_step + end, True)
+    return Prefetcher((tile.count * item_size if tile.ahead_step else 0) + end, tile.ahead_step > 1)
 
 
-cdef inline void look_ahead(Ahead ahead, const real** columns, int count, int half, int64_t row) noexcept nogil:
+cdef inline void look_ahead(Prefetcher ahead, const real** columns, int count, int half, int64_t row) noexcept nogil:
     cdef int c
     for c in range(count):
         if c % 2 == half or ahead.every:
@@ -59,7 +59,7 @@ cdef inline void dot_columns(const real* first, Tile* tile, int64_t j, int count
     cdef const real* columns[MAX_LANES]
     cdef vec[MAX_LANES] weights
     cdef vec total, values
-    cdef Ahead ahead = plan_ahead(tile, sizeof(real))
+    cdef Prefetcher ahead = plan_ahead(tile, sizeof(real))
     cdef int64_t rows = tile.count, i
     cdef int c
     for c in range(count):
@@ -99,7 +99,7 @@ cdef inline void sum_columns(const real* first, Tile* tile, int64_t j, int count
     cdef const real* columns[MAX_LANES]
     cdef vec[MAX_LANES] shifts, sums, column_squares
     cdef vec scale, share, weight, deviation, row_squares
-    cdef Ahead ahead = plan_ahead(tile, sizeof(real))
+    cdef Prefetcher ahead = plan_ahead(tile, sizeof(real))
     cdef const double* offsets = terms.centre.offset + j if mode == GENERAL else NULL
     cdef int64_t rows = tile.count, i
     cdef int c
@@ -149,7 +149,7 @@ cdef inline void sum_all(const real* first, Tile* tile, int64_t start, int64_t s
 
 cdef inline void reduce(Tile* tile, int64_t start, int64_t stop, Terms terms, Mode mode, double* total,
                         double* squares) noexcept nogil:
-    if tile.single:
+    if tile.is_float32:
         sum_all(<const float*>tile.first_column, tile, start, stop, terms, mode, total, squares)
     else:
         sum_all(<const double*>tile.first_column, tile, start, stop, terms, mode, total, squares)
@@ -158,60 +158,60 @@ cdef inline void reduce(Tile* tile, int64_t start, int64_t stop, Terms terms, Mo
 cdef inline void multiply(Tile* tile, int64_t start, int64_t stop, const double* w, double* out) noexcept nogil:
     if start == 0:
         memset(out, 0, tile.count * sizeof(double))
-    if tile.single:
+    if tile.is_float32:
         add_products(<const float*>tile.first_column, tile, start, stop, w, out)
     else:
         add_products(<const double*>tile.first_column, tile, start, stop, w, out)
 
 
 cdef inline int64_t slab_width(Tile* tile) noexcept nogil:
-    return round_up(SLAB_NUMBERS // tile.count + 1, MAX_LANES) if tile.uncached else tile.width
+    return round_up(SLAB_NUMBERS // tile.count + 1, MAX_LANES) if tile.uncached else tile.n_features
 
 
 cdef inline void expand(const real* first, Tile* tile, double* out, int64_t step) noexcept nogil:
     """A few columns at a time: their cache lines serve all the rows, and each row gets a whole line."""
-    cdef int64_t whole = tile.width & -MAX_LANES, start, i, j
+    cdef int64_t whole = tile.n_features & -MAX_LANES, start, i, j
     for start from 0 <= start < whole by MAX_LANES:
         for i in range(tile.count):
             for j in range(MAX_LANES):
                 out[i * step + start + j] = column(first, tile, start + j)[i]
             if tile.uncached:
                 prefetch(column(first, tile, start + COLUMN_LEAD + i % MAX_LANES) + i)
-    for j in range(whole, tile.width):
+    for j in range(whole, tile.n_features):
         for i in range(tile.count):
             out[i * step + j] = column(first, tile, j)[i]
 
 
 cdef void any_margins(Tile* tile, int64_t _begin, int64_t _end, Vectors w, Vectors out) noexcept nogil:
     cdef int64_t slab = slab_width(tile), start, k
-    for start from 0 <= start < tile.width by slab:
+    for start from 0 <= start < tile.n_features by slab:
         for k in range(w.count):
-            multiply(tile, start, min(start + slab, tile.width), w.first + k * w.step, out.first + k * out.step)
+            multiply(tile, start, min(start + slab, tile.n_features), w.first + k * w.step, out.first + k * out.step)
 
 
 cdef void any_lengths(Tile* tile, double* out) noexcept nogil:
-    multiply(tile, 0, tile.width, NULL, out)
+    multiply(tile, 0, tile.n_features, NULL, out)
 
 
 cdef void any_add_rows(Tile* tile, int64_t _begin, int64_t _end, Vectors scales, Vectors totals) noexcept nogil:
     cdef int64_t slab = slab_width(tile), start, k
-    for start from 0 <= start < tile.width by slab:
+    for start from 0 <= start < tile.n_features by slab:
         for k in range(totals.count):
             reduce(
-                tile, start, min(start + slab, tile.width), Terms(scales.first + k * scales.step, NULL, NULL, NULL),
+                tile, start, min(start + slab, tile.n_features), Terms(scales.first + k * scales.step, NULL, NULL, NULL),
                 SUM_ONLY, totals.first + k * totals.step, NULL,
             )
 
 
 cdef void any_deviate(Tile* tile, const Terms* terms, double* total, double* squares) noexcept nogil:
     if terms.share:
-        reduce(tile, 0, tile.width, terms[0], GENERAL, total, squares)
+        reduce(tile, 0, tile.n_features, terms[0], GENERAL, total, squares)
     else:
-        reduce(tile, 0, tile.width, terms[0], PLAIN, total, squares)
+        reduce(tile, 0, tile.n_features, terms[0], PLAIN, total, squares)
 
 
 cdef void any_expand(Tile* tile, double* out, int64_t step) noexcept nogil:
-    if tile.single:
+    if tile.is_float32:
         expand(<const float*>tile.first_column, tile, out, step)
     else:
         expand(<const double*>tile.first_column, tile, out, step)

@@ -108,17 +108,17 @@ cdef class GaussianRows(Rows):
         self.factor_array = np.array(factor, np.float64, order="C")
         self.target_array = np.append(np.asarray(w_true, np.float64), noise_std or 0.0)
         self.factor, self.target_weights = doubles(self.factor_array), doubles(self.target_array)
-        self.width, self.diagonal = len(w_true), self.factor_array.ndim == 1
+        self.n_features, self.diagonal = len(w_true), self.factor_array.ndim == 1
         # A word makes two columns. The noise takes one more column, and a label one more word.
-        self.columns = round_up(round_up(self.width, 2) + 1 if self.labelled else self.width + 1, 4)
-        self.entries_per_row = self.width * (8 if self.diagonal else 8 + self.width / 8)
+        self.columns = round_up(round_up(self.n_features, 2) + 1 if self.labelled else self.n_features + 1, 4)
+        self.entries_per_row = self.n_features * (8 if self.diagonal else 8 + self.n_features / 8)
         self.tile_rows = self.gather_rows = min(max(TILE_NUMBERS // self.columns & -BLOCK, BLOCK), 256)
 
     cdef size_t scratch_size(self, int64_t rows, bint gather) noexcept nogil:
-        return (self.columns + 1) * round_up(rows, BLOCK) * sizeof(double) + copy_size(rows, self.width)
+        return (self.columns + 1) * round_up(rows, BLOCK) * sizeof(double) + copy_size(rows, self.n_features)
 
     cdef void load(self, Tile* tile, Request* request, char* scratch, double* targets) noexcept nogil:
-        cdef int64_t step = round_up(request.count, BLOCK), width = self.width, i, j
+        cdef int64_t step = round_up(request.count, BLOCK), width = self.n_features, i, j
         cdef double* columns = <double*>scratch
         cdef double* spare = columns + self.columns * step
         cdef uvec[VECTORS] low, high
@@ -154,5 +154,5 @@ cdef class GaussianRows(Rows):
             request.first, request.indices = 0, NULL
             copy_rows(tile, scratch, sizeof(double), step * sizeof(double), False, request, <char*>(spare + step))
         else:
-            tile.kernels, tile.count, tile.single = &COLUMN_MAJOR, request.count, False
+            tile.kernels, tile.count, tile.is_float32 = &COLUMN_MAJOR, request.count, False
             tile.first_column, tile.column_step, tile.ahead_step = scratch, step * sizeof(double), 0

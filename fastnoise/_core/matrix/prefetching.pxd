@@ -10,23 +10,23 @@ from ..simd.vectors cimport CACHE_LINE, prefetch
 from .tile cimport Tile, prefetch_span
 
 
-cdef struct Ahead:
+cdef struct Prefetcher:
     bint consecutive, gathered  # constants, which specialise a kernel
     const char* line            # consecutive rows: where to prefetch next
     int64_t pace                # and how far that moves for each 1024 bytes that are read
     const char** rows           # gathered rows: the one to prefetch beside each that is read
 
 
-cdef inline Ahead paced(Tile* tile, bint gathered, int64_t readings) noexcept nogil:
+cdef inline Prefetcher paced(Tile* tile, bint gathered, int64_t readings) noexcept nogil:
     """For a kernel that reads each row so many times."""
-    return Ahead(not gathered, gathered, tile.ahead, 512 * tile.ahead_step // readings, tile.later_rows)
+    return Prefetcher(not gathered, gathered, tile.ahead, 512 * tile.ahead_step // readings, tile.later_rows)
 
 
-cdef inline Ahead no_prefetching() noexcept nogil:
-    return Ahead(False, False, NULL, 0, NULL)
+cdef inline Prefetcher no_prefetching() noexcept nogil:
+    return Prefetcher(False, False, NULL, 0, NULL)
 
 
-cdef inline void look_ahead(Ahead* ahead, int size, int64_t used) noexcept nogil:
+cdef inline void look_ahead(Prefetcher* ahead, int size, int64_t used) noexcept nogil:
     """Consecutive rows: prefetch half of `size` bytes, after reading as many, of which `used` were columns."""
     cdef int line
     if ahead.consecutive:
@@ -35,7 +35,7 @@ cdef inline void look_ahead(Ahead* ahead, int size, int64_t used) noexcept nogil
         ahead.line += ahead.pace * used >> 10
 
 
-cdef inline void fetch_alternate(Ahead* ahead, int64_t first, int count, int parity, int64_t offset) noexcept nogil:
+cdef inline void fetch_alternate(Prefetcher* ahead, int64_t first, int count, int parity, int64_t offset) noexcept nogil:
     """Gathered rows: prefetch the byte at `offset` for every other one of `count` rows."""
     cdef int i
     for i from parity <= i < (count if ahead.gathered else 0) by 2:
@@ -45,4 +45,4 @@ cdef inline void fetch_alternate(Ahead* ahead, int64_t first, int count, int par
 cdef inline void fetch_row(Tile* tile, int64_t row) noexcept nogil:
     """Gathered rows: prefetch a whole one."""
     if tile.gathered:
-        prefetch_span(tile.later_rows[row], tile.width * (4 if tile.single else 8))
+        prefetch_span(tile.later_rows[row], tile.n_features * (4 if tile.is_float32 else 8))

@@ -22,7 +22,7 @@ from ..simd.vectors cimport (
     sum_lanes,
     vec,
 )
-from .prefetching cimport Ahead, fetch_alternate, fetch_row, look_ahead, no_prefetching, paced
+from .prefetching cimport Prefetcher, fetch_alternate, fetch_row, look_ahead, no_prefetching, paced
 from .tile cimport Kernels, Terms, Tile, Vectors, one
 
 
@@ -82,7 +82,7 @@ cdef inline void dot_block(const real** rows, int64_t j, int n, Partner partner,
 
 
 cdef inline void dot_rows(const real** table, int64_t first, int64_t width, Partner partner, Vectors w, Vectors out,
-                          Ahead* ahead) noexcept nogil:
+                          Prefetcher* ahead) noexcept nogil:
     cdef const real* rows[MAX_LANES]
     cdef vec[MOST_TOGETHER * MAX_LANES] dots
     cdef int64_t whole = width & -LANES, j
@@ -106,8 +106,8 @@ cdef inline void dot_rows(const real** table, int64_t first, int64_t width, Part
 
 cdef inline void margins(const real** table, Tile* tile, bint gathered, int64_t begin, int64_t end, Vectors w,
                          Vectors out) noexcept nogil:
-    cdef Ahead ahead = paced(tile, gathered, readings(w.count))
-    cdef int64_t width = tile.width, i, k
+    cdef Prefetcher ahead = paced(tile, gathered, readings(w.count))
+    cdef int64_t width = tile.n_features, i, k
     while begin + LANES <= end:
         for k in range(w.count % TOGETHER):
             dot_rows(table, begin, width, EVERY_VECTOR, some(w, k, 1), some(out, k, 1), &ahead)
@@ -122,22 +122,22 @@ cdef inline void margins(const real** table, Tile* tile, bint gathered, int64_t 
 
 
 cdef inline void lengths(const real** table, Tile* tile, double* out) noexcept nogil:
-    cdef Ahead idle = no_prefetching()
+    cdef Prefetcher idle = no_prefetching()
     cdef const real* last[MAX_LANES]
     cdef int64_t whole = tile.count & -LANES, i
     for i in range(LANES):
         last[i] = table[min(whole + i, tile.count - 1)]
     for i from 0 <= i < tile.count by LANES:
-        dot_rows(table + i if i < whole else &last[0], 0, tile.width, ITSELF, one(NULL), one(out + i), &idle)
+        dot_rows(table + i if i < whole else &last[0], 0, tile.n_features, ITSELF, one(NULL), one(out + i), &idle)
 
 
 cdef inline void own_margins(const real** table, Tile* tile, int64_t begin, Vectors w, double* out) noexcept nogil:
-    cdef Ahead ahead = paced(tile, True, 1)
+    cdef Prefetcher ahead = paced(tile, True, 1)
     cdef int64_t whole = w.count & -LANES, i
     for i from 0 <= i < whole by LANES:
-        dot_rows(table, begin + i, tile.width, OWN_VECTOR, some(w, i, LANES), one(out), &ahead)
+        dot_rows(table, begin + i, tile.n_features, OWN_VECTOR, some(w, i, LANES), one(out), &ahead)
     for i in range(whole, w.count):
-        out[begin + i] = dot(table[begin + i], w.first + i * w.step, tile.width)
+        out[begin + i] = dot(table[begin + i], w.first + i * w.step, tile.n_features)
 
 
 # Adds scaled rows to `together` totals. With a shift, it adds their deviations from it, and their squares.
@@ -166,7 +166,7 @@ cdef inline void add_one(const real* row, int64_t i, int vectors, int n, const S
 
 
 cdef inline void add_block(const real** table, int64_t begin, int64_t end, int64_t j, int vectors, int n,
-                           Summing* job, Ahead* ahead) noexcept nogil:
+                           Summing* job, Prefetcher* ahead) noexcept nogil:
     """A few vectors of columns, down the rows. Narrow blocks take several rows at a time, to fill the chains."""
     cdef vec[MOST_TOGETHER * CHAINS] sums
     cdef vec[CHAINS] shifts, squares
@@ -200,7 +200,7 @@ cdef inline void add_block(const real** table, int64_t begin, int64_t end, int64
 
 
 cdef inline vec add_some(const real** table, int64_t begin, int64_t end, int64_t width, Summing job,
-                         Ahead* ahead) noexcept nogil:
+                         Prefetcher* ahead) noexcept nogil:
     cdef int64_t j = 0
     while j + CHAINS * LANES <= width:
         add_block(table, begin, end, j, CHAINS, LANES, &job, ahead)
@@ -223,8 +223,8 @@ cdef inline Summing plain_sums(Vectors scales, Vectors totals, int64_t k, int to
 
 cdef inline void add_rows(const real** table, Tile* tile, bint gathered, int64_t begin, int64_t end, Vectors scales,
                           Vectors totals) noexcept nogil:
-    cdef Ahead ahead = paced(tile, gathered, readings(totals.count))
-    cdef int64_t width = tile.width, k
+    cdef Prefetcher ahead = paced(tile, gathered, readings(totals.count))
+    cdef int64_t width = tile.n_features, k
     for k in range(totals.count % TOGETHER):
         add_some(table, begin, end, width, plain_sums(scales, totals, k, 1), &ahead)
     for k from totals.count % TOGETHER <= k < totals.count by TOGETHER:
@@ -250,9 +250,9 @@ cdef inline void add_row(const real* row, int64_t width, double scale, double* t
 
 cdef inline void deviate_plainly(const real** table, Tile* tile, bint gathered, bint only_reading, const Terms* terms,
                                  double* total, double* squares) noexcept nogil:
-    cdef Ahead ahead = paced(tile, gathered, 1)
+    cdef Prefetcher ahead = paced(tile, gathered, 1)
     cdef Summing job = Summing(one(terms.scale), one(total), 1, True, only_reading, terms.centre.shift, splat(0))
-    squares[0] += sum_lanes(add_some(table, 0, tile.count, tile.width, job, &ahead))
+    squares[0] += sum_lanes(add_some(table, 0, tile.count, tile.n_features, job, &ahead))
     tile.ahead = ahead.line
 
 
@@ -270,7 +270,7 @@ cdef inline void deviate_block(const real** rows, int height, int64_t j, int n, 
 
 
 cdef inline void deviate_rows(const real** table, int64_t width, int64_t first, int height, const Terms* terms,
-                              double* total, double* out, Ahead* ahead) noexcept nogil:
+                              double* total, double* out, Prefetcher* ahead) noexcept nogil:
     cdef const real* rows[MAX_LANES]
     cdef vec[MAX_LANES] squares
     cdef int64_t whole = width & -LANES, j
@@ -292,15 +292,15 @@ cdef inline void deviate_rows(const real** table, int64_t width, int64_t first, 
         add_to(out + first, sum_each(squares))
 
 
-cdef inline void deviate(const real** table, Tile* tile, bint gathered, const Terms* terms, double* total,
+cdef inline void accumulate_centered(const real** table, Tile* tile, bint gathered, const Terms* terms, double* total,
                          double* squares) noexcept nogil:
-    cdef Ahead ahead = paced(tile, gathered, 1)
+    cdef Prefetcher ahead = paced(tile, gathered, 1)
     cdef int64_t whole = tile.count & -LANES, i
     if terms.share:
         for i from 0 <= i < whole by LANES:
-            deviate_rows(table, tile.width, i, LANES, terms, total, squares, &ahead)
+            deviate_rows(table, tile.n_features, i, LANES, terms, total, squares, &ahead)
         for i in range(whole, tile.count):
-            deviate_rows(table, tile.width, i, 1, terms, total, squares, &ahead)
+            deviate_rows(table, tile.n_features, i, 1, terms, total, squares, &ahead)
         tile.ahead = ahead.line
     elif tile.ahead_step > 1:
         deviate_plainly(table, tile, gathered, True, terms, total, squares)
@@ -309,8 +309,8 @@ cdef inline void deviate(const real** table, Tile* tile, bint gathered, const Te
 
 
 cdef inline void expand(const real** table, Tile* tile, double* out, int64_t step) noexcept nogil:
-    cdef Ahead ahead = paced(tile, False, 1)
-    cdef int64_t width = tile.width, whole = width & -LANES, i, j
+    cdef Prefetcher ahead = paced(tile, False, 1)
+    cdef int64_t width = tile.n_features, whole = width & -LANES, i, j
     cdef int rest = width & (LANES - 1)
     cdef const real* row
     for i in range(tile.count):
@@ -330,7 +330,7 @@ cdef void many_margins(Tile* tile, int64_t begin, int64_t end, Vectors weights, 
     cdef int64_t i
     for i in range(begin, end):
         fetch_row(tile, i)
-    if tile.single:
+    if tile.is_float32:
         margins(<const float**>tile.rows, tile, False, begin, end, weights, out)
     else:
         margins(<const double**>tile.rows, tile, False, begin, end, weights, out)
@@ -339,9 +339,9 @@ cdef void many_margins(Tile* tile, int64_t begin, int64_t end, Vectors weights, 
 cdef void any_margins(Tile* tile, int64_t begin, int64_t end, Vectors w, Vectors out) noexcept nogil:
     if w.count > 1:
         many_margins(tile, begin, end, w, out)
-    elif tile.single and tile.gathered:
+    elif tile.is_float32 and tile.gathered:
         margins(<const float**>tile.rows, tile, True, begin, end, one(w.first), one(out.first))
-    elif tile.single:
+    elif tile.is_float32:
         margins(<const float**>tile.rows, tile, False, begin, end, one(w.first), one(out.first))
     elif tile.gathered:
         margins(<const double**>tile.rows, tile, True, begin, end, one(w.first), one(out.first))
@@ -350,20 +350,20 @@ cdef void any_margins(Tile* tile, int64_t begin, int64_t end, Vectors w, Vectors
 
 
 cdef double any_margin(Tile* tile, int64_t row, const double* w) noexcept nogil:
-    if tile.single:
-        return dot(<const float*>tile.rows[row], w, tile.width)
-    return dot(<const double*>tile.rows[row], w, tile.width)
+    if tile.is_float32:
+        return dot(<const float*>tile.rows[row], w, tile.n_features)
+    return dot(<const double*>tile.rows[row], w, tile.n_features)
 
 
 cdef void any_lengths(Tile* tile, double* out) noexcept nogil:
-    if tile.single:
+    if tile.is_float32:
         lengths(<const float**>tile.rows, tile, out)
     else:
         lengths(<const double**>tile.rows, tile, out)
 
 
 cdef void add_to_many(Tile* tile, int64_t begin, int64_t end, Vectors scales, Vectors totals) noexcept nogil:
-    if tile.single:
+    if tile.is_float32:
         add_rows(<const float**>tile.rows, tile, False, begin, end, scales, totals)
     else:
         add_rows(<const double**>tile.rows, tile, False, begin, end, scales, totals)
@@ -372,9 +372,9 @@ cdef void add_to_many(Tile* tile, int64_t begin, int64_t end, Vectors scales, Ve
 cdef void any_add_rows(Tile* tile, int64_t begin, int64_t end, Vectors scales, Vectors totals) noexcept nogil:
     if totals.count > 1:
         add_to_many(tile, begin, end, scales, totals)
-    elif tile.single and tile.gathered:
+    elif tile.is_float32 and tile.gathered:
         add_rows(<const float**>tile.rows, tile, True, begin, end, one(scales.first), one(totals.first))
-    elif tile.single:
+    elif tile.is_float32:
         add_rows(<const float**>tile.rows, tile, False, begin, end, one(scales.first), one(totals.first))
     elif tile.gathered:
         add_rows(<const double**>tile.rows, tile, True, begin, end, one(scales.first), one(totals.first))
@@ -383,10 +383,10 @@ cdef void any_add_rows(Tile* tile, int64_t begin, int64_t end, Vectors scales, V
 
 
 cdef inline void add_one_row(Tile* tile, int64_t row, double scale, double* total, const char* later) noexcept nogil:
-    if tile.single:
-        add_row(<const float*>tile.rows[row], tile.width, scale, total, <const float*>later)
+    if tile.is_float32:
+        add_row(<const float*>tile.rows[row], tile.n_features, scale, total, <const float*>later)
     else:
-        add_row(<const double*>tile.rows[row], tile.width, scale, total, <const double*>later)
+        add_row(<const double*>tile.rows[row], tile.n_features, scale, total, <const double*>later)
 
 
 cdef void any_add_row(Tile* tile, int64_t row, double scale, double* total) noexcept nogil:
@@ -394,18 +394,18 @@ cdef void any_add_row(Tile* tile, int64_t row, double scale, double* total) noex
 
 
 cdef void any_deviate(Tile* tile, const Terms* terms, double* total, double* squares) noexcept nogil:
-    if tile.single and tile.gathered:
-        deviate(<const float**>tile.rows, tile, True, terms, total, squares)
-    elif tile.single:
-        deviate(<const float**>tile.rows, tile, False, terms, total, squares)
+    if tile.is_float32 and tile.gathered:
+        accumulate_centered(<const float**>tile.rows, tile, True, terms, total, squares)
+    elif tile.is_float32:
+        accumulate_centered(<const float**>tile.rows, tile, False, terms, total, squares)
     elif tile.gathered:
-        deviate(<const double**>tile.rows, tile, True, terms, total, squares)
+        accumulate_centered(<const double**>tile.rows, tile, True, terms, total, squares)
     else:
-        deviate(<const double**>tile.rows, tile, False, terms, total, squares)
+        accumulate_centered(<const double**>tile.rows, tile, False, terms, total, squares)
 
 
 cdef void any_expand(Tile* tile, double* out, int64_t step) noexcept nogil:
-    if tile.single:
+    if tile.is_float32:
         expand(<const float**>tile.rows, tile, out, step)
     else:
         expand(<const double**>tile.rows, tile, out, step)
@@ -417,15 +417,15 @@ ROW_MAJOR = Kernels(any_margins, any_margin, any_lengths, any_add_rows, any_add_
 cdef void point_at(Tile* tile, const double* values, int64_t count, const char** rows) noexcept nogil:
     """Make the tile `count` consecutive rows of `values`, which are in cache. `rows` takes their addresses."""
     cdef int64_t i
-    tile.kernels, tile.count, tile.single, tile.rows = &ROW_MAJOR, count, False, rows
+    tile.kernels, tile.count, tile.is_float32, tile.rows = &ROW_MAJOR, count, False, rows
     tile.gathered, tile.ahead_step, tile.ahead, tile.later_rows = False, 0, <const char*>values, rows
     for i in range(count):
-        rows[i] = <const char*>(values + i * tile.width)
+        rows[i] = <const char*>(values + i * tile.n_features)
 
 
 cdef void paired_margins(Tile* tile, int64_t begin, Vectors weights, double* out) noexcept nogil:
     """out[begin + r] = x[begin + r] . weights[r], for runs of SGD that advance in step."""
-    if tile.single:
+    if tile.is_float32:
         own_margins(<const float**>tile.rows, tile, begin, weights, out)
     else:
         own_margins(<const double**>tile.rows, tile, begin, weights, out)

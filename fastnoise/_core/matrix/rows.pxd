@@ -13,7 +13,7 @@ cdef struct Request:
 
 
 cdef class Rows:
-    cdef readonly int64_t n, width
+    cdef readonly int64_t n, n_features
     cdef readonly double entries_per_row
     cdef readonly bint sparse
     cdef readonly bint by_column  # columns are contiguous, so gathering rows is slow

@@ -7,7 +7,7 @@ from ..runtime.aliases import Array
 @disjoint_base
 class Rows:
     n: int
-    width: int
+    n_features: int
     entries_per_row: float
     sparse: bool
     by_column: bool

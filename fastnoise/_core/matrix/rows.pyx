@@ -5,7 +5,7 @@ cimport numpy as cnp
 from libc.stdint cimport INT32_MAX, int32_t, int64_t, uint8_t, uint32_t, uint64_t
 
 from .column_major cimport COLUMN_MAJOR
-from ..runtime.parallel cimport Team, assemble, raise_failure, stopped
+from ..runtime.parallel cimport ParallelContext, assemble, raise_failure, stopped
 from .row_major cimport ROW_MAJOR, point_at
 from ..simd.vectors cimport MAX_LANES, prefetch, real
 from .sparse cimport COLUMN_LEAD, SPARSE
@@ -23,6 +23,7 @@ cdef enum:
     PREFETCHED_BYTES = 256 << 10  # a larger tile would push itself out of cache
     COPY_LEAD = 16  # columns
     SPARSE_TILE_ENTRIES = 1024
+    MOST_SPARSE_ROWS = 128
 
 ctypedef fused index:
     int32_t
@@ -68,9 +69,9 @@ cdef void copy_rows(
     """Make a row-major tile from a matrix with any strides."""
     cdef double* values = <double*>scratch + request.count
     if single:
-        copy_columns(<const float*>data, row_step, column_step, request, tile.width, values)
+        copy_columns(<const float*>data, row_step, column_step, request, tile.n_features, values)
     else:
-        copy_columns(<const double*>data, row_step, column_step, request, tile.width, values)
+        copy_columns(<const double*>data, row_step, column_step, request, tile.n_features, values)
     point_at(tile, values, request.count, <const char**>scratch)
 
 
@@ -79,12 +80,12 @@ cdef class DenseRows(Rows):
 
     def __init__(self, cnp.ndarray array not None):
         self.array, self.data = array, <const char*>cnp.PyArray_DATA(array)
-        self.n, self.width, self.entries_per_row = array.shape[0], array.shape[1], array.shape[1]
+        self.n, self.n_features, self.entries_per_row = array.shape[0], array.shape[1], array.shape[1]
         self.row_step, self.column_step = array.strides[0], array.strides[1]
         self.item_size = cnp.PyArray_ITEMSIZE(array)
-        self.by_row = self.column_step == self.item_size or self.width == 1
-        self.by_column = self.row_step == self.item_size and (self.width == 1 or not self.by_row)
-        cdef int64_t row_size = self.width * self.item_size
+        self.by_row = self.column_step == self.item_size or self.n_features == 1
+        self.by_column = self.row_step == self.item_size and (self.n_features == 1 or not self.by_row)
+        cdef int64_t row_size = self.n_features * self.item_size
         self.gather_rows = rows_in(GATHER_TILE_BYTES, row_size, MAX_LANES, 64)
         if self.by_column:
             # A column's stretch must be long for memory to deliver it quickly, so only narrow tiles stay in L1.
@@ -97,11 +98,11 @@ cdef class DenseRows(Rows):
     cdef size_t scratch_size(self, int64_t rows, bint gather) noexcept nogil:
         if self.by_row:
             return 2 * rows * sizeof(char*)
-        return copy_size(min(rows, MAX_LANES) if self.by_column and not gather else rows, self.width)
+        return copy_size(min(rows, MAX_LANES) if self.by_column and not gather else rows, self.n_features)
 
     cdef void list_rows(self, Tile* tile, Request* request, const char** rows) noexcept nogil:
         """Make a row-major tile of X itself."""
-        cdef int64_t row_size = self.width * self.item_size, count = request.count, step = self.row_step, i
+        cdef int64_t row_size = self.n_features * self.item_size, count = request.count, step = self.row_step, i
         cdef const char* start = self.data + request.first * step
         cdef bint prefetched = count * row_size <= PREFETCHED_BYTES
         tile.kernels, tile.rows = &ROW_MAJOR, rows
@@ -127,19 +128,19 @@ cdef class DenseRows(Rows):
         for i in range(known, count + lead):
             rows[i] = rows[0]
         for i in range(0 if follows else min(lead, known)):
-            prefetch_span(rows[i], self.width * self.item_size)
+            prefetch_span(rows[i], self.n_features * self.item_size)
         tile.gathered, tile.ahead_step, tile.later_rows = True, 1, rows + lead
 
     cdef void load(self, Tile* tile, Request* request, char* scratch, double* targets) noexcept nogil:
-        tile.single = self.item_size == 4
+        tile.is_float32 = self.item_size == 4
         if self.by_column and not request.indices and request.count >= MAX_LANES:
             tile.kernels, tile.count = &COLUMN_MAJOR, request.count & -MAX_LANES
             tile.first_column, tile.column_step = self.data + request.first * self.row_step, self.column_step
-            tile.ahead_step, tile.uncached = 1, tile.count * self.width * self.item_size > 4 * PREFETCHED_BYTES
+            tile.ahead_step, tile.uncached = 1, tile.count * self.n_features * self.item_size > 4 * PREFETCHED_BYTES
         elif self.by_row:
             self.list_rows(tile, request, <const char**>scratch)
         else:
-            copy_rows(tile, self.data, self.row_step, self.column_step, tile.single, request, scratch)
+            copy_rows(tile, self.data, self.row_step, self.column_step, tile.is_float32, request, scratch)
 
 
 @cython.final
@@ -150,7 +151,7 @@ cdef class SparseRows(Rows):
     cdef const char* values
     cdef const char* columns
     cdef const char* starts
-    cdef bint single, wide
+    cdef bint is_float32, wide
     cdef int64_t entries, capacity
     cdef readonly bint has_duplicates
 
@@ -158,30 +159,34 @@ cdef class SparseRows(Rows):
         if width > INT32_MAX:
             raise ValueError(f"{name} has {width} columns; the limit for sparse matrices is {INT32_MAX}")
         self.arrays, self.sparse = (data, indices, indptr), True
-        self.values, self.single = <const char*>cnp.PyArray_DATA(data), cnp.PyArray_ITEMSIZE(data) == 4
+        self.values, self.is_float32 = <const char*>cnp.PyArray_DATA(data), cnp.PyArray_ITEMSIZE(data) == 4
         self.columns, self.wide = <const char*>cnp.PyArray_DATA(indices), cnp.PyArray_ITEMSIZE(indices) == 8
         self.starts = <const char*>cnp.PyArray_DATA(indptr)
-        self.n, self.width, self.entries = len(indptr) - 1, width, min(len(data), len(indices))
+        self.n, self.n_features, self.entries = len(indptr) - 1, width, min(len(data), len(indices))
         self.capacity = 2 * SPARSE_TILE_ENTRIES
         cdef cnp.ndarray marks = np.zeros(width, np.uint8)
         cdef uint8_t* seen = <uint8_t*>cnp.PyArray_DATA(marks)
         cdef int64_t bad_row
-        cdef Team team
-        assemble(&team, self.entries + self.n)
+        cdef ParallelContext context
+        assemble(&context, self.entries + self.n)
         with nogil:
             if self.wide:
-                bad_row = inspect(self, <const int64_t*>self.starts, <const int64_t*>self.columns, seen, &team)
+                bad_row = inspect(self, <const int64_t*>self.starts, <const int64_t*>self.columns, seen, &context)
             else:
-                bad_row = inspect(self, <const int32_t*>self.starts, <const int32_t*>self.columns, seen, &team)
-        raise_failure(&team)
+                bad_row = inspect(self, <const int32_t*>self.starts, <const int32_t*>self.columns, seen, &context)
+        raise_failure(&context)
         if bad_row >= 0:
             raise ValueError(f"{name} is not a valid sparse matrix: row {bad_row} has an index out of range")
         self.entries_per_row = (int(indptr[self.n]) - int(indptr[0])) / <double>max(self.n, 1)
-        self.tile_rows = rows_in(SPARSE_TILE_ENTRIES, self.entries_per_row, MAX_LANES, 128)
+        self.tile_rows = rows_in(SPARSE_TILE_ENTRIES, self.entries_per_row, MAX_LANES, MOST_SPARSE_ROWS)
         self.gather_rows = min(self.tile_rows, 16)
 
     cdef size_t scratch_size(self, int64_t rows, bint gather) noexcept nogil:
-        return (rows + 1) * sizeof(int64_t) + (self.capacity + COLUMN_LEAD) * (sizeof(double) + sizeof(int32_t))
+        return (rows + 1) * sizeof(int64_t) + (self.room(rows) + COLUMN_LEAD) * (sizeof(double) + sizeof(int32_t))
+
+    cdef inline int64_t room(self, int64_t rows) noexcept nogil:
+        """The most entries in a tile. A pass that asks for more rows than is usual gets more."""
+        return self.capacity if rows <= MOST_SPARSE_ROWS else self.capacity + <int64_t>(rows * self.entries_per_row)
 
     cdef void load(self, Tile* tile, Request* request, char* scratch, double* targets) noexcept nogil:
         if self.wide:
@@ -191,7 +196,7 @@ cdef class SparseRows(Rows):
 
 
 cdef int64_t inspect(SparseRows matrix, const index* starts, const index* columns, uint8_t* seen,
-                     Team* team) noexcept nogil:
+                     ParallelContext* context) noexcept nogil:
     """Find the longest row and any duplicates. Returns the first row with a bad index, or -1."""
     cdef int64_t row, at, start, stop
     cdef bint ascending
@@ -199,7 +204,7 @@ cdef int64_t inspect(SparseRows matrix, const index* starts, const index* column
         start, stop = starts[row], starts[row + 1]
         if not 0 <= start <= stop <= matrix.entries:
             return row
-        if row % 4096 == 4095 and stopped(team):
+        if row % 4096 == 4095 and stopped(context):
             break
         if start == stop:
             continue
@@ -207,10 +212,10 @@ cdef int64_t inspect(SparseRows matrix, const index* starts, const index* column
         ascending = True
         for at in range(start + 1, stop):
             ascending &= columns[at - 1] < columns[at]
-        if ascending and columns[start] >= 0 and columns[stop - 1] < matrix.width:
+        if ascending and columns[start] >= 0 and columns[stop - 1] < matrix.n_features:
             continue
         for at in range(start, stop):
-            if <uint64_t>columns[at] >= <uint64_t>matrix.width:
+            if <uint64_t>columns[at] >= <uint64_t>matrix.n_features:
                 return row
             matrix.has_duplicates |= seen[columns[at]]
             seen[columns[at]] = True
@@ -232,15 +237,16 @@ cdef inline void load_sparse(SparseRows matrix, const index* starts, const index
     """Indices are checked again here, since the caller still owns the matrix and may have changed it."""
     cdef int64_t* bounds = <int64_t*>scratch
     cdef double* values = <double*>(bounds + request.count + 1)
-    cdef int32_t* narrow = <int32_t*>(values + matrix.capacity)
-    cdef int64_t value_size = 4 if matrix.single else 8, filled = 0, i, row, start = 0, size
+    cdef int64_t room = matrix.room(request.count)
+    cdef int32_t* narrow = <int32_t*>(values + room)
+    cdef int64_t value_size = 4 if matrix.is_float32 else 8, filled = 0, i, row, start = 0, size
     tile.kernels, tile.count, tile.starts, tile.values, tile.columns = &SPARSE, 0, bounds, values, narrow
     tile.gathered = request.indices != NULL
     bounds[0] = 0
     for i in range(request.count):
         row = row_number(request, i)
         start, size = starts[row], <int64_t>starts[row + 1] - starts[row]
-        if start < 0 or size < 0 or start + size > matrix.entries or filled + size > matrix.capacity:
+        if start < 0 or size < 0 or start + size > matrix.entries or filled + size > room:
             break
         if request.indices:
             copy_values(matrix, start, size, values + filled)
@@ -260,7 +266,7 @@ cdef inline void load_sparse(SparseRows matrix, const index* starts, const index
     elif tile.count:
         start = starts[request.first]
         tile.known_entries = min(filled + COLUMN_LEAD, matrix.entries - start)
-        if matrix.single:
+        if matrix.is_float32:
             copy_values(matrix, start, filled, values)
         else:
             tile.values = <const double*>matrix.values + start
@@ -268,7 +274,7 @@ cdef inline void load_sparse(SparseRows matrix, const index* starts, const index
             tile.columns = columns + start
         else:
             copy_indices(columns + start, tile.known_entries, narrow)
-    if not all_below(tile.columns, filled, matrix.width):
+    if not all_below(tile.columns, filled, matrix.n_features):
         tile.count = 0
 
 
@@ -276,7 +282,7 @@ cdef inline void copy_values(SparseRows matrix, int64_t start, int64_t count, do
     cdef const float* floats = <const float*>matrix.values + start
     cdef const double* wide_floats = <const double*>matrix.values + start
     cdef int64_t at
-    if matrix.single:
+    if matrix.is_float32:
         for at in range(count):
             out[at] = floats[at]
     else:

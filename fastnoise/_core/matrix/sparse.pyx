@@ -30,7 +30,7 @@ cdef enum:
 cdef inline const int32_t* later_columns(Tile* tile, int64_t row) noexcept nogil:
     """`tile.columns`, moved on to entries whose place in a vector should be prefetched; NULL if it is in cache."""
     cdef int64_t lead = GATHERED_LEAD if tile.gathered else COLUMN_LEAD
-    if tile.width <= CACHED_COLUMNS:
+    if tile.n_features <= CACHED_COLUMNS:
         return NULL
     return tile.columns + min(lead, tile.known_entries - tile.starts[row + 1])
 
@@ -147,7 +147,7 @@ cdef inline double expanded_square(Tile* tile, int64_t row, double scale, double
     return square + 2 * cross if square + 2 * cross >= square / MOST_CANCELLED else -1
 
 
-cdef void deviate(Tile* tile, const Terms* terms, double* total, double* squares) noexcept nogil:
+cdef void accumulate_centered(Tile* tile, const Terms* terms, double* total, double* squares) noexcept nogil:
     cdef const Centre* centre = terms.centre
     cdef double share = 0, weight = 1, weights = 0, shares = 0, square
     cdef vec all_squares = splat(0)
@@ -177,11 +177,11 @@ cdef void deviate(Tile* tile, const Terms* terms, double* total, double* squares
 cdef void expand(Tile* tile, double* out, int64_t step) noexcept nogil:
     cdef int64_t row
     for row in range(tile.count):
-        memset(out + row * step, 0, tile.width * sizeof(double))
+        memset(out + row * step, 0, tile.n_features * sizeof(double))
         add_row(tile, row, 1, out + row * step)
 
 
-SPARSE = Kernels(margins, margin, lengths, add_rows, add_row, deviate, expand)
+SPARSE = Kernels(margins, margin, lengths, add_rows, add_row, accumulate_centered, expand)
 
 
 # Many classes or points, stored column by column, so that an entry of X touches one place and not one for each.
@@ -195,7 +195,7 @@ cdef void interleaved_margins(Tile* tile, const double* weights, bint intercept,
             n = min(count - k, LANES)
             total = splat(0)
             if intercept:
-                total = load_some(weights + tile.width * count + k, n)
+                total = load_some(weights + tile.n_features * count + k, n)
             for at in range(tile.starts[row], tile.starts[row + 1]):
                 total += tile.values[at] * load_some(weights + tile.columns[at] * count + k, n)
             for i in range(n):
@@ -217,4 +217,4 @@ cdef void add_interleaved(Tile* tile, Vectors scales, bint intercept, double* to
             for at in range(tile.starts[row], tile.starts[row + 1]):
                 add_to(totals + columns[at] * count + k, values[at] * scale)
             if intercept:
-                add_to(totals + tile.width * count + k, scale)
+                add_to(totals + tile.n_features * count + k, scale)

@@ -30,8 +30,8 @@ cdef struct Terms:
 
 cdef struct Tile:
     const Kernels* kernels
-    int64_t count, width
-    bint single                # dense: float32, not float64
+    int64_t count, n_features
+    bint is_float32            # dense
     const char** rows          # row-major: the address of each row
     const char* first_column   # column-major
     int64_t column_step
@@ -60,7 +60,7 @@ cdef struct Kernels:
     void (*add_row)(Tile* tile, int64_t row, double scale, double* total) noexcept nogil
     # total += the sum of weight[i] * deviation[i], and squares[i] += |deviation[i]|^2.
     # In the fast case squares[0] takes them all.
-    void (*deviate)(Tile* tile, const Terms* terms, double* total, double* squares) noexcept nogil
+    void (*accumulate_centered)(Tile* tile, const Terms* terms, double* total, double* squares) noexcept nogil
     # Row i, dense and in float64, at out + i * step.
     void (*expand)(Tile* tile, double* out, int64_t step) noexcept nogil
 

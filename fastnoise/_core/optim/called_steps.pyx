@@ -30,7 +30,7 @@ def descend(gradient, cnp.ndarray hessian, cnp.ndarray w not None, cnp.ndarray n
     cdef double step
     cdef Tile curvatures
     if hessian is not None:
-        curvatures.width = size
+        curvatures.n_features = size
         point_at(&curvatures, doubles(hessian), size, <const char**>(pull + numbers + MAX_LANES))
         slopes[:] = gradient(np.zeros(size))
     for t in range(len(sizes)):

@@ -13,7 +13,7 @@ from libc.string cimport memmove
 
 from ..runtime.arguments cimport doubles, integers
 from ..passes.model cimport Model, Worker, close
-from ..runtime.parallel cimport Team, assemble, raise_failure, stopped
+from ..runtime.parallel cimport ParallelContext, assemble, raise_failure, stopped
 from ..simd.vectors cimport MAX_LANES, multiply_high, prefetch
 from ..simd.tile_math cimport add_scaled, all_finite, weighted_sum
 
@@ -71,7 +71,7 @@ cdef class Coordinates:
     cdef cnp.ndarray table
     cdef Coordinate* each
     cdef int64_t size
-    cdef Team team
+    cdef ParallelContext context
 
     cdef int lay_out(self, x, columns) except -1:
         self.size, self.table = len(x), np.zeros((len(x), sizeof(Coordinate) // sizeof(double)))
@@ -232,7 +232,7 @@ cdef class ActiveSet(Coordinates):
         """Go to the members' best point. Those that meet a corner on the way stay there."""
         cdef double length
         cdef int64_t blocked, i
-        while self.count and not stopped(&self.team):
+        while self.count and not stopped(&self.context):
             for i in range(self.count):
                 self.direction[i] = -self.residuals[i]
             self.divide(self.direction)
@@ -301,18 +301,18 @@ cdef class ActiveSet(Coordinates):
         cdef double rounding
         cdef int64_t j, _
         for _ in range(min(FEWEST_SWEEPS + self.size // ORDER_PER_SWEEP, MOST_SWEEPS)):
-            if self.sweep() or stopped(&self.team):
+            if self.sweep() or stopped(&self.context):
                 return True
         for j in range(self.size):
             c = self.each + j
-            if c.low < c.x < c.high and (c.x or not c.limit) and not stopped(&self.team) and not self.admit(j):
+            if c.low < c.x < c.high and (c.x or not c.limit) and not stopped(&self.context) and not self.admit(j):
                 self.sides[j] = 0
         self.solve_members()
         for _ in range(MOST_CHANGES * self.size):
             self.sync_all()
             rounding = self.rounding()
             j = self.worst_outsider(rounding)
-            if j < 0 or stopped(&self.team):
+            if j < 0 or stopped(&self.context):
                 return True
             self.excuse_after_this(j)
             if self.admit(j):
@@ -324,10 +324,10 @@ cdef class ActiveSet(Coordinates):
     def minimum(self):
         """None if the matrix, as it was rounded, does not determine it."""
         cdef bint found
-        assemble(&self.team, <double>self.size * self.size * self.size)
+        assemble(&self.context, <double>self.size * self.size * self.size)
         with nogil:
             found = self.run() and all_finite(self.gradient, self.size)
-        raise_failure(&self.team)
+        raise_failure(&self.context)
         return self.x.copy() if found else None
 
 
@@ -351,7 +351,7 @@ cdef class RowDescent(Coordinates):
             raise ValueError(f"a descent needs {model.rows.n} coordinates, not {len(x)}")
         self.lay_out(x, (limits, low, high, curvatures, slack, linear, links))
         self.model, self.ridge, self.coupling = model, ridge, coupling
-        self.image = np.zeros(model.rows.width + MAX_LANES)[:model.rows.width]
+        self.image = np.zeros(model.rows.n_features + MAX_LANES)[:model.rows.n_features]
 
     cdef void shuffle(self, int64_t* order, int64_t count) noexcept nogil:
         """In a fixed order, correlated rows would take many times the sweeps. Knuth's generator is random enough."""
@@ -381,7 +381,7 @@ cdef class RowDescent(Coordinates):
                     worst, change = max(worst, size / c.slack), settle(c, slope)
                     worker.tile.kernels.add_row(&worker.tile, row, change, image)
                     self.offset += self.coupling * c.link * change
-                if (position % POLL_ROWS == 0 or worker.tile.width > POLL_WIDTH) and stopped(&self.team):
+                if (position % POLL_ROWS == 0 or worker.tile.n_features > POLL_WIDTH) and stopped(&self.context):
                     return 0
         count[0] = kept
         return worst
@@ -401,10 +401,10 @@ cdef class RowDescent(Coordinates):
         cdef Worker worker
         for j in range(self.size if balances else 0):
             total += self.coupling * self.each[j].x
-        assemble(&self.team, visits * (self.model.rows.entries_per_row + 30))
+        assemble(&self.context, visits * (self.model.rows.entries_per_row + 30))
         with nogil:
-            if self.model.open(&worker, &self.team, self.model.rows.gather_rows, True, 0):
-                while worst > goal and visits > 0 and count and not stopped(&self.team):
+            if self.model.open(&worker, &self.context, self.model.rows.gather_rows, True, 0):
+                while worst > goal and visits > 0 and count and not stopped(&self.context):
                     visits -= count
                     self.shuffle(places, count)
                     before = self.offset
@@ -414,5 +414,5 @@ cdef class RowDescent(Coordinates):
                         self.offset += total
                         worst = max(worst, abs(total))
                 close(&worker)
-        raise_failure(&self.team)
+        raise_failure(&self.context)
         return visits

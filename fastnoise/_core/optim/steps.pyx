@@ -13,10 +13,10 @@ from libc.string cimport memcpy, memset
 
 from ..runtime.arguments cimport doubles, new_array
 from ..passes.losses cimport SLOPE
-from ..passes.model cimport Model, Worker, close, weighted
-from ..runtime.parallel cimport Team, allocate, assemble, for_each, raise_failure, release, stopped
+from ..passes.model cimport Model, Worker, close, row_slope
+from ..runtime.parallel cimport ParallelContext, allocate, assemble, for_each, raise_failure, release, stopped
 from ..matrix.row_major cimport add_paired, paired_margins
-from ..random.schemes cimport Scheme, Sequence
+from ..random.schemes cimport Scheme, RandomAccessScheme
 from ..simd.vectors cimport MAX_LANES, ceil_div, round_up
 from ..matrix.tile cimport Tile, Vectors, one
 from ..simd.tile_math cimport add_scaled, weighted_sum
@@ -59,7 +59,7 @@ cdef class Descent:
     cdef int64_t runs, padded, grouped, chunk_steps
     cdef bint single_rows  # every batch is one row, and a step needs nothing unusual
     cdef readonly double step_nanoseconds
-    cdef Team team
+    cdef ParallelContext context
     # One call's work.
     cdef int64_t first, count, record_every, records
     cdef const double* sizes
@@ -67,49 +67,49 @@ cdef class Descent:
 
     def __init__(self, Model model not None, Scheme scheme not None, keys, cnp.ndarray w0 not None, bint average):
         self.model, self.scheme, self.keys, self.runs = model, scheme, np.array(keys, np.uint64), len(keys)
-        self.padded = round_up(model.size, MAX_LANES) + 2 * MAX_LANES
+        self.padded = round_up(model.n_params, MAX_LANES) + 2 * MAX_LANES
         require_memory((3.0 + model.classes) * scheme.capacity, "one batch")
         self.weights = aligned_zeros(self.runs, self.padded)
-        self.weights[:, :model.size] = w0.ravel()
+        self.weights[:, :model.n_params] = w0.ravel()
         self.sums = aligned_zeros(self.runs, self.padded) if average else None
         # The grouping changes the rounding, so it must not depend on the number of threads.
         self.grouped = 1
-        if self.runs >= 2 * MAX_LANES and scheme.capacity < MAX_LANES and model.size <= 512:
-            self.grouped = MOST_GROUPED if self.runs >= 8 * MOST_GROUPED and model.size <= 64 else MAX_LANES
+        if self.runs >= 2 * MAX_LANES and scheme.capacity < MAX_LANES and model.n_params <= 512:
+            self.grouped = MOST_GROUPED if self.runs >= 8 * MOST_GROUPED and model.n_params <= 64 else MAX_LANES
         self.single_rows = (
-            scheme.capacity == 1 and (not scheme.ragged or isinstance(scheme, Sequence)) and model.classes == 1
+            scheme.capacity == 1 and (not scheme.ragged or isinstance(scheme, RandomAccessScheme)) and model.classes == 1
             and not (model.l1 or average or (self.grouped > 1 and model.rows.sparse))
         )
         self.chunk_steps = max(1, CHUNK_ROWS // (self.grouped * max(scheme.capacity, 1)))
         self.step_nanoseconds = 50 + self.grouped * (
             scheme.capacity * model.classes * (20 + model.rows.entries_per_row * (3 if model.rows.sparse else 1))
-            + (model.size if model.l1 else 0)
+            + (model.n_params if model.l1 else 0)
         )
 
     @property
     def w(self):
         """Each run's weights, as a view."""
-        return self.weights[:, :self.model.size]
+        return self.weights[:, :self.model.n_params]
 
     @property
     def iterate_sums(self):
         """Each run's sum of the iterates before each step, as a view that the caller may reset."""
-        return self.sums[:, :self.model.size]
+        return self.sums[:, :self.model.n_params]
 
     def advance(self, int64_t first, cnp.ndarray sizes not None, int64_t record_every):
         """Take steps of these sizes on batches `first` onward. Returns w after every `record_every` of them."""
         self.first, self.count, self.sizes = first, len(sizes), doubles(sizes)
         self.record_every, self.records = record_every, self.count // record_every
-        cdef cnp.ndarray path = new_array(cnp.NPY_DOUBLE, self.runs * self.records, self.model.size)
+        cdef cnp.ndarray path = new_array(cnp.NPY_DOUBLE, self.runs * self.records, self.model.n_params)
         cdef int64_t groups = ceil_div(self.runs, self.grouped)
         self.path = doubles(path)
-        assemble(&self.team, self.step_nanoseconds * self.count * groups)
+        assemble(&self.context, self.step_nanoseconds * self.count * groups)
         self.scheme.readers += 1
         with nogil:
-            for_each(&self.team, groups, advance_group, <void*>self)
+            for_each(&self.context, groups, advance_group, <void*>self)
         self.scheme.readers -= 1
-        raise_failure(&self.team)
-        return path.reshape(self.runs, self.records, self.model.size)
+        raise_failure(&self.context)
+        return path.reshape(self.runs, self.records, self.model.n_params)
 
     cdef void advance_runs(self, int64_t first_run, int64_t count) noexcept nogil:
         cdef Run[MOST_GROUPED] runs
@@ -121,21 +121,21 @@ cdef class Descent:
             runs[r] = Run(<double*>cnp.PyArray_DATA(self.weights) + (first_run + r) * self.padded, NULL, 1, 1, 0)
             if self.sums is not None:
                 runs[r].rest = <double*>cnp.PyArray_DATA(self.sums) + (first_run + r) * self.padded
-        chunk.rows = <int64_t*>allocate(&self.team, 8 * (3 * rows + batches + 1 + held))
+        chunk.rows = <int64_t*>allocate(&self.context, 8 * (3 * rows + batches + 1 + held))
         cdef int64_t step_rows = count * max(self.scheme.capacity, 1), tile_rows = self.model.rows.gather_rows
         if step_rows <= WHOLE_BATCH_ROWS:
             tile_rows = round_up(tile_rows, step_rows)
         cdef int64_t summed = 0 if self.model.rows.sparse or step_rows <= tile_rows else self.padded
-        if chunk.rows and self.model.open(&worker, &self.team, tile_rows, True, summed):
+        if chunk.rows and self.model.open(&worker, &self.context, tile_rows, True, summed):
             chunk.drawn = chunk.rows + rows
             chunk.starts = chunk.drawn + rows
             chunk.factors = <double*>(chunk.starts + batches + 1)
             chunk.held = chunk.factors + rows
             done = 0
-            while done < self.count and not stopped(&self.team):
+            while done < self.count and not stopped(&self.context):
                 batches = min(self.chunk_steps, self.count - done)
                 self.draw(&chunk, first_run, count, self.first + done, batches)
-                if self.team.failure:
+                if self.context.failure:
                     break
                 if self.single_rows:
                     self.take_single_steps(&worker, &chunk, runs, first_run, count, done, batches)
@@ -153,17 +153,17 @@ cdef class Descent:
         cdef int64_t* unread[MOST_GROUPED]
         for r in range(runs):
             unread[r] = chunk.drawn + r * steps * capacity if runs > 1 else chunk.rows
-            self.scheme.fill(keys[r], first, steps, unread[r], &self.team)
-        if self.single_rows and not self.team.failure:
+            self.scheme.fill(keys[r], first, steps, unread[r], &self.context)
+        if self.single_rows and not self.context.failure:
             for r in range(runs if runs > 1 else 0):
                 for step in range(steps):
                     chunk.rows[step * runs + r] = unread[r][step]
             self.scheme.correct(chunk.rows, steps * runs, 1, chunk.factors)
             return
-        for step in range(0 if self.team.failure else steps):
+        for step in range(0 if self.context.failure else steps):
             for r in range(runs):
                 if self.scheme.ragged:
-                    size = self.scheme.size(keys[r], first + step, &self.team)
+                    size = self.scheme.size(keys[r], first + step, &self.context)
                 for i in range(size if runs > 1 else 0):
                     chunk.rows[filled + i] = unread[r][i]
                 unread[r] += size
@@ -239,14 +239,12 @@ cdef class Descent:
         For float64 rows, the next row's product is taken before this step moves v, and mended afterwards.
         """
         cdef Tile* tile = &worker.tile
-        cdef bint early = tile.rows != NULL and not tile.single
-        cdef double bias = run.v[self.model.span - 1] if self.model.intercept else 0
+        cdef bint early = tile.rows != NULL and not tile.is_float32
+        cdef double bias = run.v[self.model.n_coef - 1] if self.model.intercept else 0
         cdef double product = tile.kernels.margin(tile, begin, run.v), overlap = 0, slope, move
         cdef int64_t row
         for row in range(begin, end):
-            slope = self.model.loss.slope(run.scale * product + bias, worker.targets[row])
-            if self.model.sample_weights:
-                slope = weighted(slope, worker.sample_weights[row])
+            slope = row_slope(self.model, worker, row, run.scale * product + bias)
             move = -sizes[row]
             self.shrink(run, sizes[row])
             if self.model.intercept:
@@ -260,7 +258,7 @@ cdef class Descent:
             if not early and row + 1 < end:
                 product = tile.kernels.margin(tile, row + 1, run.v)
         if self.model.intercept:
-            run.v[self.model.span - 1] = bias
+            run.v[self.model.n_coef - 1] = bias
 
     cdef void step_together(self, Worker* worker, Run* runs, int64_t count, int64_t begin, int64_t end,
                             const double* sizes) noexcept nogil:
@@ -271,7 +269,7 @@ cdef class Descent:
         cdef double* slopes
         cdef int64_t row, r, extreme
         for r in range(count):
-            scales[r], biases[r] = runs[r].scale, runs[r].v[self.model.span - 1] if self.model.intercept else 0
+            scales[r], biases[r] = runs[r].scale, runs[r].v[self.model.n_coef - 1] if self.model.intercept else 0
         for row from begin <= row < end by count:
             slopes, extreme = worker.residuals + row, 0
             paired_margins(&worker.tile, row, weights, worker.residuals)
@@ -280,7 +278,7 @@ cdef class Descent:
                 scales[r] *= 1 - ridge * sizes[row + r]
                 extreme |= (fabs(scales[r]) <= LEAST_SCALE) | (fabs(scales[r]) >= 1 / LEAST_SCALE)
             for r in range(count if extreme else 0):
-                add_scaled(runs[r].v, 0, runs[r].v, scales[r], self.model.rows.width)
+                add_scaled(runs[r].v, 0, runs[r].v, scales[r], self.model.rows.n_features)
                 scales[r] = 1
             self.model.apply_loss(worker, SLOPE, row, row + count, worker.residuals)
             for r in range(count):
@@ -291,13 +289,13 @@ cdef class Descent:
         for r in range(count):
             runs[r].scale, runs[r].inverse = scales[r], 1 / scales[r]
             if self.model.intercept:
-                runs[r].v[self.model.span - 1] = biases[r]
+                runs[r].v[self.model.n_coef - 1] = biases[r]
 
     cdef void step_by_sum(self, Worker* worker, Chunk* chunk, Run* run, int64_t start, int64_t stop, int64_t total,
                           double size) noexcept nogil:
         """A dense batch that spans tiles: its gradient is summed apart, and then moves w."""
-        cdef int64_t width = self.model.rows.width, position = start, count, at
-        cdef double* gradient = <double*>memset(worker.extra, 0, self.model.size * sizeof(double))
+        cdef int64_t width = self.model.rows.n_features, position = start, count, at
+        cdef double* gradient = <double*>memset(worker.extra, 0, self.model.n_params * sizeof(double))
         while position < stop:
             self.model.load(worker, 0, chunk.rows + position, total - position)
             count = worker.tile.count = min(worker.tile.count, stop - position)
@@ -307,7 +305,7 @@ cdef class Descent:
             self.model.add_gradients(worker, 0, count, 1, worker.residuals, gradient)
             position += count
         self.shrink(run, size * sum_of(chunk.factors, start, stop))
-        for at from 0 <= at < self.model.size by self.model.span:
+        for at from 0 <= at < self.model.n_params by self.model.n_coef:
             add_scaled(run.v + at, 1, gradient + at, -size * run.inverse, width)
             if run.scale_sum:
                 add_scaled(run.rest + at, 1, gradient + at, size * run.inverse * run.scale_sum, width)
@@ -337,7 +335,7 @@ cdef class Descent:
                 if adding:
                     self.add_rows(worker, run, 0, count, chunk.factors + position, size)
                 position += count
-                if (position - start) % 256 < count and stopped(&self.team):
+                if (position - start) % 256 < count and stopped(&self.context):
                     return
             if not adding:
                 self.shrink(run, size * sum_of(chunk.factors, start, stop))
@@ -348,14 +346,14 @@ cdef class Descent:
         cdef double scale = run.scale, bias
         cdef int64_t _, i
         for _ in range(self.model.classes):
-            bias = v[self.model.span - 1] if self.model.intercept else 0
+            bias = v[self.model.n_coef - 1] if self.model.intercept else 0
             if end - begin == 1:
                 out[begin] = scale * worker.tile.kernels.margin(&worker.tile, begin, v) + bias
             else:
                 worker.tile.kernels.margins(&worker.tile, begin, end, one(v), one(out))
                 for i in range(begin, end):
                     out[i] = scale * out[i] + bias
-            v += self.model.span
+            v += self.model.n_coef
             out += worker.stride
 
     cdef inline void shrink(self, Run* run, double size) noexcept nogil:
@@ -364,7 +362,7 @@ cdef class Descent:
         if run.rest:
             run.scale_sum += run.scale
             for k in range(1, self.model.classes + 1 if self.model.intercept else 0):
-                run.rest[k * self.model.span - 1] += run.v[k * self.model.span - 1]
+                run.rest[k * self.model.n_coef - 1] += run.v[k * self.model.n_coef - 1]
         if self.model.l1:
             if run.rest:
                 self.unscale(run)
@@ -387,7 +385,7 @@ cdef class Descent:
                 for i in range(begin, end):
                     residuals[i] *= move * factors[i]
             self.add_class(
-                &worker.tile, run, k * self.model.span, begin, end, residuals,
+                &worker.tile, run, k * self.model.n_coef, begin, end, residuals,
                 run.scale * sum_of(residuals, begin, end) if self.model.intercept else 0,
             )
             residuals += worker.stride
@@ -400,7 +398,7 @@ cdef class Descent:
         else:
             tile.kernels.add_rows(tile, begin, end, one(moves), one(run.v + offset))
         if self.model.intercept:
-            run.v[offset + self.model.span - 1] += bias_move
+            run.v[offset + self.model.n_coef - 1] += bias_move
         if run.scale_sum:
             for i in range(begin, end):
                 moves[i] *= -run.scale_sum
@@ -408,22 +406,22 @@ cdef class Descent:
 
     cdef void unscale(self, Run* run) noexcept nogil:
         """Make v the weights themselves, and `rest` the whole sum."""
-        cdef int64_t width = self.model.rows.width, k
+        cdef int64_t width = self.model.rows.n_features, k
         cdef double* v
         for k in range(self.model.classes):
-            v = run.v + k * self.model.span
+            v = run.v + k * self.model.n_coef
             if run.scale_sum:
-                add_scaled(run.rest + k * self.model.span, 1, v, run.scale_sum, width)
+                add_scaled(run.rest + k * self.model.n_coef, 1, v, run.scale_sum, width)
             if run.scale != 1:
                 add_scaled(v, 0, v, run.scale, width)
         run.scale, run.inverse, run.scale_sum = 1, 1, 0
 
     cdef void record(self, Run* run, int64_t place) noexcept nogil:
-        cdef double* out = self.path + place * self.model.size
+        cdef double* out = self.path + place * self.model.n_params
         cdef int64_t k
-        add_scaled(out, 0, run.v, run.scale, self.model.size)
+        add_scaled(out, 0, run.v, run.scale, self.model.n_params)
         for k in range(1, self.model.classes + 1 if self.model.intercept else 0):
-            out[k * self.model.span - 1] = run.v[k * self.model.span - 1]
+            out[k * self.model.n_coef - 1] = run.v[k * self.model.n_coef - 1]
 
 
 cdef inline double sum_of(const double* values, int64_t begin, int64_t end) noexcept nogil:

@@ -70,7 +70,7 @@ cdef class BatchSums(Pass):
         self.current(total)[0] = batch
 
     cdef inline void finish(self, int64_t batch, double* vector, double* total) noexcept nogil:
-        cdef int64_t size = self.model.size, first = self.offsets[batch]
+        cdef int64_t size = self.model.n_params, first = self.offsets[batch]
         cdef double excess
         if self.penalty:
             excess = weighted_sum(self.factors + first, NULL, self.offsets[batch + 1] - first) - 1
@@ -90,7 +90,7 @@ def batch_sums(Model model not None, cnp.ndarray w, cnp.ndarray anchor, indices,
     cdef BatchSums walk = BatchSums.__new__(BatchSums)
     walk.select(model, indices)
     cdef cnp.ndarray bounds = as_indices(offsets, walk.count + 1, "offsets")
-    cdef int64_t size = model.size, padded = round_up(size, MAX_LANES), batches = len(bounds) - 1, batch
+    cdef int64_t size = model.n_params, padded = round_up(size, MAX_LANES), batches = len(bounds) - 1, batch
     cdef cnp.ndarray squares = new_array(cnp.NPY_DOUBLE, batches), starts = new_array(cnp.NPY_DOUBLE, 2 * padded)
     cdef cnp.ndarray vectors = new_array(cnp.NPY_DOUBLE, batches, size) if keep else None
     cdef double* start = <double*>memset(doubles(starts), 0, padded * sizeof(double))

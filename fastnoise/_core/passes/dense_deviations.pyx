@@ -29,7 +29,7 @@ cdef class DenseDeviations(Deviations):
     cdef readonly bint finite  # whether all of the last `matrix` is
 
     cdef void consume(self, Worker* worker, int64_t position, double* total) noexcept nogil:
-        cdef int64_t span = self.model.span, count = worker.tile.count, i, k
+        cdef int64_t span = self.model.n_coef, count = worker.tile.count, i, k
         cdef Terms terms = self.prepare(worker, position, 0)
         cdef const double* weights = terms.weight
         cdef double* roots = worker.extra
@@ -65,7 +65,7 @@ cdef class DenseDeviations(Deviations):
 
     def matrix(self, out=None):
         """The deviations as the rows of a matrix."""
-        cdef int64_t size = self.model.size
+        cdef int64_t size = self.model.n_params
         cdef cnp.ndarray matrix
         if out is None:
             matrix = new_array(cnp.NPY_DOUBLE, self.count, size)
@@ -80,7 +80,7 @@ cdef class DenseDeviations(Deviations):
 
     def scatter(self):
         """The weighted sum of the deviations' outer products."""
-        cdef int64_t size = self.model.size, step = round_up(size, MAX_LANES), top, i, j
+        cdef int64_t size = self.model.n_params, step = round_up(size, MAX_LANES), top, i, j
         self.out = NULL
         if step % ALIASED_STEP == 0:
             step += MAX_LANES

@@ -40,7 +40,7 @@ def heavy_columns(Model model not None, double entries, shift, offset):
 
     A column loses digits only if most rows store it, and there are at most twice a row's `entries` of those.
     """
-    cdef int64_t width = model.rows.width, count = int(2 * entries) + 2
+    cdef int64_t width = model.rows.n_features, count = int(2 * entries) + 2
     heavy = np.zeros(width, bool)
     for centre in (shift, offset):
         sizes = np.abs(centre.reshape(model.classes, -1)[:, :width]).max(axis=0)
@@ -71,29 +71,29 @@ cdef class Deviations(Pass):
     """
 
     def __init__(self, Model model not None, cnp.ndarray points, cnp.ndarray anchor=None, rows=None,
-                 scale=1.0, share=0.0, weight=1.0, cnp.ndarray offset=None, int64_t groups=1):
+                 data_coef=1.0, penalty_coef=0.0, weight=1.0, cnp.ndarray penalty_grad=None, int64_t groups=1):
         self.select(model, rows)
         self.points, self.anchor, self.w, self.v = points, anchor, doubles(points), doubles(anchor)
-        self.point_count = groups * (1 if points is None else cnp.PyArray_SIZE(points) // model.size)
-        self.tally_at = round_up(self.point_count * model.size, MAX_LANES) + 2 * MAX_LANES
+        self.point_count = groups * (1 if points is None else cnp.PyArray_SIZE(points) // model.n_params)
+        self.tally_at = round_up(self.point_count * model.n_params, MAX_LANES) + 2 * MAX_LANES
         self.kept = []
-        self.take_factors(SCALE, scale)
-        self.take_factors(SHARE, share)
+        self.take_factors(SCALE, data_coef)
+        self.take_factors(SHARE, penalty_coef)
         self.take_factors(WEIGHT, weight)
         self.row_weights = self.kept[len(self.kept) - 1] if self.arrays[WEIGHT] else None
         self.general = not (self.is_always(SHARE, 0) and self.is_always(WEIGHT, 1))
         # Zeros that are never written cost no memory, which matters for wide sparse data.
-        cdef cnp.npy_intp[2] shape = [self.point_count + 1, model.size]
+        cdef cnp.npy_intp[2] shape = [self.point_count + 1, model.n_params]
         self.shifts = cnp.PyArray_ZEROS(2, shape, cnp.NPY_DOUBLE, 0)
-        self.offset, self.centred = offset, offset is not None
+        self.offset, self.centred = penalty_grad, penalty_grad is not None
         shape[0] = self.point_count * model.classes * sizeof(Centre)
         self.centres = cnp.PyArray_ZEROS(1, shape, cnp.NPY_UINT8, 0)
         self.centre = <Centre*>cnp.PyArray_DATA(self.centres)
-        cdef const double* offsets = doubles(offset) if offset is not None else self.shift_of(self.point_count)
+        cdef const double* offsets = doubles(penalty_grad) if self.centred else self.shift_of(self.point_count)
         cdef int64_t k
         for k in range(self.point_count * model.classes):
-            self.centre[k].shift = doubles(self.shifts) + k * model.span
-            self.centre[k].offset = offsets + k % model.classes * model.span
+            self.centre[k].shift = doubles(self.shifts) + k * model.n_coef
+            self.centre[k].offset = offsets + k % model.classes * model.n_coef
 
     cdef int take_factors(self, int which, object given) except -1:
         if isinstance(given, float):
@@ -110,7 +110,7 @@ cdef class Deviations(Pass):
         return not self.arrays[which] and self.constants[which] == value
 
     cdef double* shift_of(self, int64_t point) noexcept:
-        return doubles(self.shifts) + point * self.model.size
+        return doubles(self.shifts) + point * self.model.n_params
 
     cdef double typical_entries(self) except -1:
         """The entries of a sparse row. Those that are chosen, or weigh most, may be fuller than the rest."""
@@ -134,7 +134,7 @@ cdef class Deviations(Pass):
         shift = self.shifts[point]
         offset = self.shifts[self.point_count] if self.offset is None else self.offset
         heavy = heavy_columns(model, self.typical_entries(), shift, offset)
-        slots = np.full(model.rows.width, -1, np.int32)
+        slots = np.full(model.rows.n_features, -1, np.int32)
         slots[heavy] = np.arange(len(heavy))
         self.kept += [heavy, slots]
         for k in range(model.classes):
@@ -142,7 +142,7 @@ cdef class Deviations(Pass):
             centre.heavy_count, centre.heavy = len(heavy), integers(heavy)
             centre.slots = <const int32_t*>cnp.PyArray_DATA(slots)
             memset(centre.light, 0, sizeof(centre.light))
-            add_products(centre.offset, centre.shift, centre.slots, model.rows.width, centre.light)
+            add_products(centre.offset, centre.shift, centre.slots, model.rows.n_features, centre.light)
             memcpy(centre.whole, centre.light, sizeof(centre.light))
             for i in range(centre.heavy_count):
                 add_products(centre.offset + centre.heavy[i], centre.shift + centre.heavy[i], NULL, 1, centre.whole)
@@ -152,7 +152,7 @@ cdef class Deviations(Pass):
         """Set the one point's shift; None stands for zero. Returns self."""
         if shift is not None:
             shift = cnp.PyArray_FROM_OTF(shift, cnp.NPY_DOUBLE, cnp.NPY_ARRAY_CARRAY_RO)
-            memcpy(self.shift_of(0), doubles(shift), min(cnp.PyArray_SIZE(shift), self.model.size) * sizeof(double))
+            memcpy(self.shift_of(0), doubles(shift), min(cnp.PyArray_SIZE(shift), self.model.n_params) * sizeof(double))
             self.centred = True
         return self
 
@@ -161,7 +161,7 @@ cdef class Deviations(Pass):
         cdef double* factors[3]
         cdef int64_t count = worker.tile.count, i
         cdef int which
-        self.model.residuals(worker, self.w + point * self.model.size, self.v)
+        self.model.residuals(worker, self.w + point * self.model.n_params, self.v)
         for which in range(3):
             factors[which] = worker.extra + (1 + which) * self.stride
             if self.arrays[which]:
@@ -189,13 +189,13 @@ cdef class Deviations(Pass):
             terms, tally = self.prepare(worker, position, point), self.tally(total, point)
             if self.general:
                 memset(squares, 0, count * sizeof(double))
-                self.model.deviate(worker, terms, total + point * self.model.size, squares)
+                self.model.accumulate_centered(worker, terms, total + point * self.model.n_params, squares)
                 tally.squares += weighted_sum(squares, terms.weight, count)
                 tally.weight += weighted_sum(terms.weight, NULL, count)
                 tally.share += weighted_sum(terms.share, terms.weight, count)
             else:
                 terms.share, terms.weight, squares[0] = NULL, NULL, 0
-                self.model.deviate(worker, terms, total + point * self.model.size, squares)
+                self.model.accumulate_centered(worker, terms, total + point * self.model.n_params, squares)
                 tally.squares += squares[0]
                 tally.weight += count
             worker.tile.ahead_step = 0
@@ -233,7 +233,7 @@ cdef class Deviations(Pass):
             )
 
     cdef cnp.ndarray add_up(self):
-        cdef int64_t span = self.model.span, heavy_count = 0, point, k, j
+        cdef int64_t span = self.model.n_coef, heavy_count = 0, point, k, j
         cdef const Centre* centre
         cdef double* total
         cdef Tally* tally
@@ -255,7 +255,7 @@ cdef class Deviations(Pass):
         for k in range(self.point_count * self.model.classes):
             centre, total = self.centre + k, doubles(totals) + k * span
             tally = self.tally(doubles(totals), k // self.model.classes)
-            for j in range(self.model.rows.width if centre.slots else 0):
+            for j in range(self.model.rows.n_features if centre.slots else 0):
                 if centre.slots[j] < 0:
                     total[j] += tally.share * centre.offset[j] - tally.weight * centre.shift[j]
         return totals
@@ -263,7 +263,7 @@ cdef class Deviations(Pass):
     def sums(self):
         """The weighted sums of the deviations and of their squared norms."""
         cdef cnp.ndarray totals = self.add_up()
-        return totals[:self.model.size], self.tally(doubles(totals), 0).squares
+        return totals[:self.model.n_params], self.tally(doubles(totals), 0).squares
 
     def squares(self):
         """Each deviation's squared norm, without its weight."""
@@ -280,7 +280,7 @@ cdef class Deviations(Pass):
     cdef cnp.ndarray drifts(self):
         """The totals, with each point's sums turned into means."""
         cdef cnp.ndarray totals = self.add_up()
-        cdef int64_t size = self.model.size, point
+        cdef int64_t size = self.model.n_params, point
         cdef Tally* tally
         for point in range(self.point_count):
             tally = self.tally(doubles(totals), point)
@@ -290,12 +290,12 @@ cdef class Deviations(Pass):
         return totals
 
     cdef void move_shifts(self, cnp.ndarray totals) noexcept:
-        add_scaled(doubles(self.shifts), 1, doubles(totals), 1, self.point_count * self.model.size)
+        add_scaled(doubles(self.shifts), 1, doubles(totals), 1, self.point_count * self.model.n_params)
         self.centred = True
 
     cdef bint is_accurate(self, cnp.ndarray totals) noexcept:
         """Whether a pass about the means found would be no better. It leaves each variance in its tally."""
-        cdef int64_t size = self.model.size, point
+        cdef int64_t size = self.model.n_params, point
         cdef double second, drift
         cdef double* mean
         cdef Tally* tally
@@ -321,7 +321,7 @@ cdef class Deviations(Pass):
         cdef bint plain = self.is_always(SCALE, 1) and not (self.general or self.v)
         self.unshifted = plain and self.point_count * self.model.classes >= MANY_VECTORS
         if self.unshifted:
-            self.tile_rows = max(self.tile_rows, min(MANY_TILE_ROWS, round_up(2**15 // self.model.span + 1, MAX_LANES)))
+            self.tile_rows = max(self.tile_rows, min(MANY_TILE_ROWS, round_up(2**15 // self.model.n_coef + 1, MAX_LANES)))
         if self.unshifted or self.model.rows.sparse or count < PILOTED_ROWS:
             totals = self.drifts()
             if self.is_accurate(totals):
@@ -338,7 +338,7 @@ cdef class Deviations(Pass):
                 return totals
             self.move_shifts(totals)
 
-    def spreads(self):
+    def mean_and_variance(self):
         """For each point, the weighted mean as the sum of a shift and a small drift, and the variance.
 
         The variance is NaN or infinite if the data is.
@@ -346,7 +346,7 @@ cdef class Deviations(Pass):
         return self.spreads_in(self.accurate_drifts())
 
     cdef list spreads_in(self, cnp.ndarray totals):
-        cdef int64_t size = self.model.size, point
+        cdef int64_t size = self.model.n_params, point
         return [
             (
                 view(self.shifts, self.shift_of(point), size),
@@ -369,7 +369,7 @@ cdef class Deviations(Pass):
         cdef int64_t group, k
         for group in range(len(ends) - 1):
             if self.centred:
-                memset(self.shift_of(0), 0, self.model.size * sizeof(double))
+                memset(self.shift_of(0), 0, self.model.n_params * sizeof(double))
                 self.centred = False
                 for k in range(self.model.classes):
                     self.centre[k].slots = NULL
@@ -381,7 +381,7 @@ cdef class Deviations(Pass):
     def add_sums_by_group(self, bounds, cnp.ndarray sums not None, cnp.ndarray squares not None):
         """Add each group's `sums` to its row of the two arrays."""
         cdef cnp.ndarray ends = as_indices(bounds, self.count + 1, "bounds"), totals
-        cdef int64_t size = self.model.size, group
+        cdef int64_t size = self.model.n_params, group
         for group in range(len(ends) - 1):
             self.choose_group(ends, group)
             if self.count:

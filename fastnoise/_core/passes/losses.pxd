@@ -1,19 +1,27 @@
 from libc.stdint cimport int64_t
 
+from ..runtime.parallel cimport ParallelContext
+
 
 cdef enum Order:
     VALUE = 0
     SLOPE = 1
     CURVATURE = 2
 
+# The rows that a loss is evaluated on. Class k's margins start at `margins + k * stride`.
+cdef struct LossRows:
+    double* margins
+    const double* targets
+    int64_t count, stride
+    # For messages: the rows are `indices`, or else `first` onward; -1 if they have no numbers.
+    const int64_t* indices
+    int64_t first
+    ParallelContext* context  # takes the errors of a user's function; if NULL, there is only a NaN
 
-cdef class Loss:
-    cdef int kind
-    cdef readonly str name
-    cdef readonly double parameter
+
+cdef class LossKernel:
     cdef readonly int64_t classes
+    cdef readonly bint needs_gil
 
-    cdef void evaluate(
-        self, Order order, const double* targets, double* margins, int64_t stride, int64_t count
-    ) noexcept nogil
-    cdef double slope(self, double margin, double target) noexcept nogil
+    cdef void evaluate(self, Order order, LossRows* rows) noexcept nogil
+    cdef double slope(self, double margin, double target, int64_t row, ParallelContext* context) noexcept nogil

@@ -1,10 +1,15 @@
 from typing import final
 
-KINDS: dict[str, int]
+from typing_extensions import disjoint_base
+
+from ..runtime.aliases import Floats
+
+@disjoint_base
+class LossKernel:
+    classes: int
+    needs_gil: bool
+    def terms(self, order: int, margins: Floats, targets: Floats) -> Floats: ...
 
 @final
-class Loss:
-    name: str
-    parameter: float
-    classes: int
+class Formula(LossKernel):
     def __init__(self, name: str, parameter: float = ..., classes: int = ...) -> None: ...

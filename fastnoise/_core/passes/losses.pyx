@@ -5,10 +5,15 @@ NaN under every loss, so that a flat stretch cannot hide bad data.
 """
 
 cimport cython
+cimport numpy as cnp
+from libc.math cimport NAN
 from libc.stdint cimport int64_t
 
+from ..runtime.arguments cimport doubles
+from ..runtime.parallel cimport ParallelContext, raise_failure, solo
 from ..simd.vectors cimport (
     LANES,
+    MAX_LANES,
     as_doubles,
     as_words,
     lane,
@@ -25,14 +30,19 @@ from ..simd.vectors cimport (
 )
 from ..simd.vector_math cimport exp, exp_below_overflow, log1p
 
+import numpy as np
+
+cnp.import_array()
 
 cdef enum Kind:
-    QUADRATIC, HUBER, POISSON, LOGISTIC, HINGE, SQUARED_HINGE, SOFTMAX
+    QUADRATIC, HUBER, QUANTILE, POISSON, TWEEDIE, LOGISTIC, HINGE, SQUARED_HINGE, SOFTMAX
 
-KINDS = {
+cdef dict KINDS = {
     "quadratic": QUADRATIC,
     "huber": HUBER,
+    "quantile": QUANTILE,
     "poisson": POISSON,
+    "tweedie": TWEEDIE,
     "logistic": LOGISTIC,
     "hinge": HINGE,
     "squared_hinge": SQUARED_HINGE,
@@ -65,9 +75,23 @@ cdef inline vec huber(Order order, vec margin, vec y, double delta) noexcept nog
     return pick(order, clipped * (2.0 * error - clipped), 2.0 * clipped, unless(linear, splat(2)))
 
 
+cdef inline vec quantile(Order order, vec margin, vec y, double q) noexcept nogil:
+    cdef vec slope = where(less(y, margin), splat(1 - q), splat(-q))
+    return pick(order, slope * (margin - y), slope, splat(0))
+
+
 cdef inline vec poisson(Order order, vec margin, vec y) noexcept nogil:
     cdef vec rate = exp(margin)
     return pick(order, rate - y * margin, rate - y, rate)
+
+
+cdef inline vec tweedie(Order order, vec margin, vec y, double power) noexcept nogil:
+    """For 1 < power <= 2. A target of 0 must silence its term even where the exponential overflows."""
+    cdef double up = 2 - power, down = power - 1
+    cdef vec rising = exp(up * margin)
+    cdef vec falling = where(less(splat(0), y), y * exp(-down * margin), splat(0))
+    cdef vec integral = rising * (1 / up) if up else margin
+    return pick(order, integral + falling * (1 / down), rising - falling, up * rising + down * falling)
 
 
 cdef inline vec logistic(Order order, vec margin, vec y) noexcept nogil:
@@ -101,8 +125,14 @@ cdef inline vec formula(int kind, Order order, vec margin, vec y, double paramet
         result = squared_hinge(order, margin, y)
     elif kind == HUBER:
         result = huber(order, margin, y, parameter)
-    else:
+    elif kind == POISSON:
         result = poisson(order, margin, y)
+    elif kind == TWEEDIE:
+        result = tweedie(order, margin, y, parameter)
+    elif kind == QUANTILE:
+        result = quantile(order, margin, y, parameter)
+    else:
+        result = splat(NAN)
     return result + (margin - margin)
 
 
@@ -152,24 +182,50 @@ cdef void softmax(Order order, int64_t classes, const double* targets, double* m
             store(margins + k * stride + i, weight)
 
 
+cdef class LossKernel:
+    """What the passes ask of a loss. `classes` counts the margins of a row."""
+
+    cdef void evaluate(self, Order order, LossRows* rows) noexcept nogil:
+        """Replace the margins by the loss or a derivative. It may spoil those of the next few rows."""
+
+    cdef double slope(self, double margin, double target, int64_t row, ParallelContext* context) noexcept nogil:
+        """For one row of a loss with one margin, in registers, since a step of SGD is waiting for it."""
+        cdef LossRows rows = LossRows(&margin, &target, 1, 0, NULL, row, context)
+        self.evaluate(SLOPE, &rows)
+        return margin
+
+    def terms(self, int order, margins, targets):
+        """The loss (order 0) or a derivative, for one margin a row."""
+        cdef int64_t count = len(margins)
+        cdef cnp.ndarray padded = np.zeros((2, count + MAX_LANES))
+        padded[:, :count] = margins, targets
+        cdef ParallelContext context = solo()
+        cdef double* first = doubles(padded)
+        cdef LossRows rows = LossRows(first, first + count + MAX_LANES, count, 0, NULL, -1, &context)
+        self.evaluate(<Order>order, &rows)
+        raise_failure(&context)
+        return padded[0, :count]
+
+
 @cython.final
-cdef class Loss:
-    """A formula by name. `parameter` is Huber's delta or the hinge's kink; `classes` counts margins a row."""
+cdef class Formula(LossKernel):
+    """One of the formulas above, by name."""
+
+    cdef int kind
+    cdef double parameter
 
     def __init__(self, str name, double parameter=0, int64_t classes=1):
-        self.kind, self.name, self.parameter, self.classes = KINDS[name], name, parameter, classes
+        self.kind, self.parameter, self.classes = KINDS[name], parameter, classes
 
-    cdef void evaluate(self, Order order, const double* targets, double* margins, int64_t stride,
-                       int64_t count) noexcept nogil:
+    cdef void evaluate(self, Order order, LossRows* rows) noexcept nogil:
         if self.kind == SOFTMAX:
-            softmax(order, self.classes, targets, margins, stride, count)
+            softmax(order, self.classes, rows.targets, rows.margins, rows.stride, rows.count)
         elif order == SLOPE:
-            apply(self.kind, SLOPE, self.parameter, targets, margins, count)
+            apply(self.kind, SLOPE, self.parameter, rows.targets, rows.margins, rows.count)
         elif order == VALUE:
-            apply(self.kind, VALUE, self.parameter, targets, margins, count)
+            apply(self.kind, VALUE, self.parameter, rows.targets, rows.margins, rows.count)
         else:
-            apply(self.kind, CURVATURE, self.parameter, targets, margins, count)
+            apply(self.kind, CURVATURE, self.parameter, rows.targets, rows.margins, rows.count)
 
-    cdef double slope(self, double margin, double target) noexcept nogil:
-        """For one row of a loss with one margin."""
+    cdef double slope(self, double margin, double target, int64_t row, ParallelContext* context) noexcept nogil:
         return lane(formula(self.kind, SLOPE, splat(margin), splat(target), self.parameter), 0)

@@ -1,8 +1,8 @@
 cimport numpy as cnp
 from libc.stdint cimport int8_t, int64_t
 
-from .losses cimport Loss, Order
-from ..runtime.parallel cimport Team, release
+from .losses cimport LossKernel, Order
+from ..runtime.parallel cimport ParallelContext, release
 from ..matrix.rows cimport Rows
 from ..matrix.tile cimport Terms, Tile
 
@@ -10,11 +10,14 @@ from ..matrix.tile cimport Terms, Tile
 # One thread's tile and its per-row buffers. Buffers for all classes hold class k's rows at k * stride.
 cdef struct Worker:
     Tile tile
-    Team* team
+    ParallelContext* context
     int64_t tile_rows, stride
+    int64_t first  # the tile holds the rows `indices`, or else `first` onward
+    const int64_t* indices
     char* scratch
     double* targets
     double* sample_weights
+    double* offsets
     double* residuals  # all classes
     double* spare      # all classes
     double* extra      # whatever the caller asked for, zeroed
@@ -22,8 +25,8 @@ cdef struct Worker:
 
 cdef class Model:
     cdef readonly Rows rows
-    cdef readonly Loss loss
-    cdef readonly int64_t classes, span, size  # w is `classes` rows of `span` numbers
+    cdef readonly LossKernel loss
+    cdef readonly int64_t classes, n_coef, n_params  # w is `classes` rows of `n_coef` numbers
     cdef readonly bint intercept
     cdef readonly double l2, l1
     cdef readonly tuple shape
@@ -31,8 +34,9 @@ cdef class Model:
     cdef const double* targets
     cdef const int8_t* labels
     cdef const double* sample_weights
+    cdef const double* offsets
 
-    cdef bint open(self, Worker* worker, Team* team, int64_t tile_rows, bint gather, int64_t extra) noexcept nogil
+    cdef bint open(self, Worker* worker, ParallelContext* context, int64_t tile_rows, bint gather, int64_t extra) noexcept nogil
     cdef bint load(self, Worker* worker, int64_t first, const int64_t* indices, int64_t remaining) noexcept nogil
     cdef void margins(self, Worker* worker, int64_t points, const double* w, double* out) noexcept nogil
     cdef void apply_loss(self, Worker* worker, Order order, int64_t begin, int64_t end, double* margins) noexcept nogil
@@ -41,7 +45,7 @@ cdef class Model:
     cdef void add_gradients(
         self, Worker* worker, int64_t begin, int64_t end, int64_t points, double* residuals, double* total
     ) noexcept nogil
-    cdef void deviate(self, Worker* worker, Terms terms, double* total, double* squares) noexcept nogil
+    cdef void accumulate_centered(self, Worker* worker, Terms terms, double* total, double* squares) noexcept nogil
     cdef void add_penalty(self, const double* w, double factor, double* total) noexcept nogil
     cpdef cnp.ndarray checked(self, object w, bint copy=*, str name=*)
 
@@ -53,3 +57,11 @@ cdef inline void close(Worker* worker) noexcept nogil:
 cdef inline double weighted(double term, double sample_weight) noexcept nogil:
     """A row without weight counts for nothing even if its loss overflows. NaN, which marks bad data, stays."""
     return sample_weight * (term if sample_weight != 0 or term != term else 0)
+
+
+cdef inline double row_slope(Model model, Worker* worker, int64_t i, double margin) noexcept nogil:
+    """`apply_loss` for the slope of one gathered row with one margin."""
+    if model.offsets:
+        margin += worker.offsets[i]
+    cdef double slope = model.loss.slope(margin, worker.targets[i], worker.indices[i], worker.context)
+    return weighted(slope, worker.sample_weights[i]) if model.sample_weights else slope

@@ -2,15 +2,15 @@ from typing import final
 
 from ..matrix.rows import Rows
 from ..runtime.aliases import Array, ArrayLike, Floats
-from .losses import Loss
+from .losses import LossKernel
 
 @final
 class Model:
     rows: Rows
-    loss: Loss | None
+    loss: LossKernel | None
     classes: int
-    span: int
-    size: int
+    n_coef: int
+    n_params: int
     intercept: bool
     l2: float
     l1: float
@@ -18,12 +18,13 @@ class Model:
     def __init__(
         self,
         rows: Rows,
-        loss: Loss | None = None,
+        loss: LossKernel | None = None,
         targets: Array | None = None,
         sample_weights: Floats | None = None,
         intercept: bool = False,
         l2: float = ...,
         l1: float = ...,
+        offsets: Floats | None = None,
     ) -> None: ...
     def checked(self, w: ArrayLike, copy: bool = ..., name: str = ...) -> Floats: ...
     def penalty(self, w: Floats) -> float: ...

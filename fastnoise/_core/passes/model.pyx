@@ -10,8 +10,8 @@ from libc.stdint cimport int8_t, int64_t
 from libc.string cimport memset
 
 from ..runtime.arguments cimport as_floats, doubles, new_array
-from .losses cimport SLOPE, Loss, Order
-from ..runtime.parallel cimport BROKEN_MATRIX, Team, allocate
+from .losses cimport SLOPE, LossKernel, LossRows, Order
+from ..runtime.parallel cimport BROKEN_MATRIX, ParallelContext, allocate
 from ..matrix.rows cimport Request, Rows
 from ..simd.vectors cimport CACHE_LINE, MAX_LANES, prefetch, round_up
 from ..matrix.tile cimport Terms, Tile, Vectors
@@ -45,35 +45,41 @@ cdef inline void fetch(const number* source, Request* request, double* out) noex
 
 @cython.final
 cdef class Model:
-    """`targets` are contiguous float64 or int8, unless the rows make their own. `sample_weights` average 1."""
+    """`targets` are contiguous float64 or int8, unless the rows make their own. `sample_weights` average 1.
 
-    def __init__(self, Rows rows not None, Loss loss=None, cnp.ndarray targets=None,
-                 cnp.ndarray sample_weights=None, bint intercept=False, double l2=0, double l1=0):
+    `offsets` are for a loss with one margin.
+    """
+
+    def __init__(self, Rows rows not None, LossKernel loss=None, cnp.ndarray targets=None,
+                 cnp.ndarray sample_weights=None, bint intercept=False, double l2=0, double l1=0,
+                 cnp.ndarray offsets=None):
         self.rows, self.loss, self.intercept, self.l2, self.l1 = rows, loss, intercept, l2, l1
         self.classes = 1 if loss is None else loss.classes
-        self.span = rows.width + intercept
-        self.size = self.classes * self.span
-        self.shape = tuple([self.span] if self.classes == 1 else [self.classes, self.span])
-        self.arrays, self.sample_weights = (targets, sample_weights), doubles(sample_weights)
+        self.n_coef = rows.n_features + intercept
+        self.n_params = self.classes * self.n_coef
+        self.shape = tuple([self.n_coef] if self.classes == 1 else [self.classes, self.n_coef])
+        self.arrays = targets, sample_weights, offsets
+        self.sample_weights, self.offsets = doubles(sample_weights), doubles(offsets)
         if targets is not None and cnp.PyArray_TYPE(targets) == cnp.NPY_INT8:
             self.labels = <const int8_t*>cnp.PyArray_DATA(targets)
         else:
             self.targets = doubles(targets)
 
-    cdef bint open(self, Worker* worker, Team* team, int64_t tile_rows, bint gather, int64_t extra) noexcept nogil:
+    cdef bint open(self, Worker* worker, ParallelContext* context, int64_t tile_rows, bint gather, int64_t extra) noexcept nogil:
         """Give the worker its buffers, with `extra` more numbers. It needs `close` only after success."""
         cdef int64_t stride = round_up(tile_rows, MAX_LANES) + MAX_LANES
         cdef size_t scratch = round_up(self.rows.scratch_size(tile_rows, gather), CACHE_LINE)
-        cdef size_t buffers = (2 * (1 + self.classes) * stride + extra + MAX_LANES) * sizeof(double)
-        worker.scratch = <char*>allocate(team, scratch + buffers)
+        cdef size_t buffers = ((3 + 2 * self.classes) * stride + extra + MAX_LANES) * sizeof(double)
+        worker.scratch = <char*>allocate(context, scratch + buffers)
         if not worker.scratch:
             return False
-        worker.team, worker.tile_rows, worker.stride = team, tile_rows, stride
+        worker.context, worker.tile_rows, worker.stride = context, tile_rows, stride
         memset(&worker.tile, 0, sizeof(Tile))
-        worker.tile.width = self.rows.width
+        worker.tile.n_features = self.rows.n_features
         worker.targets = <double*>memset(worker.scratch + scratch, 0, buffers)
         worker.sample_weights = worker.targets + stride
-        worker.residuals = worker.sample_weights + stride
+        worker.offsets = worker.sample_weights + stride
+        worker.residuals = worker.offsets + stride
         worker.spare = worker.residuals + self.classes * stride
         worker.extra = worker.spare + self.classes * stride
         return True
@@ -82,9 +88,9 @@ cdef class Model:
         """Load the next tile of the `remaining` rows, which start at `indices[0]`, or without them at `first`."""
         cdef Request request = Request(first, indices, min(remaining, worker.tile_rows), remaining)
         self.rows.load(&worker.tile, &request, worker.scratch, worker.targets)
-        request.count = worker.tile.count
+        request.count, worker.first, worker.indices = worker.tile.count, first, indices
         if request.count == 0:
-            worker.team.failure = BROKEN_MATRIX
+            worker.context.failure = BROKEN_MATRIX
             return False
         if self.labels:
             fetch(self.labels, &request, worker.targets)
@@ -92,6 +98,8 @@ cdef class Model:
             fetch(self.targets, &request, worker.targets)
         if self.sample_weights:
             fetch(self.sample_weights, &request, worker.sample_weights)
+        if self.offsets:
+            fetch(self.offsets, &request, worker.offsets)
         return True
 
     cdef void margins(self, Worker* worker, int64_t points, const double* w, double* out) noexcept nogil:
@@ -99,17 +107,25 @@ cdef class Model:
         cdef int64_t vectors = points * self.classes, count = worker.tile.count, k, i
         cdef double bias
         worker.tile.kernels.margins(
-            &worker.tile, 0, count, Vectors(<double*>w, self.span, vectors), Vectors(out, worker.stride, vectors)
+            &worker.tile, 0, count, Vectors(<double*>w, self.n_coef, vectors), Vectors(out, worker.stride, vectors)
         )
         for k in range(vectors if self.intercept else 0):
-            bias = w[(k + 1) * self.span - 1]
+            bias = w[(k + 1) * self.n_coef - 1]
             for i in range(count):
                 out[k * worker.stride + i] += bias
 
     cdef void apply_loss(self, Worker* worker, Order order, int64_t begin, int64_t end, double* margins) noexcept nogil:
-        """Replace the margins of rows `begin` to `end`, and spoil those of the next few rows."""
+        """Replace the margins of rows `begin` to `end`, which lack their offsets, and spoil the next few rows'."""
         cdef int64_t k, i
-        self.loss.evaluate(order, worker.targets + begin, margins + begin, worker.stride, end - begin)
+        cdef const int64_t* indices = worker.indices + begin if worker.indices else NULL
+        cdef LossRows rows = LossRows(
+            margins + begin, worker.targets + begin, end - begin, worker.stride, indices, worker.first + begin,
+            worker.context,
+        )
+        if self.offsets:
+            for i in range(begin, end):
+                margins[i] += worker.offsets[i]
+        self.loss.evaluate(order, &rows)
         for k in range(self.classes if self.sample_weights else 0):
             for i in range(begin, end):
                 margins[k * worker.stride + i] = weighted(margins[k * worker.stride + i], worker.sample_weights[i])
@@ -146,19 +162,19 @@ cdef class Model:
             worker.tile.kernels.add_row(&worker.tile, begin, residuals[begin], total)
         else:
             worker.tile.kernels.add_rows(
-                &worker.tile, begin, end, Vectors(residuals, worker.stride, vectors), Vectors(total, self.span, vectors)
+                &worker.tile, begin, end, Vectors(residuals, worker.stride, vectors), Vectors(total, self.n_coef, vectors)
             )
         for k in range(vectors if self.intercept else 0):
-            total[(k + 1) * self.span - 1] += weighted_sum(residuals + k * worker.stride + begin, NULL, end - begin)
+            total[(k + 1) * self.n_coef - 1] += weighted_sum(residuals + k * worker.stride + begin, NULL, end - begin)
 
-    cdef void deviate(self, Worker* worker, Terms terms, double* total, double* squares) noexcept nogil:
-        """The `deviate` kernel for whole gradients. `terms.centre` has an entry for each class."""
-        cdef int64_t count = worker.tile.count, last = self.span - 1, k, i
+    cdef void accumulate_centered(self, Worker* worker, Terms terms, double* total, double* squares) noexcept nogil:
+        """The `accumulate_centered` kernel for whole gradients. `terms.centre` has an entry for each class."""
+        cdef int64_t count = worker.tile.count, last = self.n_coef - 1, k, i
         cdef double* deviations = worker.spare
         cdef double shift, offset
         for k in range(self.classes):
             terms.scale = worker.residuals + k * worker.stride
-            worker.tile.kernels.deviate(&worker.tile, &terms, total, squares)
+            worker.tile.kernels.accumulate_centered(&worker.tile, &terms, total, squares)
             if self.intercept:
                 shift, offset = terms.centre.shift[last], terms.centre.offset[last]
                 for i in range(count):
@@ -169,21 +185,21 @@ cdef class Model:
                 else:
                     squares[0] += weighted_sum(deviations, deviations, count)
                 total[last] += weighted_sum(deviations, terms.weight, count)
-            total += self.span
+            total += self.n_coef
             terms.centre += 1
 
     cdef void add_penalty(self, const double* w, double factor, double* total) noexcept nogil:
         """Add `factor` times the penalty's gradient at w, which may be `total` itself."""
         cdef double ridge = 2 * self.l2 * factor, lasso = self.l1 * factor
-        cdef int64_t width = self.rows.width, k, j
+        cdef int64_t width = self.rows.n_features, k, j
         for k in range(self.classes if ridge or lasso else 0):
-            for j in range(k * self.span, k * self.span + width):
+            for j in range(k * self.n_coef, k * self.n_coef + width):
                 total[j] += ridge * w[j] + (lasso if w[j] > 0 else -lasso if w[j] < 0 else 0)
 
     cpdef cnp.ndarray checked(self, object w, bint copy=False, str name="w"):
         """`w` as finite contiguous float64, in the model's shape or flattened."""
         cdef cnp.ndarray array = as_floats(w, name, copy)
-        if not (array.ndim == 1 and array.shape[0] == self.size) and (<object>array).shape != self.shape:
+        if not (array.ndim == 1 and array.shape[0] == self.n_params) and (<object>array).shape != self.shape:
             note = " (the last entry is the intercept)" if self.intercept else ""
             raise ValueError(f"{name} must have shape {self.shape}{note}, not {(<object>array).shape}")
         if type(w) is not cnp.ndarray and self.rows.axes is not None:
@@ -195,14 +211,14 @@ cdef class Model:
         cdef double total = 0, size
         cdef int64_t k, j
         for k in range(self.classes if self.l2 or self.l1 else 0):
-            for j in range(k * self.span, k * self.span + self.rows.width):
+            for j in range(k * self.n_coef, k * self.n_coef + self.rows.n_features):
                 size = abs(doubles(w)[j])
                 total += size * (self.l2 * size + self.l1)
         return total
 
     def penalty_gradient(self, cnp.ndarray w not None):
         """The penalty's gradient at a checked w, flattened."""
-        cdef cnp.ndarray gradient = new_array(cnp.NPY_DOUBLE, self.size)
-        memset(doubles(gradient), 0, self.size * sizeof(double))
+        cdef cnp.ndarray gradient = new_array(cnp.NPY_DOUBLE, self.n_params)
+        memset(doubles(gradient), 0, self.n_params * sizeof(double))
         self.add_penalty(doubles(w), 1, doubles(gradient))
         return gradient

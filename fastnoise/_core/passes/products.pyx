@@ -65,9 +65,9 @@ cdef class Product(Pass):
         self.select(model, rows)
         self.interleaved = model.rows.sparse and model.classes > 1
         if vector is not None:
-            self.vector = contiguous(vector, model.size)
+            self.vector = contiguous(vector, model.n_params)
             if self.interleaved:
-                self.vector = transposed(self.vector, model.classes, model.span)
+                self.vector = transposed(self.vector, model.classes, model.n_coef)
         if factors is not None:
             self.factor_array = contiguous(factors, model.classes * self.count)
         self.v, self.factors = doubles(self.vector), doubles(self.factor_array)
@@ -93,7 +93,7 @@ cdef class Product(Pass):
             self.model.add_gradients(worker, 0, worker.tile.count, 1, worker.residuals, total)
 
     cdef void make_room_for_squares(self) noexcept:
-        cdef int64_t width = self.model.rows.width
+        cdef int64_t width = self.model.rows.n_features
         if self.model.rows.sparse:
             # A sparse loader has room to copy a tile's entries.
             self.extra = self.model.rows.scratch_size(self.tile_rows, False) // sizeof(double)
@@ -113,18 +113,18 @@ cdef class Product(Pass):
             tile.values = squares
             return
         squares += self.tile_rows
-        tile.kernels.expand(tile, squares, tile.width)
-        for i in range(tile.count * tile.width):
+        tile.kernels.expand(tile, squares, tile.n_features)
+        for i in range(tile.count * tile.n_features):
             squares[i] *= squares[i]
         point_at(tile, squares, tile.count, <const char**>worker.extra)
 
     cdef cnp.ndarray like_w(self, cnp.ndarray totals):
         if self.interleaved:
-            return transposed(totals, self.model.span, self.model.classes)
-        return totals[:self.model.size]
+            return transposed(totals, self.model.n_coef, self.model.classes)
+        return totals[:self.model.n_params]
 
     def sums(self):
-        return self.like_w(self.run(self.model.size))
+        return self.like_w(self.run(self.model.n_params))
 
 
 @cython.final
@@ -224,8 +224,8 @@ cdef class Survey(Product):
 
     cdef void consume(self, Worker* worker, int64_t position, double* total) noexcept nogil:
         cdef int64_t count = worker.tile.count, k, i
-        cdef double* squares = total + self.model.size + MAX_LANES
-        cdef double* tallies = squares + self.model.span + MAX_LANES
+        cdef double* squares = total + self.model.n_params + MAX_LANES
+        cdef double* tallies = squares + self.model.n_coef + MAX_LANES
         self.at_zero(worker, Order.VALUE)
         tallies[0] += weighted_sum(worker.residuals, NULL, count)
         self.at_zero(worker, Order.CURVATURE)
@@ -239,7 +239,7 @@ cdef class Survey(Product):
         self.square_tile(worker)
         worker.tile.kernels.add_rows(&worker.tile, 0, count, one(worker.sample_weights), one(squares))
         if self.model.intercept:
-            squares[self.model.span - 1] += weighted_sum(worker.sample_weights, NULL, count)
+            squares[self.model.n_coef - 1] += weighted_sum(worker.sample_weights, NULL, count)
 
     cdef inline void at_zero(self, Worker* worker, Order order) noexcept nogil:
         memset(worker.residuals, 0, self.model.classes * worker.stride * sizeof(double))
@@ -247,10 +247,10 @@ cdef class Survey(Product):
 
     def findings(self):
         """Sums of gradients, of each column's weighted squares, and of losses, squared slopes and curvatures."""
-        cdef int64_t squares = self.model.size + MAX_LANES, tallies = squares + self.model.span + MAX_LANES
+        cdef int64_t squares = self.model.n_params + MAX_LANES, tallies = squares + self.model.n_coef + MAX_LANES
         self.make_room_for_squares()
         cdef cnp.ndarray totals = self.run(tallies + 3)
-        return self.like_w(totals), totals[squares:squares + self.model.span], *totals[tallies:tallies + 3].tolist()
+        return self.like_w(totals), totals[squares:squares + self.model.n_coef], *totals[tallies:tallies + 3].tolist()
 
 
 cdef void add_sparse_products(Tile* tile, const double* factors, bint intercept, int64_t step,
@@ -268,9 +268,9 @@ cdef void add_sparse_products(Tile* tile, const double* factors, bint intercept,
             for b in range(a, stop):
                 line[columns[b]] += scale * values[b]
             if intercept:
-                line[tile.width] += scale
+                line[tile.n_features] += scale
     if intercept:
-        total[tile.width * step + tile.width] += weighted_sum(factors, NULL, tile.count)
+        total[tile.n_features * step + tile.n_features] += weighted_sum(factors, NULL, tile.count)
 
 
 cdef bint any_below_zero(const double* values, int64_t count) noexcept nogil:
@@ -282,7 +282,7 @@ cdef bint any_below_zero(const double* values, int64_t count) noexcept nogil:
 
 def is_mostly_zero(Model model not None):
     """Whether `Grams` works on the stored entries alone."""
-    return model.rows.sparse and SPARSE_GRAM * model.rows.entries_per_row < model.span
+    return model.rows.sparse and SPARSE_GRAM * model.rows.entries_per_row < model.n_coef
 
 
 @cython.final
@@ -298,7 +298,7 @@ cdef class Grams(Product):
         if not self.by_entry:
             worker.tile.kernels.expand(&worker.tile, self.written_rows(worker), self.step)
             for i in range(count if self.model.intercept else 0):
-                self.written_rows(worker)[i * self.step + worker.tile.width] = 1
+                self.written_rows(worker)[i * self.step + worker.tile.n_features] = 1
         if self.model.classes == 1:
             self.add_gram(worker, self.factors + position, total)
             return
@@ -340,7 +340,7 @@ cdef class Grams(Product):
         return count
 
     def matrices(self):
-        cdef int64_t classes = self.model.classes, pairs = max(1, classes * (classes - 1) // 2), span = self.model.span
+        cdef int64_t classes = self.model.classes, pairs = max(1, classes * (classes - 1) // 2), span = self.model.n_coef
         cdef int64_t step = round_up(span, MAX_LANES), pair, i, j
         cdef double entries = self.model.rows.entries_per_row + 1, products = step * step / 8.0
         self.step, self.by_entry = step, is_mostly_zero(self.model)
@@ -367,7 +367,7 @@ cdef class Grams(Product):
 
 
 cdef double sparse_form(Tile* tile, int64_t row, const double* matrix, bint intercept) noexcept nogil:
-    cdef int64_t span = tile.width + intercept, a, b
+    cdef int64_t span = tile.n_features + intercept, a, b
     cdef const double* line
     cdef double form = matrix[span * span - 1] / 2 if intercept else 0, half
     for a in range(tile.starts[row], tile.starts[row + 1]):
@@ -387,7 +387,7 @@ cdef class QuadraticForms(Product):
     cdef double* out
 
     cdef void consume(self, Worker* worker, int64_t position, double* total) noexcept nogil:
-        cdef int64_t count = worker.tile.count, width = worker.tile.width, stride = worker.stride, i, j
+        cdef int64_t count = worker.tile.count, width = worker.tile.n_features, stride = worker.stride, i, j
         cdef double* forms = self.out + position
         cdef double* images = worker.extra + self.tile_rows * width
         if self.model.rows.sparse:
@@ -395,7 +395,7 @@ cdef class QuadraticForms(Product):
                 forms[i] = sparse_form(&worker.tile, i, self.matrix, self.model.intercept)
             return
         worker.tile.kernels.expand(&worker.tile, worker.extra, width)
-        self.model.margins(worker, self.model.span, self.matrix, images)
+        self.model.margins(worker, self.model.n_coef, self.matrix, images)
         for i in range(count):
             forms[i] = images[width * stride + i] if self.model.intercept else 0
         for j in range(width):
@@ -403,7 +403,7 @@ cdef class QuadraticForms(Product):
                 forms[i] += worker.extra[i * width + j] * images[j * stride + i]
 
     def of(self, matrix):
-        cdef int64_t span = self.model.span
+        cdef int64_t span = self.model.n_coef
         cdef cnp.ndarray entries = contiguous(matrix, span * span), forms = new_array(cnp.NPY_DOUBLE, self.count)
         if not self.model.rows.sparse:
             self.tile_rows = min(self.tile_rows, GRAM_TILE_ROWS)

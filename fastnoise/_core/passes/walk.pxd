@@ -2,7 +2,7 @@ cimport numpy as cnp
 from libc.stdint cimport int64_t
 
 from .model cimport Model, Worker
-from ..runtime.parallel cimport Team
+from ..runtime.parallel cimport ParallelContext
 
 
 cdef class Pass:
@@ -10,7 +10,7 @@ cdef class Pass:
     cdef readonly int64_t first, count
     cdef readonly cnp.ndarray index_array
     cdef const int64_t* indices
-    cdef Team team
+    cdef ParallelContext context
     cdef int64_t tile_rows, extra, slot_size, range_rows, wave_start, wave_size
     cdef double row_work
     cdef double* slots

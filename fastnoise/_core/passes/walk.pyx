@@ -29,6 +29,12 @@ cdef enum:
     WAVE_NUMBERS = 1 << 19
     POLL_WORK = 1 << 22
     MERGED_STRETCH = 1 << 14
+    PYTHON_TILE_ENTRIES = 1 << 18
+
+
+cdef int64_t rows_for_python(Model model) noexcept:
+    """Enough rows to pay for a call to NumPy, and few enough to be in cache for their second reading."""
+    return round_up(<int64_t>(PYTHON_TILE_ENTRIES / (model.rows.entries_per_row + 8)), 8 * MAX_LANES)
 
 
 cdef void walk_range(void* walk, int64_t slot) noexcept nogil:
@@ -64,6 +70,8 @@ cdef class Pass:
                 raise ValueError(f"indices must be one-dimensional, not of shape {(<object>self.index_array).shape}")
             self.indices, self.count = integers(self.index_array), self.index_array.shape[0]
             self.tile_rows = model.rows.gather_rows
+        if model.loss is not None and model.loss.needs_gil:
+            self.tile_rows = max(self.tile_rows, rows_for_python(model))
         return 0
 
     cdef void consume(self, Worker* worker, int64_t position, double* total) noexcept nogil:
@@ -73,7 +81,7 @@ cdef class Pass:
         cdef Worker worker
         cdef double work = 0
         if position >= end or not self.model.open(
-            &worker, &self.team, min(self.tile_rows, end - position), self.indices != NULL, self.extra
+            &worker, &self.context, min(self.tile_rows, end - position), self.indices != NULL, self.extra
         ):
             return
         while position < end and self.model.load(
@@ -84,7 +92,7 @@ cdef class Pass:
             work += worker.tile.count * self.row_work
             if work > POLL_WORK:
                 work = 0
-                if stopped(&self.team):
+                if stopped(&self.context):
                     break
         close(&worker)
 
@@ -93,13 +101,13 @@ cdef class Pass:
         self.range_rows = ceil_div(self.count, min(ranges, round_up(ceil_div(self.count, self.tile_rows), 2)))
         self.range_rows = round_up(self.range_rows, self.tile_rows if self.range_rows > self.tile_rows else MAX_LANES)
         ranges = ceil_div(self.count, self.range_rows)
-        cdef int64_t wave = min(ranges, self.team.threads * min(max(WAVE_NUMBERS // self.slot_size, 1), RANGES))
-        self.slots = <double*>allocate(&self.team, wave * self.slot_size * sizeof(double))
+        cdef int64_t wave = min(ranges, self.context.threads * min(max(WAVE_NUMBERS // self.slot_size, 1), RANGES))
+        self.slots = <double*>allocate(&self.context, wave * self.slot_size * sizeof(double))
         self.wave_start = 0
-        while self.wave_start < ranges and not self.team.failure:
+        while self.wave_start < ranges and not self.context.failure:
             self.wave_size = min(wave, ranges - self.wave_start)
-            for_each(&self.team, self.wave_size, walk_range, <void*>self)
-            for_each(&self.team, ceil_div(self.slot_size, MERGED_STRETCH), merge_stretch, <void*>self)
+            for_each(&self.context, self.wave_size, walk_range, <void*>self)
+            for_each(&self.context, ceil_div(self.slot_size, MERGED_STRETCH), merge_stretch, <void*>self)
             self.wave_start += self.wave_size
         release(self.slots)
 
@@ -116,13 +124,13 @@ cdef class Pass:
         # Large totals are slow to merge, so they get fewer ranges.
         range_work = max(range_work, min(work / FEW_RANGES, <double>AMPLE_WORK_PER_MERGED_NUMBER * total_size))
         range_work = max(range_work, <double>LEAST_WORK_PER_MERGED_NUMBER * total_size)
-        assemble(&self.team, work / 4)
+        assemble(&self.context, work / 4)
         with nogil:
             if work > max(2 * LEAST_RANGE_WORK, 4 * total_size):
                 self.walk_ranges(round_up(<int64_t>(work / range_work) + 1, 2))
             else:
                 self.walk(0, self.count, <double*>memset(self.merged, 0, self.slot_size * sizeof(double)))
-        raise_failure(&self.team)
+        raise_failure(&self.context)
         return result
 
 
@@ -158,13 +166,13 @@ def gradient(Model model not None, w, indices, correction, out):
     else:
         share = 0
     walk.w, walk.factors = doubles(point), doubles(factors)
-    cdef cnp.ndarray sums = walk.run(model.size)
+    cdef cnp.ndarray sums = walk.run(model.n_params)
     cdef double* total = doubles(sums)
-    add_scaled(total, 0, total, scale, model.size)
+    add_scaled(total, 0, total, scale, model.n_params)
     model.add_penalty(walk.w, share, total)
-    if not all_finite(total, model.size):
+    if not all_finite(total, model.n_params):
         return None
-    add_scaled(doubles(result), 0, total, 1, model.size)
+    add_scaled(doubles(result), 0, total, 1, model.n_params)
     return result
 
 
@@ -209,7 +217,7 @@ cdef class RowCopy(Pass):
     cdef double* targets
 
     cdef void consume(self, Worker* worker, int64_t position, double* total) noexcept nogil:
-        cdef int64_t width = worker.tile.width, count = worker.tile.count
+        cdef int64_t width = worker.tile.n_features, count = worker.tile.count
         worker.tile.kernels.expand(&worker.tile, worker.extra, width)
         add_scaled(self.out + position * width, 0, worker.extra, 1, count * width)
         add_scaled(self.targets + position, 0, worker.targets, 1, count)
@@ -219,10 +227,10 @@ def copy_of_rows(Model model not None, rows):
     """The chosen rows of X, dense and in float64, and their encoded targets."""
     cdef RowCopy walk = RowCopy.__new__(RowCopy)
     walk.select(model, rows)
-    cdef cnp.ndarray matrix = new_array(cnp.NPY_DOUBLE, walk.count, model.rows.width)
+    cdef cnp.ndarray matrix = new_array(cnp.NPY_DOUBLE, walk.count, model.rows.n_features)
     cdef cnp.ndarray targets = new_array(cnp.NPY_DOUBLE, walk.count)
     walk.out, walk.targets = doubles(matrix), doubles(targets)
-    walk.tile_rows = min(walk.tile_rows, MAX_LANES if model.rows.width > 1024 else 32)
-    walk.extra = walk.tile_rows * model.rows.width
+    walk.tile_rows = min(walk.tile_rows, MAX_LANES if model.rows.n_features > 1024 else 32)
+    walk.extra = walk.tile_rows * model.rows.n_features
     walk.run(0)
     return matrix, targets

@@ -8,12 +8,12 @@ from .weight_tree import WeightTree
 
 @disjoint_base
 class Cursor:
-    _scheme: Scheme
-    _key: int
-    _batch_key: int
-    _renews: bool
+    scheme: Scheme
+    key: int
+    batch_key: int
+    renews: bool
     @property
-    def _updates(self) -> int: ...
+    def updates(self) -> int: ...
     @property
     def position(self) -> int: ...
     @overload

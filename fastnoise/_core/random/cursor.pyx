@@ -7,7 +7,7 @@ from libc.string cimport memcpy
 
 from ..runtime.arguments cimport as_floats, as_indices, as_integer, checked_out, doubles, integers, new_array
 from .history cimport History
-from .schemes cimport Scheme, Sequence, Weighted, batch_offsets, fill_batches
+from .schemes cimport Scheme, RandomAccessScheme, Weighted, batch_offsets, fill_batches
 from ..simd.tile_math cimport all_finite
 from .weight_tree cimport WeightTree
 
@@ -50,22 +50,22 @@ cdef bint rises_to(cnp.ndarray offsets, int64_t total) noexcept:
 
 
 cdef class Cursor:
-    cdef Scheme scheme(self):
-        if self._scheme is None:
+    cdef Scheme require_scheme(self):
+        if self.scheme is None:
             raise TypeError("this sampler has no scheme: use WithReplacement or another subclass")
-        return self._scheme
+        return self.scheme
 
-    cdef uint64_t key(self) noexcept:
-        return self.given_key ^ self.given_salt ^ salt if self._renews else self.given_key
+    cdef uint64_t present_key(self) noexcept:
+        return self.given_key ^ self.given_salt ^ salt if self.renews else self.given_key
 
     @property
-    def _key(self):
+    def key(self):
         """The key of `draw` in this process. Setting it sets that of `batch` too."""
-        return self.key()
+        return self.present_key()
 
-    @_key.setter
-    def _key(self, uint64_t key):
-        self.given_key, self.given_salt, self._batch_key = key, salt, key
+    @key.setter
+    def key(self, uint64_t key):
+        self.given_key, self.given_salt, self.batch_key = key, salt, key
 
     cdef object make(self, Scheme scheme, uint64_t key, int64_t first, int64_t count, bint many, object out):
         cdef cnp.ndarray rows, offsets = None
@@ -88,7 +88,7 @@ cdef class Cursor:
             self.history.record(<Weighted>scheme, key, first, rows, out is None)
         return Batches(rows, offsets) if many and scheme.ragged else rows
 
-    cdef cnp.ndarray from_stock(self, Sequence scheme, uint64_t key, int64_t t):
+    cdef cnp.ndarray from_stock(self, RandomAccessScheme scheme, uint64_t key, int64_t t):
         """A small batch of an epoch. Setting up the order costs more than its rows, so later rows are made too."""
         cdef int64_t start = scheme.start(t), size = scheme.size(key, t, NULL), count
         cdef cnp.ndarray rows = new_array(cnp.NPY_INT64, size), stock = self._stock
@@ -108,7 +108,7 @@ cdef class Cursor:
         Concurrent calls get different batches.
         """
         cdef int64_t count = 1 if k is None else as_integer(k, "k")
-        cdef Scheme scheme = self.scheme()
+        cdef Scheme scheme = self.require_scheme()
         cdef int64_t first = self.position
         if count > scheme.limit - first:
             raise ValueError(f"k = {count} at position {first} runs past this sampler's {scheme.limit} batches")
@@ -116,8 +116,8 @@ cdef class Cursor:
         self.position = first + count
         try:
             if k is None and out is None and scheme.capacity <= MOST_STOCKED_SIZE and type(scheme) is Epochs:
-                return self.from_stock(<Sequence>scheme, self.key(), first)
-            return self.make(scheme, self.key(), first, count, k is not None, out)
+                return self.from_stock(<RandomAccessScheme>scheme, self.present_key(), first)
+            return self.make(scheme, self.present_key(), first, count, k is not None, out)
         except BaseException:
             if self.position == first + count:
                 self.position = first
@@ -125,12 +125,12 @@ cdef class Cursor:
 
     def batch(self, t):
         """Batch number `t`, counted from 0, without moving."""
-        cdef Scheme scheme = self.scheme()
-        return self.make(scheme, self._batch_key, as_integer(t, "t", 0, scheme.limit - 1), 1, False, None)
+        cdef Scheme scheme = self.require_scheme()
+        return self.make(scheme, self.batch_key, as_integer(t, "t", 0, scheme.limit - 1), 1, False, None)
 
     def seek(self, t):
         """Make batch number `t` the next one."""
-        self.position = as_integer(t, "t", 0, self.scheme().limit)
+        self.position = as_integer(t, "t", 0, self.require_scheme().limit)
 
     def correction(self, indices):
         """The factors `c` that make `sum(c[b] * q[indices[b]])` the gradient estimate of one batch.
@@ -139,7 +139,7 @@ cdef class Cursor:
         or for `Batches` with one that matches their `indices`. A batch keeps the corrections of the moment when it
         was drawn, even if weights were updated since.
         """
-        cdef Scheme scheme = self.scheme()
+        cdef Scheme scheme = self.require_scheme()
         cdef cnp.ndarray offsets = None, rows
         if type(indices) is Batches:
             rows = as_indices(indices.indices, scheme.n)
@@ -168,12 +168,12 @@ cdef class Cursor:
 
     def _assign_weights(self, indices, weights):
         """Set the weights of k rows in O(k log n). If a row appears twice, its last weight counts."""
-        cdef cnp.ndarray rows = as_indices(indices, self.scheme().n), values = as_floats(weights, "weights")
+        cdef cnp.ndarray rows = as_indices(indices, self.require_scheme().n), values = as_floats(weights, "weights")
         if values.ndim == 0:
             values = np.full((<object>rows).shape, values)
         if not cnp.PyArray_SAMESHAPE(rows, values):
             raise ValueError(f"weights has shape {(<object>values).shape}, but indices has {(<object>rows).shape}")
-        cdef Weighted scheme = <Weighted?>self._scheme, copy
+        cdef Weighted scheme = <Weighted?>self.scheme, copy
         # Other owners, and calls that are running in other threads, keep the weights that they have.
         while True:
             if self.history is not None:
@@ -181,8 +181,8 @@ cdef class Cursor:
             if not scheme.readers:
                 break
             copy = Weighted(scheme.read(copy_of_tree), scheme.capacity)
-            if self._scheme is scheme:
-                self._scheme = copy
-            scheme = self._scheme
+            if self.scheme is scheme:
+                self.scheme = copy
+            scheme = self.scheme
         scheme.tree.assign(rows, values)
-        self._updates += 1
+        self.updates += 1

@@ -7,7 +7,7 @@ from libc.stdint cimport int64_t, uint64_t
 from libc.string cimport memcpy
 
 from .generator cimport GROUP_WORDS, Stream, fill_words, open_stream
-from ..runtime.parallel cimport Team, solo
+from ..runtime.parallel cimport ParallelContext, solo
 from .shuffle cimport fill_shuffled
 from ..simd.vectors cimport (
     LANES,
@@ -99,10 +99,10 @@ cdef inline void look_up(uint64_t key, uint64_t epoch, int64_t n, const int64_t*
     cdef int64_t first, size, i
     cdef Network network
     cdef Stream stream
-    cdef Team team = solo()
+    cdef ParallelContext context = solo()
     if n <= SHUFFLED_ROWS:
         open_stream(&stream, key, epoch)
-        fill_shuffled(&stream, n, n, tile, &team)
+        fill_shuffled(&stream, n, n, tile, &context)
         for i in range(count):
             out[i] = tile[positions[i] if positions else start + i]
         return

@@ -5,7 +5,7 @@ from libc.stdint cimport int64_t, uint64_t
 
 from ..runtime.arguments cimport as_indices, as_integer, as_key, doubles, integers, new_array
 from .feistel cimport fill_permuted, permute
-from ..runtime.parallel cimport Team, assemble, for_each, raise_failure
+from ..runtime.parallel cimport ParallelContext, assemble, for_each, raise_failure
 from .schemes cimport Scheme, Weighted, fill_batches
 from ..simd.vectors cimport ceil_div
 from .weight_tree cimport WeightTree
@@ -38,7 +38,7 @@ cdef object population_of(n):
 cdef int take_weighted(WeightTree tree, cnp.ndarray rows, rng) except -1:
     cdef int64_t count = cnp.PyArray_SIZE(rows), positive = 0, i
     cdef int64_t* out = integers(rows)
-    cdef Team team
+    cdef ParallelContext context
     for i in range(tree.n):
         positive += doubles(tree.weights)[i] > 0
         if positive >= count:
@@ -46,10 +46,10 @@ cdef int take_weighted(WeightTree tree, cnp.ndarray rows, rng) except -1:
     if positive < count:
         raise ValueError(f"p has only {positive} positive entries, too few for {count} draws without replacement")
     cdef uint64_t key = as_key(rng)
-    assemble(&team, 20.0 * count)
+    assemble(&context, 20.0 * count)
     with nogil:
-        tree.take_successively(key, count, out, &team)
-    return raise_failure(&team)
+        tree.take_successively(key, count, out, &context)
+    return raise_failure(&context)
 
 
 def choice(n, size=None, *, replace=True, p=None, rng=None):
@@ -105,11 +105,11 @@ cdef void look_up_task(void* lookup, int64_t task) noexcept nogil:
 
 cdef cnp.ndarray fill_from_order(uint64_t key, int64_t epoch, int64_t n, int64_t start, cnp.ndarray rows):
     cdef LookupJob job = LookupJob(key, epoch, n, start, cnp.PyArray_SIZE(rows), integers(rows))
-    cdef Team team
-    assemble(&team, 2.0 * job.count)
+    cdef ParallelContext context
+    assemble(&context, 2.0 * job.count)
     with nogil:
-        for_each(&team, ceil_div(job.count, TASK_ROWS), look_up_task, &job)
-    raise_failure(&team)
+        for_each(&context, ceil_div(job.count, TASK_ROWS), look_up_task, &job)
+    raise_failure(&context)
     return rows
 
 

@@ -1,7 +1,7 @@
 cimport numpy as cnp
 from libc.stdint cimport int64_t, uint64_t
 
-from ..runtime.parallel cimport Team
+from ..runtime.parallel cimport ParallelContext
 from .weight_tree cimport WeightTree
 
 
@@ -13,19 +13,19 @@ cdef class Scheme:
     cdef double nanoseconds         # roughly, for one batch
     cdef int readers                # calls that are using it without the GIL
 
-    cdef int64_t size(self, uint64_t key, int64_t t, Team* team) noexcept nogil
-    cdef int64_t fill_one(self, uint64_t key, int64_t t, int64_t* out, Team* team) noexcept nogil
-    cdef int64_t fill(self, uint64_t key, int64_t first, int64_t count, int64_t* out, Team* team) noexcept nogil
+    cdef int64_t size(self, uint64_t key, int64_t t, ParallelContext* context) noexcept nogil
+    cdef int64_t fill_one(self, uint64_t key, int64_t t, int64_t* out, ParallelContext* context) noexcept nogil
+    cdef int64_t fill(self, uint64_t key, int64_t first, int64_t count, int64_t* out, ParallelContext* context) noexcept nogil
     cdef void correct(self, const int64_t* rows, int64_t count, int64_t size, double* out) noexcept nogil
 
 
-cdef class Sequence(Scheme):
+cdef class RandomAccessScheme(Scheme):
     cdef int64_t start(self, int64_t t) noexcept nogil
     cdef void fill_span(self, uint64_t key, int64_t start, int64_t count, int64_t* out) noexcept nogil
-    cdef void share_span(self, uint64_t key, int64_t start, int64_t count, int64_t* out, Team* team) noexcept nogil
+    cdef void share_span(self, uint64_t key, int64_t start, int64_t count, int64_t* out, ParallelContext* context) noexcept nogil
 
 
-cdef class Weighted(Sequence):
+cdef class Weighted(RandomAccessScheme):
     cdef readonly WeightTree tree
 
 

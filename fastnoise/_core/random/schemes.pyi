@@ -18,21 +18,21 @@ class Scheme:
     def shared(self) -> Self: ...
     def mean_size(self) -> float: ...
 
-class Sequence(Scheme):
+class RandomAccessScheme(Scheme):
     def span(self, key: int, start: int, count: int) -> Indices: ...
 
 @final
-class Independent(Sequence):
+class Independent(RandomAccessScheme):
     def __init__(self, n: int, batch_size: int) -> None: ...
 
 @disjoint_base
-class Weighted(Sequence):
+class Weighted(RandomAccessScheme):
     tree: WeightTree
     def __init__(self, tree: WeightTree, batch_size: int) -> None: ...
     def read(self, function: Callable[[WeightTree], _T]) -> _T: ...
 
 @final
-class Epochs(Sequence):
+class Epochs(RandomAccessScheme):
     batches_per_epoch: int
     def __init__(self, n: int, batch_size: int, drop_last: bool) -> None: ...
 

@@ -8,7 +8,7 @@ from libc.stdint cimport INT64_MAX, int64_t, uint64_t
 from ..runtime.arguments cimport doubles, integers, new_array
 from .feistel cimport fill_permuted, permute
 from .generator cimport Stream, fill_uniform, next_fraction, open_stream, shared_stream
-from ..runtime.parallel cimport Task, Team, allocate, assemble, for_each, raise_failure, release, stopped
+from ..runtime.parallel cimport Task, ParallelContext, allocate, assemble, for_each, raise_failure, release, stopped
 from .shuffle cimport fill_shuffled
 from ..simd.vectors cimport ceil_div, prefetch
 from .subset cimport fill_subset, is_dense, redraw_repeats
@@ -33,7 +33,7 @@ cdef struct DrawJob:
     int64_t first, count, per_task
     int64_t* offsets
     int64_t* out
-    Team* team
+    ParallelContext* context
 
 
 cdef class Scheme:
@@ -53,18 +53,18 @@ cdef class Scheme:
         """The rows in a batch, on average."""
         return self.capacity
 
-    cdef int64_t size(self, uint64_t key, int64_t t, Team* team) noexcept nogil:
+    cdef int64_t size(self, uint64_t key, int64_t t, ParallelContext* context) noexcept nogil:
         return self.capacity
 
-    cdef int64_t fill_one(self, uint64_t key, int64_t t, int64_t* out, Team* team) noexcept nogil:
+    cdef int64_t fill_one(self, uint64_t key, int64_t t, int64_t* out, ParallelContext* context) noexcept nogil:
         """Write batch t and return its size. A scheme defines either this or `fill`."""
-        return self.fill(key, t, 1, out, team)
+        return self.fill(key, t, 1, out, context)
 
-    cdef int64_t fill(self, uint64_t key, int64_t first, int64_t count, int64_t* out, Team* team) noexcept nogil:
+    cdef int64_t fill(self, uint64_t key, int64_t first, int64_t count, int64_t* out, ParallelContext* context) noexcept nogil:
         """Write `count` batches end to end and return their total size."""
         cdef int64_t t, rows = 0
         for t in range(first, first + count):
-            rows += self.fill_one(key, t, out + rows, team)
+            rows += self.fill_one(key, t, out + rows, context)
         return rows
 
     cdef void correct(self, const int64_t* rows, int64_t count, int64_t size, double* out) noexcept nogil:
@@ -77,10 +77,10 @@ cdef class Scheme:
 cdef void fill_span_task(void* draws, int64_t task) noexcept nogil:
     cdef DrawJob* job = <DrawJob*>draws
     cdef int64_t skip = task * TASK_ROWS
-    (<Sequence>job.scheme).fill_span(job.key, job.first + skip, min(job.count - skip, TASK_ROWS), job.out + skip)
+    (<RandomAccessScheme>job.scheme).fill_span(job.key, job.first + skip, min(job.count - skip, TASK_ROWS), job.out + skip)
 
 
-cdef class Sequence(Scheme):
+cdef class RandomAccessScheme(Scheme):
     """One endless sequence of rows, cut into batches, so any part of a batch can be made alone."""
 
     cdef int64_t start(self, int64_t t) noexcept nogil:
@@ -90,35 +90,35 @@ cdef class Sequence(Scheme):
         """Entries `start` onward of the sequence: here, independent uniform rows."""
         fill_uniform(key, shared_stream(0), self.n, start, count, out)
 
-    cdef void share_span(self, uint64_t key, int64_t start, int64_t count, int64_t* out, Team* team) noexcept nogil:
+    cdef void share_span(self, uint64_t key, int64_t start, int64_t count, int64_t* out, ParallelContext* context) noexcept nogil:
         cdef DrawJob job
         if count <= TASK_ROWS:
             self.fill_span(key, start, count, out)
         else:
-            job = DrawJob(<void*>self, key, start, count, 0, NULL, out, team)
-            for_each(team, ceil_div(count, TASK_ROWS), fill_span_task, &job)
+            job = DrawJob(<void*>self, key, start, count, 0, NULL, out, context)
+            for_each(context, ceil_div(count, TASK_ROWS), fill_span_task, &job)
 
-    cdef int64_t fill(self, uint64_t key, int64_t first, int64_t count, int64_t* out, Team* team) noexcept nogil:
+    cdef int64_t fill(self, uint64_t key, int64_t first, int64_t count, int64_t* out, ParallelContext* context) noexcept nogil:
         cdef int64_t start = self.start(first), rows = self.start(first + count) - start
-        self.share_span(key, start, rows, out, team)
+        self.share_span(key, start, rows, out, context)
         return rows
 
     def span(self, uint64_t key, int64_t start, int64_t count):
         """`count` entries of the sequence, from `start`."""
         cdef cnp.ndarray rows = new_array(cnp.NPY_INT64, count)
         cdef int64_t* out = integers(rows)
-        cdef Team team
-        assemble(&team, count * self.nanoseconds / self.capacity)
+        cdef ParallelContext context
+        assemble(&context, count * self.nanoseconds / self.capacity)
         self.readers += 1
         with nogil:
-            self.share_span(key, start, count, out, &team)
+            self.share_span(key, start, count, out, &context)
         self.readers -= 1
-        raise_failure(&team)
+        raise_failure(&context)
         return rows
 
 
 @cython.final
-cdef class Independent(Sequence):
+cdef class Independent(RandomAccessScheme):
     """Independent uniform rows."""
 
     def __init__(self, int64_t n, int64_t batch_size):
@@ -126,7 +126,7 @@ cdef class Independent(Sequence):
         self.nanoseconds = (0.8 if n >> 24 else 0.4) * batch_size
 
 
-cdef class Weighted(Sequence):
+cdef class Weighted(RandomAccessScheme):
     """Independent rows in proportion to the tree's weights."""
 
     def __init__(self, WeightTree tree not None, int64_t batch_size):
@@ -153,7 +153,7 @@ cdef class Weighted(Sequence):
 
 
 @cython.final
-cdef class Epochs(Sequence):
+cdef class Epochs(RandomAccessScheme):
     """A new order of the rows for each epoch."""
 
     cdef readonly int64_t batches_per_epoch
@@ -172,7 +172,7 @@ cdef class Epochs(Sequence):
     cdef int64_t start(self, int64_t t) noexcept nogil:
         return t // self.batches_per_epoch * self.epoch_rows + t % self.batches_per_epoch * self.capacity
 
-    cdef int64_t size(self, uint64_t key, int64_t t, Team* team) noexcept nogil:
+    cdef int64_t size(self, uint64_t key, int64_t t, ParallelContext* context) noexcept nogil:
         return min(self.capacity, self.epoch_rows - t % self.batches_per_epoch * self.capacity)
 
     cdef void fill_span(self, uint64_t key, int64_t start, int64_t count, int64_t* out) noexcept nogil:
@@ -195,19 +195,19 @@ cdef class Subsets(Scheme):
         super().__init__(n, batch_size)
         self.first_tries = Independent(n, batch_size)
 
-    cdef int64_t fill(self, uint64_t key, int64_t first, int64_t count, int64_t* out, Team* team) noexcept nogil:
+    cdef int64_t fill(self, uint64_t key, int64_t first, int64_t count, int64_t* out, ParallelContext* context) noexcept nogil:
         cdef int64_t size = self.capacity, i
         cdef bint dense = size > 1 and is_dense(self.n, size)
         cdef Stream stream
         # The first try of all batches is one sequence, which is much cheaper than a stream for each.
         if not dense:
-            self.first_tries.fill(key, first, count, out, team)
-        for i in range(count if size > 1 and not team.failure else 0):
+            self.first_tries.fill(key, first, count, out, context)
+        for i in range(count if size > 1 and not context.failure else 0):
             open_stream(&stream, key, first + i)
             if dense:
-                fill_shuffled(&stream, self.n, size, out + i * size, team)
+                fill_shuffled(&stream, self.n, size, out + i * size, context)
             else:
-                redraw_repeats(&stream, self.n, size, out + i * size, team)
+                redraw_repeats(&stream, self.n, size, out + i * size, context)
         return count * size
 
 
@@ -222,10 +222,10 @@ cdef class Unused(Subsets):
         super().__init__(n - used, batch_size)
         self.order_key, self.epoch, self.used = order_key, epoch, used
 
-    cdef int64_t fill(self, uint64_t key, int64_t first, int64_t count, int64_t* out, Team* team) noexcept nogil:
-        cdef int64_t rows = Subsets.fill(self, key, first, count, out, team), done, size, i
+    cdef int64_t fill(self, uint64_t key, int64_t first, int64_t count, int64_t* out, ParallelContext* context) noexcept nogil:
+        cdef int64_t rows = Subsets.fill(self, key, first, count, out, context), done, size, i
         for done from 0 <= done < rows by TASK_ROWS:
-            if stopped(team):
+            if stopped(context):
                 break
             size = min(rows - done, TASK_ROWS)
             for i in range(done, done + size):
@@ -249,10 +249,10 @@ cdef class Grouped(Scheme):
         self.groups = len(bounds) - 1
         self.nanoseconds += 30.0 * self.groups
 
-    cdef void fill_group(self, Stream* stream, int64_t group, int64_t count, int64_t* out, Team* team) noexcept nogil:
+    cdef void fill_group(self, Stream* stream, int64_t group, int64_t count, int64_t* out, ParallelContext* context) noexcept nogil:
         """Choose `count` of the group, as places in `members`."""
         cdef int64_t i
-        fill_subset(stream, self.bounds[group + 1] - self.bounds[group], count, out, team)
+        fill_subset(stream, self.bounds[group + 1] - self.bounds[group], count, out, context)
         for i in range(count if self.members else 0):
             out[i] += self.bounds[group]
             prefetch(self.members + out[i])
@@ -274,14 +274,14 @@ cdef class Strata(Grouped):
         self.set_groups(members, bounds, factors, (counts,))
         self.counts = integers(counts)
 
-    cdef int64_t fill_one(self, uint64_t key, int64_t t, int64_t* out, Team* team) noexcept nogil:
+    cdef int64_t fill_one(self, uint64_t key, int64_t t, int64_t* out, ParallelContext* context) noexcept nogil:
         cdef Stream stream
         cdef int64_t group, i, rows = 0
         open_stream(&stream, key, t)
         for group in range(self.groups):
-            self.fill_group(&stream, group, self.counts[group], out + rows, team)
+            self.fill_group(&stream, group, self.counts[group], out + rows, context)
             rows += self.counts[group]
-        for i in range(0 if team.failure else rows):
+        for i in range(0 if context.failure else rows):
             out[i] = self.members[out[i]]
         return rows
 
@@ -345,10 +345,10 @@ cdef class Bernoulli(Grouped):
             size -= half
         return self.lowest[group] + found
 
-    cdef int64_t size(self, uint64_t key, int64_t t, Team* team) noexcept nogil:
-        return self.fill_one(key, t, NULL, team)
+    cdef int64_t size(self, uint64_t key, int64_t t, ParallelContext* context) noexcept nogil:
+        return self.fill_one(key, t, NULL, context)
 
-    cdef int64_t fill_one(self, uint64_t key, int64_t t, int64_t* out, Team* team) noexcept nogil:
+    cdef int64_t fill_one(self, uint64_t key, int64_t t, int64_t* out, ParallelContext* context) noexcept nogil:
         """Without `out`, only count."""
         cdef int64_t[STACK_ROWS] stack
         cdef int64_t* places
@@ -358,16 +358,16 @@ cdef class Bernoulli(Grouped):
         if not self.members:
             rows = self.next_count(&stream, 0)
             if out:
-                self.fill_group(&stream, 0, rows, out, team)
+                self.fill_group(&stream, 0, rows, out, context)
             return rows
         for group in range(self.groups):
             count = self.next_count(&stream, group)
-            places = &stack[0] if count <= STACK_ROWS else <int64_t*>allocate(team, count * sizeof(int64_t))
+            places = &stack[0] if count <= STACK_ROWS else <int64_t*>allocate(context, count * sizeof(int64_t))
             if not places:
                 break
-            self.fill_group(&stream, group, count, places, team)
+            self.fill_group(&stream, group, count, places, context)
             kept = 0
-            for i in range(0 if team.failure else count):
+            for i in range(0 if context.failure else count):
                 places[kept] = places[i]
                 kept += next_fraction(&stream) < self.survival[places[i]]
             for i in range(kept if out else 0):
@@ -382,7 +382,7 @@ cdef void measure_task(void* draws, int64_t task) noexcept nogil:
     cdef DrawJob* job = <DrawJob*>draws
     cdef int64_t i
     for i in range(task * job.per_task, min((task + 1) * job.per_task, job.count)):
-        job.offsets[i + 1] = (<Scheme>job.scheme).size(job.key, job.first + i, job.team)
+        job.offsets[i + 1] = (<Scheme>job.scheme).size(job.key, job.first + i, job.context)
 
 
 cdef void fill_task(void* draws, int64_t task) noexcept nogil:
@@ -390,36 +390,36 @@ cdef void fill_task(void* draws, int64_t task) noexcept nogil:
     cdef int64_t skip = task * job.per_task
     cdef int64_t offset = job.offsets[skip] if job.offsets else skip * (<Scheme>job.scheme).capacity
     cdef int64_t count = min(job.per_task, job.count - skip)
-    (<Scheme>job.scheme).fill(job.key, job.first + skip, count, job.out + offset, job.team)
+    (<Scheme>job.scheme).fill(job.key, job.first + skip, count, job.out + offset, job.context)
 
 
 cdef int run(
     Scheme scheme, bint measure, uint64_t key, int64_t first, int64_t count, int64_t* offsets, int64_t* out
 ) except -1:
-    cdef Team team
+    cdef ParallelContext context
     cdef double nanoseconds = count * scheme.nanoseconds
-    cdef DrawJob job = DrawJob(<void*>scheme, key, first, count, count, offsets, out, &team)
+    cdef DrawJob job = DrawJob(<void*>scheme, key, first, count, count, offsets, out, &context)
     cdef Task task
     cdef int64_t i
     if measure:
         task = measure_task
     else:
         task = fill_task
-    assemble(&team, nanoseconds)
+    assemble(&context, nanoseconds)
     if nanoseconds < NOGIL_NANOSECONDS:
         task(&job, 0)
-        return raise_failure(&team)
+        return raise_failure(&context)
     job.per_task = max(1, TASK_ROWS // max(scheme.capacity, 1))
     scheme.readers += 1
     with nogil:
         if scheme.capacity <= SHARED_BATCH_ROWS:
-            for_each(&team, ceil_div(count, job.per_task), task, &job)
+            for_each(&context, ceil_div(count, job.per_task), task, &job)
         else:
             for i in range(count):
-                if not stopped(&team):
+                if not stopped(&context):
                     task(&job, i)
     scheme.readers -= 1
-    return raise_failure(&team)
+    return raise_failure(&context)
 
 
 cdef cnp.ndarray batch_offsets(Scheme scheme, uint64_t key, int64_t first, int64_t count):

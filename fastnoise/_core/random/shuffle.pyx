@@ -14,7 +14,7 @@ from .generator cimport (
     next_word,
     open_stream,
 )
-from ..runtime.parallel cimport Team, allocate, for_each, release, stopped
+from ..runtime.parallel cimport ParallelContext, allocate, for_each, release, stopped
 from ..simd.vectors cimport (
     LANES,
     any_negative,
@@ -151,21 +151,21 @@ cdef void shuffle_bucket(void* scatter, int64_t bucket) noexcept nogil:
         memcpy(job.out + start, items, wanted * sizeof(int64_t))
 
 
-cdef void scatter_shuffle(uint64_t key, int64_t n, int64_t count, int64_t* out, Team* team) noexcept nogil:
+cdef void scatter_shuffle(uint64_t key, int64_t n, int64_t count, int64_t* out, ParallelContext* context) noexcept nogil:
     cdef Scatter job = Scatter(key, n, count, 0, 0, 0, NULL, NULL, out, NULL)
     cdef int64_t stripes, stripe, bucket, size
     cdef int64_t* target
     # Buckets of 2048 rows are shuffled in L1, but scattering slows down beyond 512 of them.
     job.buckets = <int64_t>1 << min(max(min(bit_length(n) - 11, 9), bit_length(n) // 2 - 3), 14)
-    job.stripe_rows = round_up(min(ceil_div(n, 4 * team.threads), <int64_t>STRIPE_ROWS), LABEL_TILE)
+    job.stripe_rows = round_up(min(ceil_div(n, 4 * context.threads), <int64_t>STRIPE_ROWS), LABEL_TILE)
     stripes = ceil_div(n, job.stripe_rows)
     size = ((stripes + 1) * job.buckets + 1) * sizeof(int64_t)
-    job.cursors = <int64_t*>allocate(team, size)
+    job.cursors = <int64_t*>allocate(context, size)
     if not job.cursors:
         return
     memset(job.cursors, 0, size)
     job.starts = job.cursors + stripes * job.buckets
-    for_each(team, stripes, count_stripe, &job)
+    for_each(context, stripes, count_stripe, &job)
 
     for bucket in range(job.buckets):
         size = 0
@@ -175,8 +175,8 @@ cdef void scatter_shuffle(uint64_t key, int64_t n, int64_t count, int64_t* out, 
         if job.starts[bucket] < count:
             job.last_bucket = bucket
     size = job.starts[job.last_bucket + 1] - job.starts[job.last_bucket]
-    job.overflow = <int64_t*>allocate(team, size * sizeof(int64_t))
-    if not stopped(team):
+    job.overflow = <int64_t*>allocate(context, size * sizeof(int64_t))
+    if not stopped(context):
         for bucket in range(job.last_bucket + 1):
             target = bucket_items(&job, bucket)
             for stripe in range(stripes):
@@ -184,23 +184,23 @@ cdef void scatter_shuffle(uint64_t key, int64_t n, int64_t count, int64_t* out, 
                 (<int64_t**>job.cursors)[stripe * job.buckets + bucket] = target
                 target += size
         if count > 4 * STRIPE_ROWS:
-            for_each(team, ceil_div(count, STRIPE_ROWS), touch_pages, &job)
-        for_each(team, stripes, place_stripe, &job)
-        for_each(team, job.last_bucket + 1, shuffle_bucket, &job)
+            for_each(context, ceil_div(count, STRIPE_ROWS), touch_pages, &job)
+        for_each(context, stripes, place_stripe, &job)
+        for_each(context, job.last_bucket + 1, shuffle_bucket, &job)
     release(job.overflow)
     release(job.cursors)
 
 
-cdef void fill_shuffled(Stream* stream, int64_t n, int64_t count, int64_t* out, Team* team) noexcept nogil:
+cdef void fill_shuffled(Stream* stream, int64_t n, int64_t count, int64_t* out, ParallelContext* context) noexcept nogil:
     """The first `count` > 0 entries of a uniform permutation of 0..n-1, in O(n) time."""
     cdef int64_t[STACK_ROWS] stack
     cdef int64_t* items = out
     cdef int64_t i
     if n > IN_CACHE_ROWS:
-        scatter_shuffle(next_word(stream), n, count, out, team)
+        scatter_shuffle(next_word(stream), n, count, out, context)
         return
     if count < n:
-        items = &stack[0] if n <= STACK_ROWS else <int64_t*>allocate(team, n * sizeof(int64_t))
+        items = &stack[0] if n <= STACK_ROWS else <int64_t*>allocate(context, n * sizeof(int64_t))
         if not items:
             return
     for i in range(n):

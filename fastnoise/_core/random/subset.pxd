@@ -1,7 +1,7 @@
 from libc.stdint cimport int64_t
 
 from .generator cimport Stream
-from ..runtime.parallel cimport Team
+from ..runtime.parallel cimport ParallelContext
 
 
 cdef inline bint is_dense(int64_t n, int64_t count) noexcept nogil:
@@ -9,5 +9,5 @@ cdef inline bint is_dense(int64_t n, int64_t count) noexcept nogil:
     return count > n // 4
 
 
-cdef void redraw_repeats(Stream* stream, int64_t n, int64_t count, int64_t* rows, Team* team) noexcept nogil
-cdef void fill_subset(Stream* stream, int64_t n, int64_t count, int64_t* out, Team* team) noexcept nogil
+cdef void redraw_repeats(Stream* stream, int64_t n, int64_t count, int64_t* rows, ParallelContext* context) noexcept nogil
+cdef void fill_subset(Stream* stream, int64_t n, int64_t count, int64_t* out, ParallelContext* context) noexcept nogil

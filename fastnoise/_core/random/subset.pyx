@@ -8,7 +8,7 @@ from libc.stdint cimport int64_t, uint64_t
 from libc.string cimport memcpy, memset
 
 from .generator cimport Stream, next_below, next_uniform
-from ..runtime.parallel cimport Team, allocate, release, stopped
+from ..runtime.parallel cimport ParallelContext, allocate, release, stopped
 from .shuffle cimport fill_shuffled
 from ..simd.vectors cimport bit_length, prefetch
 
@@ -28,25 +28,25 @@ cdef struct Positions:
     int64_t[2 * FILTER_TILE] stack
 
 
-cdef inline bint clear(uint64_t* words, int64_t count, Team* team) noexcept nogil:
-    """Fresh pages are slow enough to hold up Ctrl-C. Returns False if the team stopped."""
+cdef inline bint clear(uint64_t* words, int64_t count, ParallelContext* context) noexcept nogil:
+    """Fresh pages are slow enough to hold up Ctrl-C. Returns False if the context stopped."""
     while count > POLL_ROWS:
         count -= POLL_ROWS
         memset(words + count, 0, POLL_ROWS * sizeof(uint64_t))
-        if stopped(team):
+        if stopped(context):
             return False
     memset(words, 0, count * sizeof(uint64_t))
     return True
 
 
 cdef inline void mark_rows(Stream* stream, int64_t n, int64_t count, int64_t* rows, uint64_t* seen,
-                           Team* team, bint far) noexcept nogil:
+                           ParallelContext* context, bint far) noexcept nogil:
     cdef int64_t i
     cdef uint64_t row
     for i in range(count):
         if far and i + AHEAD < count:
             prefetch(seen + (rows[i + AHEAD] >> 6))
-            if i % POLL_ROWS == 0 and stopped(team):
+            if i % POLL_ROWS == 0 and stopped(context):
                 return
         row = rows[i]
         while seen[row >> 6] >> (row & 63) & 1:
@@ -60,10 +60,10 @@ cdef inline uint64_t signature(uint64_t row) noexcept nogil:
     return one << (mixed >> 58) | one << (mixed >> 52 & 63) | one << (mixed >> 46 & 63) | one << (mixed >> 40 & 63)
 
 
-cdef bint make_room(Positions* positions, int64_t extra, Team* team) noexcept nogil:
+cdef bint make_room(Positions* positions, int64_t extra, ParallelContext* context) noexcept nogil:
     cdef int64_t* items
     if positions.count + extra > positions.capacity:
-        items = <int64_t*>allocate(team, 4 * positions.capacity * sizeof(int64_t))
+        items = <int64_t*>allocate(context, 4 * positions.capacity * sizeof(int64_t))
         if not items:
             return False
         memcpy(items, positions.items, positions.count * sizeof(int64_t))
@@ -78,11 +78,11 @@ cdef inline void drop(Positions* positions) noexcept nogil:
         release(positions.items)
 
 
-cdef void keep_true_repeats(const int64_t* rows, int64_t count, Positions* suspects, Team* team) noexcept nogil:
+cdef void keep_true_repeats(const int64_t* rows, int64_t count, Positions* suspects, ParallelContext* context) noexcept nogil:
     """Replace the suspects by the positions whose row occurs earlier. Every repeated row has a suspect."""
     cdef int64_t[STACK_WORDS] stack
     cdef int64_t slots = <int64_t>4 << bit_length(suspects.count), mask = slots - 1, i, slot, row
-    cdef int64_t* table = &stack[0] if 2 * slots <= STACK_WORDS else <int64_t*>allocate(team, 16 * slots)
+    cdef int64_t* table = &stack[0] if 2 * slots <= STACK_WORDS else <int64_t*>allocate(context, 16 * slots)
     if not table:
         return
     # A slot holds 0, or row + 1, which is negated once the scan has met that row.
@@ -110,14 +110,14 @@ cdef void keep_true_repeats(const int64_t* rows, int64_t count, Positions* suspe
                 suspects.count += 1
                 break
             slot = (slot + 1) & mask
-        if i % POLL_ROWS == POLL_ROWS - 1 and stopped(team):
+        if i % POLL_ROWS == POLL_ROWS - 1 and stopped(context):
             break
     if table != stack:
         release(table)
 
 
 cdef void filter_rows(Stream* stream, int64_t n, int64_t count, int64_t* rows, uint64_t* seen, int64_t words,
-                      Team* team) noexcept nogil:
+                      ParallelContext* context) noexcept nogil:
     """A Bloom filter, far smaller than a hash table, clears nearly all rows; the rest are checked exactly."""
     cdef uint64_t[FILTER_TILE] signatures
     cdef Positions suspects
@@ -127,7 +127,7 @@ cdef void filter_rows(Stream* stream, int64_t n, int64_t count, int64_t* rows, u
     suspects.count, suspects.capacity, suspects.items = 0, 2 * FILTER_TILE, suspects.stack
     for first from 0 <= first < count by FILTER_TILE:
         size = min(count - first, <int64_t>FILTER_TILE)
-        if not make_room(&suspects, size, team) or (first and first % POLL_ROWS == 0 and stopped(team)):
+        if not make_room(&suspects, size, context) or (first and first % POLL_ROWS == 0 and stopped(context)):
             break
         for i in range(size):
             signatures[i] = signature(rows[first + i])
@@ -141,8 +141,8 @@ cdef void filter_rows(Stream* stream, int64_t n, int64_t count, int64_t* rows, u
                 found += 1
             word[0] |= signatures[i]
         suspects.count = found
-    while suspects.count and not team.failure:
-        keep_true_repeats(rows, count, &suspects, team)
+    while suspects.count and not context.failure:
+        keep_true_repeats(rows, count, &suspects, context)
         found = 0
         for i in range(suspects.count):
             position = suspects.items[i]
@@ -156,7 +156,7 @@ cdef void filter_rows(Stream* stream, int64_t n, int64_t count, int64_t* rows, u
     drop(&suspects)
 
 
-cdef void redraw_repeats(Stream* stream, int64_t n, int64_t count, int64_t* rows, Team* team) noexcept nogil:
+cdef void redraw_repeats(Stream* stream, int64_t n, int64_t count, int64_t* rows, ParallelContext* context) noexcept nogil:
     """Turn independent uniform rows, which must not be dense in n, into a uniform ordered subset."""
     cdef uint64_t[STACK_WORDS] stack
     cdef bint exact = n // BITMAP_ROWS_PER_DRAW <= count
@@ -169,29 +169,29 @@ cdef void redraw_repeats(Stream* stream, int64_t n, int64_t count, int64_t* rows
         # At least 128 bits a row while that is free, and 16 once the filter competes for cache.
         words = <int64_t>1 << bit_length(count - 1)
         words = max(words // 4, min(2 * words, <int64_t>IN_CACHE_WORDS // 8))
-    cdef uint64_t* seen = &stack[0] if words <= STACK_WORDS else <uint64_t*>allocate(team, words * sizeof(uint64_t))
+    cdef uint64_t* seen = &stack[0] if words <= STACK_WORDS else <uint64_t*>allocate(context, words * sizeof(uint64_t))
     if not seen:
         return
-    if not clear(seen, words, team):
+    if not clear(seen, words, context):
         pass
     elif not exact:
-        filter_rows(stream, n, count, rows, seen, words, team)
+        filter_rows(stream, n, count, rows, seen, words, context)
     elif words > IN_CACHE_WORDS:
-        mark_rows(stream, n, count, rows, seen, team, True)
+        mark_rows(stream, n, count, rows, seen, context, True)
     else:
-        mark_rows(stream, n, count, rows, seen, team, False)
+        mark_rows(stream, n, count, rows, seen, context, False)
     if seen != stack:
         release(seen)
 
 
-cdef void fill_subset(Stream* stream, int64_t n, int64_t count, int64_t* out, Team* team) noexcept nogil:
+cdef void fill_subset(Stream* stream, int64_t n, int64_t count, int64_t* out, ParallelContext* context) noexcept nogil:
     """A uniform ordered subset of `count` <= n rows."""
     cdef int64_t first
     if count > 1 and is_dense(n, count):
-        fill_shuffled(stream, n, count, out, team)
+        fill_shuffled(stream, n, count, out, context)
         return
     for first from 0 <= first < count by POLL_ROWS:
-        if first and stopped(team):
+        if first and stopped(context):
             return
         next_uniform(stream, n, min(count - first, <int64_t>POLL_ROWS), out + first)
-    redraw_repeats(stream, n, count, out, team)
+    redraw_repeats(stream, n, count, out, context)

@@ -1,7 +1,7 @@
 cimport numpy as cnp
 from libc.stdint cimport int16_t, int64_t, uint64_t
 
-from ..runtime.parallel cimport Team
+from ..runtime.parallel cimport ParallelContext
 
 
 cdef enum:
@@ -20,9 +20,9 @@ cdef class WeightTree:
 
     cdef bint accumulate(self, int level, int64_t node, double* running) noexcept nogil
     cdef bint refresh_node(self, int level, int64_t node) noexcept nogil
-    cdef bint rebuild(self, Team* team) noexcept nogil
+    cdef bint rebuild(self, ParallelContext* context) noexcept nogil
     cdef void refresh(self, int64_t* rows, int64_t count) noexcept nogil
     cdef int64_t break_tie(self, int level, int64_t node, int16_t draw, double fraction) noexcept nogil
     cdef void fill(self, uint64_t key, uint64_t number, int64_t start, int64_t count, int64_t* out) noexcept nogil
-    cdef void take_successively(self, uint64_t key, int64_t count, int64_t* out, Team* team) noexcept nogil
+    cdef void take_successively(self, uint64_t key, int64_t count, int64_t* out, ParallelContext* context) noexcept nogil
     cdef int assign(self, cnp.ndarray rows, cnp.ndarray weights) except -1

@@ -13,7 +13,7 @@ from libc.string cimport memcpy, memset
 
 from ..runtime.arguments cimport as_floats, as_numbers, doubles, integers, new_array
 from .generator cimport GROUP_WORDS, Stream, fill_words, next_fraction, open_stream, shared_stream
-from ..runtime.parallel cimport Team, allocate, assemble, for_each, raise_failure, release, solo, stopped
+from ..runtime.parallel cimport ParallelContext, allocate, assemble, for_each, raise_failure, release, solo, stopped
 from ..simd.vectors cimport ceil_div, count_below, prefetch
 
 import numpy as np
@@ -56,7 +56,7 @@ cdef class WeightTree:
     """The tree over `weights`. Without `copy`, a contiguous float64 array is borrowed."""
 
     def __init__(self, weights, str name="weights", bint copy=True):
-        cdef Team team
+        cdef ParallelContext context
         cdef bint valid
         cdef int level
         cdef int64_t nodes = 0
@@ -79,10 +79,10 @@ cdef class WeightTree:
         for level in range(1, self.depth):
             self.thresholds[level] = self.thresholds[level - 1] + FANOUT * self.sizes[level]
             self.sums[level + 1] = self.sums[level] + self.sizes[level]
-        assemble(&team, self.n)
+        assemble(&context, self.n)
         with nogil:
-            valid = self.rebuild(&team)
-        raise_failure(&team)
+            valid = self.rebuild(&context)
+        raise_failure(&context)
         if not valid:
             check_weights(self.weights, name)
         if self.total == 0:
@@ -120,14 +120,14 @@ cdef class WeightTree:
                 thresholds[i] = min(<int32_t>(running[i] / total * 65536), 65535) - 32768
         return valid
 
-    cdef bint rebuild(self, Team* team) noexcept nogil:
+    cdef bint rebuild(self, ParallelContext* context) noexcept nogil:
         """Recompute every node. Returns False if a weight is negative, NaN or infinite."""
         cdef LeafJob job = LeafJob(<void*>self, True)
         cdef int64_t node
         cdef int level, attempt
         for attempt in range(2):
             self.scale = OVERFLOW_SCALE if attempt else 1
-            for_each(team, ceil_div(self.sizes[1], TASK_NODES), refresh_leaves, &job)
+            for_each(context, ceil_div(self.sizes[1], TASK_NODES), refresh_leaves, &job)
             for level in range(1, self.depth):
                 for node in range(self.sizes[level + 1]):
                     self.refresh_node(level, node)
@@ -139,11 +139,11 @@ cdef class WeightTree:
     cdef void refresh(self, int64_t* rows, int64_t count) noexcept nogil:
         """Recompute the nodes above the changed `rows`, which are overwritten."""
         cdef uint8_t[4096] done
-        cdef Team team = solo()
+        cdef ParallelContext context = solo()
         cdef int64_t i, node, kept, line
         cdef int level
         if count >= self.sizes[1]:
-            self.rebuild(&team)
+            self.rebuild(&context)
             return
         for level in range(self.depth):
             kept = 0
@@ -163,7 +163,7 @@ cdef class WeightTree:
             count = kept
         self.total = self.sums[self.depth][0]
         if isfinite(self.total / self.scale) != (self.scale == 1):
-            self.rebuild(&team)
+            self.rebuild(&context)
 
     cdef int64_t break_tie(self, int level, int64_t node, int16_t draw, double fraction) noexcept nogil:
         cdef double[FANOUT] running
@@ -209,7 +209,7 @@ cdef class WeightTree:
             out += size
             count -= size
 
-    cdef void take_successively(self, uint64_t key, int64_t count, int64_t* out, Team* team) noexcept nogil:
+    cdef void take_successively(self, uint64_t key, int64_t count, int64_t* out, ParallelContext* context) noexcept nogil:
         """Draw `count` distinct rows, each in proportion to the weights left. This uses the tree up.
 
         Skipping rows already taken gives that law. Their weights are zeroed only once skips become common, and
@@ -217,11 +217,11 @@ cdef class WeightTree:
         """
         cdef int64_t[TILE] tile
         cdef int64_t done = 0, zeroed = 0, start = 0, size, before, i, row
-        cdef uint8_t* taken = <uint8_t*>allocate(team, self.n // 8 + 1)
+        cdef uint8_t* taken = <uint8_t*>allocate(context, self.n // 8 + 1)
         cdef double* remaining = NULL
         if taken:
             memset(taken, 0, self.n // 8 + 1)
-        while done < count and not stopped(team):
+        while done < count and not stopped(context):
             size, before = min(count - done, <int64_t>TILE), done
             self.fill(key, shared_stream(0), start, size, tile)
             start += size
@@ -232,14 +232,14 @@ cdef class WeightTree:
             if 2 * (done - before) >= size:
                 continue
             if not remaining:
-                remaining = <double*>allocate(team, self.n * sizeof(double))
+                remaining = <double*>allocate(context, self.n * sizeof(double))
                 if not remaining:
                     break
                 self.sums[0] = <double*>memcpy(remaining, self.sums[0], self.n * sizeof(double))
             for i in range(zeroed, done):
                 remaining[out[i]] = 0
             if done - zeroed >= self.sizes[1]:
-                self.rebuild(team)
+                self.rebuild(context)
                 zeroed = done
             while zeroed < done:
                 size = min(done - zeroed, <int64_t>TILE)

@@ -72,7 +72,7 @@ ctypedef int (*Pause)(int kind) noexcept nogil
 cdef int PAUSE_SOFT = 1
 
 cdef struct Loop:
-    Team* team
+    ParallelContext* context
     Task task
     void* job
     int64_t count, claimed, finished
@@ -114,16 +114,16 @@ def _before_fork():
 os.register_at_fork(before=_before_fork)
 
 
-cdef int assemble(Team* team, double nanoseconds) except -1:
-    """Set up the team for a call that would take about this long on one thread."""
+cdef int assemble(ParallelContext* context, double nanoseconds) except -1:
+    """Set up the context for a call that would take about this long on one thread."""
     global stall_budget
-    team[0] = solo()
+    context[0] = solo()
     if nanoseconds >= THREADED_NANOSECONDS:
-        team.threads, team.adapts = thread_count(), requested_threads.get() is None
-        if team.adapts:
+        context.threads, context.adapts = thread_count(), requested_threads.get() is None
+        if context.adapts:
             stall_budget = min(max(stall_budget, -MOST_DEBT), MOST_CREDIT) + STALL_SHARE * 1e-9 * nanoseconds
-        team.caller = PyThread_get_thread_ident()
-        team.next_poll = seconds() + POLL_SECONDS
+        context.caller = PyThread_get_thread_ident()
+        context.next_poll = seconds() + POLL_SECONDS
     return 0
 
 
@@ -133,27 +133,33 @@ cdef double seconds() noexcept nogil:
     return now.tv_sec + 1e-9 * now.tv_nsec
 
 
-cdef void run_signal_handlers(Team* team) noexcept with gil:
+cdef void keep_exception(ParallelContext* context, object exception) noexcept:
+    """Stop the call, which will raise the first such exception. Any of its threads may do this, with the GIL."""
+    if not context.exception:
+        Py_INCREF(exception)
+        context.exception = <PyObject*>exception
+    context.failure = RAISED
+
+
+cdef void run_signal_handlers(ParallelContext* context) noexcept with gil:
     try:
         PyErr_CheckSignals()
     except BaseException as exception:
-        Py_INCREF(exception)
-        team.exception = <PyObject*>exception
-        team.failure = INTERRUPTED
+        keep_exception(context, exception)
 
 
-cdef bint stopped(Team* team) noexcept nogil:
+cdef bint stopped(ParallelContext* context) noexcept nogil:
     """Whether to give up. Long loops ask every few milliseconds."""
-    if team.caller and not team.failure and team.caller == PyThread_get_thread_ident():
-        if seconds() >= team.next_poll:
-            run_signal_handlers(team)
-            team.next_poll = seconds() + POLL_SECONDS
-    return team.failure != NO_FAILURE
+    if context.caller and not context.failure and context.caller == PyThread_get_thread_ident():
+        if seconds() >= context.next_poll:
+            run_signal_handlers(context)
+            context.next_poll = seconds() + POLL_SECONDS
+    return context.failure != NO_FAILURE
 
 
 cdef int64_t take_tasks(Loop* loop) noexcept nogil:
     cdef int64_t index, finished = 0
-    while not stopped(loop.team):
+    while not stopped(loop.context):
         index = fetch_add(&loop.claimed, 1, RELAXED)
         if index >= loop.count:
             break
@@ -167,7 +173,7 @@ cdef void watch_signals(Loop* loop) noexcept nogil:
     """Wait for the other threads' last tasks here, since at OpenMP's barrier nobody would answer Ctrl-C."""
     cdef timespec nap = timespec(0, 200_000)
     cdef double waited
-    while load(&loop.finished, RELAXED) < loop.count and not stopped(loop.team):
+    while load(&loop.finished, RELAXED) < loop.count and not stopped(loop.context):
         waited = seconds() - loop.idle_since
         if waited > WATCHFUL_SECONDS:
             nanosleep(&nap, NULL)
@@ -194,32 +200,32 @@ cdef void charge(double stall, int threads) noexcept nogil:
     stall_rate += (has_stalled - stall_rate) / REMEMBERED_REGIONS
 
 
-cdef void for_each(Team* team, int64_t count, Task task, void* job) noexcept nogil:
+cdef void for_each(ParallelContext* context, int64_t count, Task task, void* job) noexcept nogil:
     """Run `count` tasks in any order."""
     cdef int64_t index
-    cdef int threads = min(team.threads, count)
-    if team.adapts and stall_budget < 0:
+    cdef int threads = min(context.threads, count)
+    if context.adapts and stall_budget < 0:
         threads = min(threads, fallback_threads)
-    if threads <= 1 or team.busy:
+    if threads <= 1 or context.busy:
         for index in range(count):
-            if stopped(team):
+            if stopped(context):
                 return
             task(job, index)
         return
-    cdef Loop loop = Loop(team, task, job, count, 0, 0, 0, 0, 0)
+    cdef Loop loop = Loop(context, task, job, count, 0, 0, 0, 0, 0)
     cdef double start = seconds()
-    team.busy = True
+    context.busy = True
     fetch_add(&regions, 1, RELAXED)
     with parallel(num_threads=threads):
         share_tasks(&loop, threadid() == 0)
-    team.busy = False
+    context.busy = False
     # Even on a quiet machine the caller waits for the last task, which may be a slow one.
     cdef double stall = seconds() - start - loop.busy_seconds - 2 * loop.task_seconds
-    if team.adapts:
+    if context.adapts:
         charge(stall, threads)
 
 
-cdef void* allocate(Team* team, size_t size) noexcept nogil:
+cdef void* allocate(ParallelContext* context, size_t size) noexcept nogil:
     """Memory aligned to a cache line, for `release`; or NULL, with the failure recorded.
 
     Aligning by hand is several times faster than posix_memalign, which small calls would notice.
@@ -227,7 +233,7 @@ cdef void* allocate(Team* team, size_t size) noexcept nogil:
     cdef size_t alignment = HUGE_PAGE if size >= HUGE_PAGE else 64
     cdef void* block = malloc(size + alignment)
     if not block:
-        team.failure = OUT_OF_MEMORY
+        context.failure = OUT_OF_MEMORY
         return NULL
     cdef void** memory = <void**>((<size_t>block + alignment) & ~(alignment - 1))
     # Large working space is hit at random, where small pages would miss the TLB every time.
@@ -242,14 +248,14 @@ cdef void release(void* memory) noexcept nogil:
         free((<void**>memory - 1)[0])
 
 
-cdef int raise_failure(Team* team) except -1:
-    if team.exception:
-        exception = <object>team.exception
-        team.exception = NULL
+cdef int raise_failure(ParallelContext* context) except -1:
+    if context.exception:
+        exception = <object>context.exception
+        context.exception = NULL
         Py_DECREF(exception)
         raise exception
-    if team.failure == OUT_OF_MEMORY:
+    if context.failure == OUT_OF_MEMORY:
         raise MemoryError("there is not enough memory for fastnoise's working space")
-    if team.failure == BROKEN_MATRIX:
+    if context.failure == BROKEN_MATRIX:
         raise ValueError("an index of the CSR matrix is out of range: it was changed while in use")
     return 0

@@ -40,7 +40,7 @@ def _target(array: Array, column: int) -> Array:
     if y.strides[0] < SPREAD_TO_COPY * y.itemsize:
         return y
     # This first reading maps the file's pages, which the core does on all threads.
-    return copy_of_rows(as_gradients(y[:, None])._model, None)[0][:, 0] if y.dtype == np.float64 else y.copy()
+    return copy_of_rows(as_gradients(y[:, None]).model, None)[0][:, 0] if y.dtype == np.float64 else y.copy()
 
 
 def read(path: Path, options: argparse.Namespace, y: Array | None = None) -> Dataset:

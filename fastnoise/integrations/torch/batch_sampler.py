@@ -24,7 +24,7 @@ from .states import DeferredState, drawn_fields, drawn_in
 
 def _batches_to_cover(sampler: Sampler) -> int:
     """`ceil(n / batch_size)`, where a fractional size that divides `n` but for rounding counts as doing so."""
-    n, size, limit = sampler.n, sampler.batch_size, sampler._scheme.limit
+    n, size, limit = sampler.n, sampler.batch_size, sampler.scheme.limit
     count = -(-n // int(size)) if size == int(size) else math.ceil(min(n / size, limit) * (1 - 1e-14))
     return min(count, limit)
 
@@ -150,12 +150,12 @@ class BatchSampler(TorchSampler):  # type: ignore[misc]
         self._settle()
         new.drawn = running.drawn if running and running.start == start else self._loaded
         new.start, new.position, new.stop = min(start + reader.skipped, stop), start, stop
-        new.reader, new.rank, new.ranks, new.updates, new.is_open = reader, rank, ranks, sampler._updates, True
+        new.reader, new.rank, new.ranks, new.updates, new.is_open = reader, rank, ranks, sampler.updates, True
         self._running, self._loaded = new, {}
 
     def _require_counts_suffice(self, resumer: str, other_remedy: str = "", was_moved: bool = False) -> None:
         """Refuse a resume from a count of batches, unless any run that has taken as many must be in the same state."""
-        if was_moved or not self.sampler._seeded or hasattr(self.sampler, "update"):
+        if was_moved or not self.sampler.is_seeded or hasattr(self.sampler, "update"):
             raise ValueError(
                 f"{resumer} is resuming, but has not restored {self.sampler!r}. A count of batches suffices only for a "
                 "seeded sampler that starts at batch 0 and has no weights. Save the BatchSampler's state_dict with "
@@ -232,7 +232,7 @@ class BatchSampler(TorchSampler):  # type: ignore[misc]
         # StatefulDataLoader asks as it draws, and itself picks the state of the last batch consumed.
         is_snapshot = consumed is None and called_by_torchdata()
         position = sampler.position if is_snapshot else self._position_after(consumed)
-        fields = {**sampler._counters(), "position": position, "pass_origin": self._origin, "pass_length": self._length}
+        fields = {**sampler.counters(), "position": position, "pass_origin": self._origin, "pass_length": self._length}
         if is_snapshot and type(sampler).state_dict is Importance.state_dict:
             state = DeferredState(Sampler.state_dict(sampler) | fields, sampler, drawn)
             if running and running.reader.ahead:
@@ -241,7 +241,7 @@ class BatchSampler(TorchSampler):  # type: ignore[misc]
                 state.settle()
             return state
         # Weights are copied only after they have changed.
-        if (version := (sampler._scheme, sampler._updates)) != self._parameters[0]:
+        if (version := (sampler.scheme, sampler.updates)) != self._parameters[0]:
             items = sampler.state_dict().items()
             self._parameters = version, {k: torch.from_numpy(v) if isinstance(v, np.ndarray) else v for k, v in items}
         return self._parameters[1] | fields | drawn_fields(drawn, position)
@@ -257,7 +257,7 @@ class BatchSampler(TorchSampler):  # type: ignore[misc]
             return position
         start = running.start if running else sampler.position
         position = start + as_integer(consumed, "consumed", 0, sampler.position - start)
-        is_lost = running and running.updates != sampler._updates and position not in running.drawn
+        is_lost = running and running.updates != sampler.updates and position not in running.drawn
         if is_lost and position < sampler.position:
             raise ValueError(f"batch {position} was drawn too long ago, with other weights: prefetch fewer batches")
         return position

@@ -72,12 +72,12 @@ class Pass:
                 return Batch([0], np.zeros(1))
         if owner._deferred:
             owner._settle(self.consumed())
-        if sampler._updates != self.updates:
+        if sampler.updates != self.updates:
             self._check_updates()
         if self.position == self.stop:
             raise StopIteration
-        if not self._ahead or self._key != sampler._key:
-            self._ahead, self._key = self._draw()[::-1], sampler._key
+        if not self._ahead or self._key != sampler.key:
+            self._ahead, self._key = self._draw()[::-1], sampler.key
         self.position += 1
         sampler.seek(self.position)
         owner._running = self
@@ -112,8 +112,8 @@ class Pass:
             rows, corrections = self.drawn[t]
             offsets = [0, len(rows)]
         else:
-            count = min(int(ROWS_AHEAD / max(sampler.batch_size, 1)), min(self.stop, sampler._scheme.limit) - t)
-            drawn = as_batches(sampler._copy(sampler._key, t).draw(max(count, 1)))
+            count = min(int(ROWS_AHEAD / max(sampler.batch_size, 1)), min(self.stop, sampler.scheme.limit) - t)
+            drawn = as_batches(sampler.replica(sampler.key, t).draw(max(count, 1)))
             rows, corrections, offsets = drawn.indices, sampler.correction(drawn), drawn.offsets.tolist()
         corrections = corrections * self.ranks
         # Taking turns, and not halves, gives each rank some of every stratum.

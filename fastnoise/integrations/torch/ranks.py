@@ -15,9 +15,9 @@ _shared: dict[str, list[str]] = {}
 def check_shares(sampler: Sampler, ranks: int) -> None:
     if ranks == 1:
         return
-    if not sampler._seeded or sampler._key != sampler._batch_key:
+    if not sampler.is_seeded or sampler.key != sampler.batch_key:
         raise ValueError(f"{ranks} ranks need an explicit seed: give the sampler the same rng= on each")
-    if min(sampler.batch_size, sampler._scheme.capacity) < ranks:
+    if min(sampler.batch_size, sampler.scheme.capacity) < ranks:
         raise ValueError(f"batch_size is global, and {sampler!r} cannot give a row to each of {ranks} ranks")
     epoch = getattr(sampler, "batches_per_epoch", None)
     tail = sampler.n - (epoch - 1) * sampler.batch_size if epoch else ranks
@@ -43,7 +43,7 @@ def check_group(rank: int, ranks: int | None) -> bool:
 
 def check_agreement(sampler: Sampler, start: int) -> None:
     """Refuse if another rank's sampler has another seed, or starts at another batch."""
-    kind, ours = repr(sampler._identity()), f"{sampler._key} {start}"
+    kind, ours = repr(sampler.identity()), f"{sampler.key} {start}"
     shared = _shared.setdefault(kind, [])
     if ours in shared:
         return
@@ -54,7 +54,7 @@ def check_agreement(sampler: Sampler, start: int) -> None:
     theirs = store.compare_set(f"fastnoise/{attempt}/{kind}/{len(shared)}", "", ours).decode()
     shared.append(ours if ours == theirs else "")
     key, their_start = map(int, theirs.split())
-    if key != sampler._key:
+    if key != sampler.key:
         raise ValueError("the ranks' samplers have different seeds, so rows would overlap: give each the same rng=")
     if their_start != start:
         raise ValueError(

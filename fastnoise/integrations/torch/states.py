@@ -48,7 +48,7 @@ class DeferredState(Mapping[str, Any]):
 
     def settle(self) -> None:
         # While a handle lives, an update goes to a copy of the weights.
-        self._handle, self._settled = SamplerHandle(self._sampler), self._sampler._scheme
+        self._handle, self._settled = SamplerHandle(self._sampler), self._sampler.scheme
         self._drawn = dict(self._drawn)
 
     def _small_fields(self) -> dict[str, Any]:
@@ -57,7 +57,7 @@ class DeferredState(Mapping[str, Any]):
     def __getitem__(self, name: str) -> Any:
         if name != "weights":
             return self._small_fields()[name]
-        scheme = cast(Weighted, self._settled or self._sampler._scheme)
+        scheme = cast(Weighted, self._settled or self._sampler.scheme)
         return torch.from_numpy(scheme.read(lambda tree: tree.weights.copy()))
 
     def __iter__(self) -> Iterator[str]:

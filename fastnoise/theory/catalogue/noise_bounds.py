@@ -115,7 +115,7 @@ def _fourth_moment() -> Cases:
     for risk in _risks(True, MANY_ROWS):
         distances, fourths, _ = _one_draw(risk, 4)
         found = bounds.bound(risk, enumeration.with_replacement(risk.n, 1).sampler, fourth=True)
-        row_constants = 2 * risk.l2 + risk._spec.curvature * np.sum(risk.X**2, axis=1)
+        row_constants = 2 * risk.l2 + risk.loss_function.max_curvature * np.sum(risk.X**2, axis=1)
         by_rows = formulas.fourth_moment_bound(float(np.mean(row_constants**4)) ** 0.25, fourths[0])
         for a, b in ((found.beta4 or 0, found.sigma4 or 0), by_rows):
             yield from (at_most(a * d**4 + b, fourth) for d, fourth in zip(distances, fourths, strict=True))

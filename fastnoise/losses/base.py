@@ -1,0 +1,117 @@
+"""The interface of a loss, which the built-in ones have too."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+import numpy as np
+
+from .._core.passes.called_losses import CalledLoss
+from .._core.passes.losses import LossKernel
+from .._core.runtime.aliases import Array, ArrayLike, Floats
+from .._core.runtime.arguments import as_floats, as_numbers, as_real
+from .functions import PIECES, Function, LossFunction, check_derivative
+from .targets import Targets, real_targets
+
+VALUE, SLOPE, CURVATURE = range(3)
+# From encoded targets and the number of margins: `rows` and `signs`. No loss rises without end just if
+# signs[k] · (the change in the margins of rows[k]) >= 0 for all k.
+RecessionCone: TypeAlias = Callable[[Array, int], tuple[Array, Array]]
+
+
+class Loss:
+    """A row's loss as a function of its margin and its target. Pass it as a `LinearRisk`'s `loss`.
+
+    `value`, `derivative` and `curvature` take `(margin, y)`, and give the loss and its first and second derivatives in
+    the margin. A NumPy function gets blocks of rows, from several threads. A Numba `cfunc` or a `LowLevelCallable` of
+    two doubles gets one row, and runs without the GIL. A subclass may define the three as methods instead.
+
+    Steady states need `curvature`. Bounds need `max_curvature`, the most that its size can be. The derivatives are
+    compared with difference quotients when a risk is built.
+    """
+
+    name = "own"
+    max_curvature: float | None = None
+    # What may be assumed of it. Each default assumes nothing.
+    is_convex = False
+    is_quadratic = False
+    bounded_slope = False
+    # Of a loss that is linear on both sides of one knot: the difference of the two slopes.
+    jump = 0.0
+    # Of a loss that need not reach its infimum.
+    recession_cone: RecessionCone | None = None
+
+    _functions: tuple[Function | None, ...] = (None, None, None)
+
+    def __init__(
+        self,
+        value: Function | None = None,
+        derivative: Function | None = None,
+        curvature: Function | None = None,
+        *,
+        max_curvature: float | None = None,
+    ) -> None:
+        self._functions = value, derivative, curvature
+        if max_curvature is not None:
+            self.max_curvature = np.inf if max_curvature == np.inf else as_real(max_curvature, "max_curvature")
+        self._called(self._functions)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__}>"
+
+    def value(self, margin: ArrayLike, y: ArrayLike) -> Floats:
+        """The loss of each margin and target."""
+        return self._terms(VALUE, margin, y)
+
+    def derivative(self, margin: ArrayLike, y: ArrayLike) -> Floats:
+        """Its derivative in the margin."""
+        return self._terms(SLOPE, margin, y)
+
+    def curvature(self, margin: ArrayLike, y: ArrayLike) -> Floats:
+        """Its second derivative in the margin."""
+        return self._terms(CURVATURE, margin, y)
+
+    @property
+    def has_curvature(self) -> bool:
+        """Whether `curvature` is known."""
+        return self._pieces()[CURVATURE] is not None
+
+    def knots(self, y: Array) -> Floats | None:
+        """If the loss is made of lines and parabolas: the margins where they meet, with the shape (knots, rows)."""
+        return None
+
+    def read_targets(self, y: ArrayLike, classes: ArrayLike) -> Targets:
+        """Check and encode a risk's targets."""
+        return real_targets(y, classes)
+
+    def kernel(self, targets: Targets | None) -> LossKernel:
+        """What the core evaluates for a risk with these targets."""
+        pieces = self._pieces()
+        kernel = self._called(pieces)
+        if pieces[SLOPE] is None:
+            raise ValueError("a risk needs the loss's derivative: pass it to Loss")
+        for order in (SLOPE, CURVATURE):
+            if targets and pieces[order - 1] is not None and pieces[order] is not None:
+                check_derivative(kernel, order, targets.encoded)
+        return kernel
+
+    def _pieces(self) -> tuple[Function | None, ...]:
+        """The functions, but for those that were overridden."""
+        methods = (getattr(self, piece) for piece in PIECES)
+        return tuple(
+            given if getattr(method, "__func__", None) is getattr(Loss, piece) else method
+            for piece, method, given in zip(PIECES, methods, self._functions, strict=True)
+        )
+
+    @staticmethod
+    def _called(functions: tuple[Function | None, ...]) -> LossKernel:
+        return CalledLoss(tuple(map(LossFunction, functions, PIECES)))
+
+    def _own_kernel(self) -> LossKernel:
+        """That of the functions alone, so that an override may call `super()`."""
+        return self._called(self._functions)
+
+    def _terms(self, order: int, margin: ArrayLike, y: ArrayLike) -> Floats:
+        margins, targets = np.broadcast_arrays(as_numbers(margin, "margin"), as_floats(y, "y"))
+        return self._own_kernel().terms(order, margins.ravel(), targets.ravel()).reshape(margins.shape)

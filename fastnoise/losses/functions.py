@@ -1,0 +1,90 @@
+"""A user's function of margins and targets, in the form that the core calls."""
+
+import ctypes
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from .._core.passes.losses import LossKernel
+from .._core.runtime.aliases import ArrayLike, Floats
+from .._core.runtime.arguments import as_numbers
+from ..inputs.axes import is_instance
+
+if TYPE_CHECKING:
+    from scipy import LowLevelCallable
+
+Function: TypeAlias = "Callable[[Floats, Floats], ArrayLike] | LowLevelCallable"
+PIECES = ("value", "derivative", "curvature")
+SIGNATURES = ("double (double, double)", "double (double, double, void *)")
+CHECKED_TARGETS = 32
+# The share by which a derivative may differ from a difference quotient.
+TOLERANCE = 1e-3
+
+
+class LossFunction:
+    """One of a loss's `PIECES`. If it is None, calling it says what is missing."""
+
+    def __init__(self, function: "Function | None", piece: str) -> None:
+        self.function: Any = function
+        self.piece, self.entry_point = piece, None
+        self.is_numba = is_instance(function, "numba.core.ccallback", "CFunc")
+        if self.is_numba:
+            self.entry_point = self._numba_address()
+        elif is_instance(function, "scipy", "LowLevelCallable"):
+            if self.function.signature not in SIGNATURES:
+                raise TypeError(f"{piece} must have the signature {SIGNATURES[0]}, not {self.function.signature}")
+            # SciPy keeps the capsule first in the tuple, and bars only its own indexing.
+            self.entry_point = tuple.__getitem__(self.function, 0)
+        elif not (function is None or callable(function)):
+            raise TypeError(f"{piece} must be a function of (margin, y), not {function!r:.60}")
+
+    def _numba_address(self) -> int:
+        wrapper = self.function.ctypes
+        if (wrapper.restype, *wrapper.argtypes) != (ctypes.c_double,) * 3:
+            raise TypeError(f"{self.piece} must have the signature float64(float64, float64)")
+        # Numba's public address is that of a wrapper which turns an exception into the result 0.
+        library = self.function._library
+        if not (address := library.get_pointer_to_function(self.function.native_name.removeprefix("cfunc."))):
+            raise TypeError(f"this version of Numba hides {self.piece}: pass LowLevelCallable({self.piece}.ctypes)")
+        return int(address)
+
+    def on_arrays(self, margin: Floats, y: Floats) -> Floats:
+        if self.function is None:
+            raise ValueError(f"this needs the loss's {self.piece}: pass it to Loss")
+        # Worker threads do not inherit the caller's settings, and the core names whatever is not finite.
+        with np.errstate(all="ignore"):
+            result = as_numbers(self.function(margin, y), f"the loss's {self.piece}")
+        # One number for all rows is a constant curvature, or else a mean that was taken by mistake.
+        if result.shape != margin.shape and (result.ndim or self.piece != "curvature"):
+            raise ValueError(f"the loss's {self.piece} has shape {result.shape} for margins of shape {margin.shape}")
+        return np.require(result if result.ndim else np.full(margin.shape, result), np.float64, "CA")
+
+    def explain_nan(self, margin: float, y: float, row: int | None) -> None:
+        """Raise what a compiled function raised; or else, for a row of a risk, name the NaN."""
+        if self.is_numba:
+            with np.errstate(all="ignore"):
+                self.function.__wrapped__(margin, y)
+        if row is not None:
+            raise ValueError(f"the loss's {self.piece} is NaN in row {row}, where the margin is {margin} and y is {y}")
+
+
+@np.errstate(all="ignore")
+def check_derivative(kernel: LossKernel, order: int, targets: Floats) -> None:
+    """Compare with difference quotients, at margins near 0 and near some of the targets."""
+    chosen = np.append(targets[:: len(targets) // CHECKED_TARGETS + 1], [targets.min(), targets.max()])
+    # Steps of the golden ratio spread evenly, and miss the round numbers where kinks lie.
+    spread = 6 * (np.arange(1, 2 * len(chosen) + 1) * 0.6180339887498949 % 1) - 3
+    y, margin = np.tile(chosen, 2), spread + np.append(0 * chosen, chosen)
+    claimed, is_wrong = kernel.terms(order, margin, y), np.ones(len(y), bool)
+    # A kink or rounding can spoil one quotient, but not all of them.
+    for step in (1e-2, 1e-4, 1e-6):
+        above, below = (kernel.terms(order - 1, margin + side * step, y) for side in (1, -1))
+        quotient = (above - below) / ((margin + step) - (margin - step))
+        rounding = 1e-14 * (1 + np.abs(above) + np.abs(below)) / step
+        is_wrong &= np.abs(quotient - claimed) > TOLERANCE * np.maximum(np.abs(quotient), np.abs(claimed)) + rounding
+    for i in np.flatnonzero(is_wrong)[:1]:
+        raise ValueError(
+            f"the loss's {PIECES[order]} is {claimed[i]:.6g} at margin {margin[i]:.6g} and y = {y[i]:.6g}, but its "
+            f"{PIECES[order - 1]} has the slope {quotient[i]:.6g} there"
+        )
