@@ -15,7 +15,7 @@ from .._core.passes.model import Model
 from .._core.passes.walk import copy_of_rows, loss_terms
 from .._core.runtime.aliases import ArrayLike, Floats, Indices
 from .._core.runtime.arguments import as_floats
-from .._core.runtime.resources import require_memory
+from .._core.runtime.resources import NonFiniteError, require_memory
 from .._core.simd.small_sums import is_finite
 from ..inputs.axes import UNLABELLED, Axes, is_dask, row_labels, same_rows
 from ..inputs.matrix import as_rows
@@ -230,8 +230,8 @@ class Gradients:
                 fault = "NaN" if np.isnan(values[column]) else "an infinite value"
                 raise ValueError(f"{name} has {fault} in row {row}, {self.axes.column(int(column))}")
             advice = "g" if self.point is None else "X, y or w"
-            raise ValueError(f"the gradient of row {row} overflows float64; rescale {advice}")
-        raise ValueError(f"the result overflows float64, although each row of {name} is finite; rescale it")
+            raise NonFiniteError(f"the gradient of row {row} overflows float64; rescale {advice}")
+        raise NonFiniteError(f"the result overflows float64, although each row of {name} is finite; rescale it")
 
 
 def _factor(values: ArrayLike, name: str, length: int, axis: int) -> Floats:

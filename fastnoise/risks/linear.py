@@ -14,6 +14,7 @@ from .._core.passes import walk
 from .._core.passes.model import Model
 from .._core.runtime.aliases import Array, ArrayLike, Floats
 from .._core.runtime.arguments import as_floats, as_integer, as_real
+from .._core.runtime.resources import NonFiniteError
 from .._core.simd.small_sums import is_finite
 from ..gradients.lazy import SLOPE, Gradients
 from ..gradients.statistics import Moments, moments_at
@@ -259,7 +260,7 @@ class LinearRisk(Risk):
         point = self.model.checked(w, True)
         penalty = self.model.penalty_gradient(point) if self._penalised else None
         if penalty is not None and not is_finite(penalty):
-            raise ValueError("the gradient of the penalty overflows float64; rescale w, l2 or l1")
+            raise NonFiniteError("the gradient of the penalty overflows float64; rescale w, l2 or l1")
         return Gradients(self, point, penalty)
 
     def minimize(self, *, tol: float = 1e-10, max_iter: int = 1000) -> Floats:

@@ -10,6 +10,7 @@ import numpy as np
 
 from .._core.passes.model import Model
 from .._core.runtime.aliases import ArrayLike, Floats
+from .._core.runtime.resources import NonFiniteError
 from ..gradients.lazy import Gradients
 from ..gradients.statistics import Moments
 from ..gradients.weighted_rows import require_covariance
@@ -37,7 +38,7 @@ def refuse_all_rows(action: str, remedy: str) -> NoReturn:
 
 def finite(result: Any, name: str) -> Any:
     if not np.isfinite(result).all():
-        raise ValueError(f"{name} overflows float64; rescale w or the stream")
+        raise NonFiniteError(f"{name} overflows float64; rescale w or the stream")
     return result
 
 

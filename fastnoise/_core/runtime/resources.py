@@ -13,6 +13,10 @@ requested_threads: ContextVar[int | None] = ContextVar("fastnoise_threads", defa
 _threaded_process: int | None = None
 
 
+class NonFiniteError(ValueError):
+    """A result overflowed float64, although the data is finite."""
+
+
 class TooLargeError(ValueError, MemoryError):
     """A result would not fit in memory, so no work was started."""
 
