@@ -153,8 +153,13 @@ class Sampler(Cursor):
     def _build(cls, arguments: dict[str, Any]) -> Self:
         return cls(**arguments, rng=0)
 
-    def law(self) -> Self:
-        return self
+    @property
+    def is_compiled(self) -> bool:
+        """Whether `scheme` draws and corrects just what `draw`, `batch` and `correction` do."""
+        return all(getattr(type(self), name) is getattr(Cursor, name) for name in ("batch", "draw", "correction"))
+
+    def law(self) -> Any:
+        return _Law(self)
 
     def noise(self, g: Gradients, covariance: bool, fourth: bool) -> Noise:
         """The exact noise of the next batch."""
@@ -178,6 +183,17 @@ class Sampler(Cursor):
     def enumerate(self, limit: int) -> Iterable[tuple[Sequence[int], float]] | None:
         """Every possible next batch, up to its order, with its probability; None if there are over `limit`."""
         raise NotImplementedError
+
+
+class _Law:
+    """The law of a sampler's next batch. `variance_factor` is None if it has none."""
+
+    def __init__(self, sampler: Sampler) -> None:
+        self.sampler = sampler
+        self.variance_factor: float | None = getattr(sampler, "variance_factor", None)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.sampler, name)
 
 
 def _is_starting_a_process() -> bool:
