@@ -14,7 +14,7 @@ from .._core.passes.deviations import Deviations
 from .._core.passes.grouped_deviations import spreads_of_groups
 from .._core.runtime.aliases import Array, ArrayLike, Floats
 from .._core.runtime.resources import require_memory
-from .._core.simd.small_sums import plus_scaled, squared_norm
+from .._core.simd.small_sums import freeze_arrays, plus_scaled, squared_norm
 from ..inputs.axes import require_order
 from ..results import Result, describe
 from .chunk_stream import is_chunked, use_chunks
@@ -29,7 +29,7 @@ FEW_GROUPS, FEW_COLUMN_GROUPS = 6, 32
 SHORT_ROW = 64
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(frozen=True, init=False, eq=False, repr=False)
 class Moments(Result):
     """Moments of `n` gradients, all divided by `n`. `a + b` gives those of both sets of rows together.
 
@@ -44,9 +44,35 @@ class Moments(Result):
     fourth: float | None = None
     # The mean as shift + drift + penalty, unrounded, so that merging loses nothing to a large offset.
     _parts: tuple[Floats, Floats, Floats | None] | None = None
-    _frobenius: float | None = None  # ‖covariance‖², which fourth moments of the noise need
+    _frobenius: float | None = None
     _third: Floats | None = None  # the mean of z ‖z‖²
     _columns: list[Hashable] | None = None
+
+    def __init__(
+        self,
+        n: int,
+        mean: Floats,
+        variance: float,
+        covariance: Floats | None = None,
+        fourth: float | None = None,
+        _parts: tuple[Floats, Floats, Floats | None] | None = None,
+        _frobenius: float | None = None,
+        _third: Floats | None = None,
+        _columns: list[Hashable] | None = None,
+    ) -> None:
+        # A frozen dataclass's own constructor would take as long as a small problem's whole pass.
+        fields = self.__dict__
+        fields["n"], fields["mean"], fields["variance"], fields["_parts"] = n, mean, variance, _parts
+        if covariance is not None or fourth is not None:
+            fields.update(covariance=covariance, fourth=fourth, _frobenius=_frobenius, _third=_third)
+        if _columns is not None:
+            fields["_columns"] = _columns
+        freeze_arrays(fields)
+
+    @property
+    def frobenius(self) -> float | None:
+        """The sum of the covariance's squared entries, which is known with `fourth`."""
+        return self._frobenius
 
     @property
     def noise_scale(self) -> float:
@@ -107,7 +133,7 @@ class Moments(Result):
             raise ValueError("the merged moments overflow float64; rescale the gradients")
         drift = plus_scaled(drift, others, gap)
         mean = shift + drift if penalty is None else shift + drift + penalty
-        return Moments._built(
+        return Moments(
             n=n,
             mean=mean,
             variance=variance,
@@ -151,9 +177,7 @@ def from_spread(g: Gradients, rows: Selection, n: int, shift: Floats, drift: Flo
     mean = shift + drift
     if g.penalty_grad is not None:
         mean += g.penalty_grad
-    return Moments._built(
-        n=n, mean=mean, variance=variance, _parts=(shift, drift, g.penalty_grad), _columns=g.axes.columns
-    )
+    return Moments(n, mean, variance, None, None, (shift, drift, g.penalty_grad), None, None, g.axes.columns)
 
 
 def spreads_by_group(g: Gradients, codes: Array, groups: int) -> list[tuple[Floats, Floats, float]] | None:
@@ -185,7 +209,7 @@ def measure(g: Gradients, rows: Selection = None, covariance: bool = False, four
         for _, piece in cloud.pieces(BLOCK_NUMBERS):
             sums = piece._replace(weight=piece.squares() * piece.weight).sums()
             third, fourth_moment = third + sums[0], fourth_moment + sums[1]
-    return Moments._built(**vars(result), covariance=matrix, fourth=fourth_moment, _frobenius=frobenius, _third=third)
+    return Moments(**vars(result), covariance=matrix, fourth=fourth_moment, _frobenius=frobenius, _third=third)
 
 
 def _of_chunks(chunks: Any, covariance: bool, fourth: bool) -> Moments:
