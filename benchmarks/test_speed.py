@@ -8,7 +8,17 @@ import pytest
 
 from .race import JOBS
 
-for module in ("sampling", "gradients", "descent", "solving", "sweeps", "compiled", "commands", "everyday"):
+for module in (
+    "sampling",
+    "gradients",
+    "own_losses",
+    "descent",
+    "solving",
+    "sweeps",
+    "compiled",
+    "commands",
+    "everyday",
+):
     importlib.import_module(f".{module}", __package__)
 
 

@@ -8,8 +8,17 @@ from .._core.passes.losses import Formula, LossKernel
 from .._core.runtime.aliases import Array, ArrayLike, Floats
 from .._core.runtime.arguments import as_real
 from .base import Loss
-from .functions import PIECES
 from .targets import Targets, binary_targets, class_targets, nonnegative_targets
+
+_OURS = (__name__, Loss.__module__)
+
+
+def _refuse_override(kind: type, name: str) -> None:
+    if name[0] != "_" and any(name in vars(parent) for parent in kind.__mro__ if parent.__module__ in _OURS):
+        raise TypeError(
+            f"{kind.__name__} cannot override {name}, since all that is known of a built-in loss rests on its formula. "
+            "Subclass Loss, and call the built-in one's methods from it"
+        )
 
 
 class BuiltinLoss(Loss):
@@ -20,12 +29,15 @@ class BuiltinLoss(Loss):
         pass
 
     def __init_subclass__(cls) -> None:
-        for piece in PIECES:
-            if getattr(cls, piece) is not getattr(Loss, piece):
-                raise TypeError(
-                    f"{cls.__name__} cannot override {piece}, since all that is known of a built-in loss rests on its "
-                    "formula. Subclass Loss, and call the built-in one's methods from it"
-                )
+        if cls.__module__ != __name__:
+            for name in dir(cls):
+                owner = next(parent for parent in cls.__mro__ if name in vars(parent))
+                if owner.__module__ not in _OURS:
+                    _refuse_override(cls, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        _refuse_override(type(self), name)
+        super().__setattr__(name, value)
 
     def __repr__(self) -> str:
         return repr(self.name)
@@ -65,7 +77,7 @@ class Huber(BuiltinLoss):
 
 
 class Quantile(BuiltinLoss):
-    """The pinball loss, `q * e` for an error `e = y - margin` above 0 and `(q - 1) * e` below. It fits that quantile."""
+    """The pinball loss, which fits a quantile: `q * e` for an error `e = y - margin` above 0, else `(q - 1) * e`."""
 
     name, max_curvature, bounded_slope, jump = "quantile", 0.0, True, 1.0
 

@@ -27,24 +27,28 @@ class LossFunction:
 
     def __init__(self, function: "Function | None", piece: str) -> None:
         self.function: Any = function
-        self.piece, self.entry_point = piece, None
+        self.piece = piece
+        self.entry_point: object = None
         self.is_numba = is_instance(function, "numba.core.ccallback", "CFunc")
         if self.is_numba:
             self.entry_point = self._numba_address()
         elif is_instance(function, "scipy", "LowLevelCallable"):
-            if self.function.signature not in SIGNATURES:
-                raise TypeError(f"{piece} must have the signature {SIGNATURES[0]}, not {self.function.signature}")
-            # SciPy keeps the capsule first in the tuple, and bars only its own indexing.
-            self.entry_point = tuple.__getitem__(self.function, 0)
+            self.entry_point = self._capsule()
         elif not (function is None or callable(function)):
             raise TypeError(f"{piece} must be a function of (margin, y), not {function!r:.60}")
+
+    def _capsule(self) -> object:
+        if self.function.signature not in SIGNATURES:
+            raise TypeError(f"{self.piece} must have the signature {SIGNATURES[0]}, not {self.function.signature}")
+        # SciPy keeps the capsule first in the tuple, and bars only its own indexing.
+        return tuple.__getitem__(self.function, 0)
 
     def _numba_address(self) -> int:
         wrapper = self.function.ctypes
         if (wrapper.restype, *wrapper.argtypes) != (ctypes.c_double,) * 3:
             raise TypeError(f"{self.piece} must have the signature float64(float64, float64)")
         # Numba's public address is that of a wrapper which turns an exception into the result 0.
-        library = self.function._library
+        library = self.function._library  # noqa: SLF001
         if not (address := library.get_pointer_to_function(self.function.native_name.removeprefix("cfunc."))):
             raise TypeError(f"this version of Numba hides {self.piece}: pass LowLevelCallable({self.piece}.ctypes)")
         return int(address)
@@ -58,7 +62,7 @@ class LossFunction:
         # One number for all rows is a constant curvature, or else a mean that was taken by mistake.
         if result.shape != margin.shape and (result.ndim or self.piece != "curvature"):
             raise ValueError(f"the loss's {self.piece} has shape {result.shape} for margins of shape {margin.shape}")
-        return np.require(result if result.ndim else np.full(margin.shape, result), np.float64, "CA")
+        return np.require(result if result.ndim else np.full(margin.shape, result), np.float64, ["C", "A"])
 
     def explain_nan(self, margin: float, y: float, row: int | None) -> None:
         """Raise what a compiled function raised; or else, for a row of a risk, name the NaN."""
@@ -81,7 +85,9 @@ def check_derivative(kernel: LossKernel, order: int, targets: Floats) -> None:
     for step in (1e-2, 1e-4, 1e-6):
         above, below = (kernel.terms(order - 1, margin + side * step, y) for side in (1, -1))
         quotient = (above - below) / ((margin + step) - (margin - step))
-        rounding = 1e-14 * (1 + np.abs(above) + np.abs(below)) / step
+        # A small result may be what is left of terms as large as other results.
+        cancelled = np.abs(above).max(where=np.isfinite(above), initial=0)
+        rounding = 1e-14 * (min(cancelled, 1) + np.abs(above) + np.abs(below)) / step
         is_wrong &= np.abs(quotient - claimed) > TOLERANCE * np.maximum(np.abs(quotient), np.abs(claimed)) + rounding
     for i in np.flatnonzero(is_wrong)[:1]:
         raise ValueError(

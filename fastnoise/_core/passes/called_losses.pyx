@@ -46,7 +46,8 @@ cdef Compiled compiled(object function) except *:
     if signature == b"double (double, double)":
         found.plain = <Plain>PyCapsule_GetPointer(function, signature)
     else:
-        found.with_data, found.data = <WithData>PyCapsule_GetPointer(function, signature), PyCapsule_GetContext(function)
+        found.with_data = <WithData>PyCapsule_GetPointer(function, signature)
+        found.data = PyCapsule_GetContext(function)
     return found
 
 

@@ -56,16 +56,22 @@ cpdef double as_real(object value, str name, bint positive=False) except? -1:
     return number
 
 
+cdef object without_tensors(object values):
+    if isinstance(values, (list, tuple)):
+        return [without_tensors(part) for part in values] if values and hasattr(values[0], "grad_fn") else values
+    if not hasattr(values, "grad_fn"):
+        return values
+    # NumPy has no bfloat16 or float8, and float32 holds each of them exactly.
+    is_narrow = values.is_floating_point() and values.itemsize < 4
+    return (values.float() if is_narrow else values).numpy(force=True)
+
+
 def as_array(object values, str name):
     """`values` as an array, in place if it can be. A tensor may be on any device."""
     if isinstance(values, cnp.ndarray) and hasattr(values, "mask"):
         raise TypeError(f"{name} is a masked array; fill or drop its masked entries first")
     try:
-        if hasattr(values, "grad_fn"):
-            # NumPy has no bfloat16 or float8, and float32 holds each of them exactly.
-            is_narrow = values.is_floating_point() and values.itemsize < 4
-            values = (values.float() if is_narrow else values).numpy(force=True)
-        return np.asarray(values)
+        return np.asarray(without_tensors(values))
     except (TypeError, ValueError) as error:
         raise type(error)(f"{name} is not an array of numbers: {error}") from None
 
@@ -111,7 +117,9 @@ cpdef cnp.ndarray as_floats(object values, str name, bint copy=False):
         array = cnp.PyArray_NewCopy(array, cnp.NPY_CORDER)
     cdef const double* data = doubles(array)
     cdef int64_t i
-    for i in range(0 if all_finite(data, cnp.PyArray_SIZE(array)) else cnp.PyArray_SIZE(array)):
+    if all_finite(data, cnp.PyArray_SIZE(array)):
+        return array
+    for i in range(cnp.PyArray_SIZE(array)):
         if not isfinite(data[i]):
             fault = "infinite" if data[i] == data[i] else "NaN"
             raise ValueError(f"{place(array, i, name)} is {fault}")
@@ -128,7 +136,9 @@ cpdef cnp.ndarray as_indices(object values, int64_t n, str name="indices"):
         array = np.array(array, dtype=np.int64, order="C")
     cdef const int64_t* data = integers(array)
     cdef int64_t i
-    for i in range(0 if all_below(data, cnp.PyArray_SIZE(array), n) else cnp.PyArray_SIZE(array)):
+    if all_below(data, cnp.PyArray_SIZE(array), n):
+        return array
+    for i in range(cnp.PyArray_SIZE(array)):
         if <uint64_t>data[i] >= <uint64_t>n:
             raise ValueError(f"{place(array, i, name)} is {given.flat[i]}, out of range for {n} rows")
     return array

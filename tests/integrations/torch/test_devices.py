@@ -17,6 +17,7 @@ def test_tensors_give_the_results_of_arrays(device, dtype):
     tensor = torch.tensor(q, dtype=dtype, device=device, requires_grad=True)
     assert fn.moments(tensor).variance == pytest.approx(q.var(0).sum())
     assert fn.moments(tensor.split(7)).variance == pytest.approx(q.var(0).sum())
+    assert fn.moments(list(tensor)).variance == pytest.approx(q.var(0).sum())
     for loss, y in (("quadratic", tensor[:, 0]), ("logistic", tensor[:, 0] > 4), ("softmax", tensor[:, 0])):
         expected = fn.LinearRisk(q, y.detach().cpu().double().numpy(), loss)
         w = torch.ones(expected.w_shape, dtype=dtype, device=device)
