@@ -15,7 +15,10 @@ MOVED = {
     "analysis.runs": {"Runs": "training.runs"},
     "analysis.schedules": {"Decaying": "training.schedules", "EpochDoubling": "training.schedules"},
     "analysis.tasks": {"SweepWarning": "sweeps.tasks"},
-    "gradients.matrix": {"_open_mapped": "inputs.matrix"},
+    "gradients.matrix": {"_open_mapped": "inputs.mapped"},
+    "gradients.chunked": dict.fromkeys(["ChunkedGradients", "_subtracted"], "integrations.dask.gradients"),
+    "gradients.dask_blocks": dict.fromkeys(["Part", "_unchanged"], "integrations.dask.blocks"),
+    "risks.chunked": dict.fromkeys(["ChunkedRisk", "_chunk_risk"], "integrations.dask.risk"),
     "risks.newton": {"ConvergenceError": "solvers.newton"},
 }
 

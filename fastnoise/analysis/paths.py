@@ -1,25 +1,22 @@
 """The gradients' moments at many points, such as those of an SGD path."""
 
-from typing import Any
-
 from .._core.runtime.aliases import ArrayLike, Floats
 from .._core.runtime.arguments import as_floats
 from ..gradients.statistics import Moments
+from ..risks.base import Risk, require_risk
 
 
-def as_points(risk: Any, w: ArrayLike, name: str) -> Floats:
-    """One point or a sequence of them, as an array of shape (points, *risk.w_shape)."""
-    if not hasattr(risk, "w_shape"):
-        raise TypeError(f"risk must be one of fastnoise's risks, not {type(risk).__name__}")
-    points, shape = as_floats(w, name), risk.w_shape
-    accepted = (shape, (shape[0] * shape[-1],) if len(shape) > 1 else shape)
-    if not points.size or (points.shape not in accepted and points.shape[1:] not in accepted):
+def as_points(risk: Risk, w: ArrayLike, name: str) -> Floats:
+    """A copy of one point or a sequence of them, as an array of shape (points, *risk.w_shape)."""
+    require_risk(risk)
+    points, shape = as_floats(w, name, True), risk.w_shape
+    if not points.size or not (risk.is_point_shape(points.shape) or risk.is_point_shape(points.shape[1:])):
         raise ValueError(f"{name} must be a point of shape {shape} or a sequence of them, not of shape {points.shape}")
     risk.axes.check_point(w, name)
     return points.reshape(-1, *shape)
 
 
-def moments_along(risk: Any, points: ArrayLike) -> list[Moments]:
-    """`moments(risk.gradients(w))` for each `w` of `points`, reading the data once for all of them."""
+def moments_along(risk: Risk, points: ArrayLike) -> list[Moments]:
+    """`moments(risk.gradients(w))` for each `w` of `points`. A `LinearRisk` reads its data once for all of them."""
     checked = as_points(risk, points, "points")
     return risk.moments_along(checked)

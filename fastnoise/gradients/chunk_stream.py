@@ -1,10 +1,10 @@
 """Reads an iterable of chunks of gradients once, and joins the small ones."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
 
 import numpy as np
 
+from .._core.runtime.aliases import Array, ArrayLike
 from .._core.runtime.arguments import as_numbers
 from .._core.simd.small_sums import is_finite, squared_norm
 from ..inputs.axes import column_names, require_order
@@ -15,7 +15,7 @@ from .lazy import Gradients, as_gradients
 BUFFER_NUMBERS = 1 << 16
 
 
-def is_chunked(g: Any) -> bool:
+def is_chunked(g: ArrayLike) -> bool:
     if hasattr(g, "__array__") or is_sparse(g) or isinstance(g, (str, bytes, dict)) or not isinstance(g, Iterable):
         return False
     if isinstance(g, (list, tuple)):
@@ -27,7 +27,7 @@ class _Joiner:
     def __init__(self, use: Callable[[Gradients], None], capacity: int) -> None:
         self.use, self.capacity, self.buffer, self.filled = use, capacity, np.empty((0, 0)), 0
 
-    def add(self, chunk: Any) -> None:
+    def add(self, chunk: ArrayLike) -> None:
         if type(chunk) is np.ndarray or hasattr(chunk, "requires_grad"):
             chunk = as_numbers(chunk, "g") if chunk.shape[:1] != (0,) else chunk
             if self._join(chunk):
@@ -39,7 +39,7 @@ class _Joiner:
             if not self.buffer.size and 4 * g.shape[1] <= self.capacity:
                 self.buffer = np.empty((self.capacity // g.shape[1], g.shape[1]))
 
-    def _join(self, chunk: Any) -> bool:
+    def _join(self, chunk: Array) -> bool:
         """The first chunk sets the width. One with a fault is left out, so that the message can name its row."""
         height = chunk.shape[0] if chunk.shape[1:] == self.buffer.shape[1:] else 0
         if not 0 < 4 * height <= len(self.buffer) or chunk.itemsize > 8:
@@ -59,7 +59,7 @@ class _Joiner:
         self.filled = 0
 
 
-def use_chunks(chunks: Iterable[Any], use: Callable[[Gradients], None], capacity: int = BUFFER_NUMBERS) -> None:
+def use_chunks(chunks: Iterable[ArrayLike], use: Callable[[Gradients], None], capacity: int = BUFFER_NUMBERS) -> None:
     """Pass all rows to `use`, in order. It must not keep them. An error gains the number of its chunk."""
     joiner, names = _Joiner(use, capacity), None
     for number, chunk in enumerate(chunks):
@@ -69,5 +69,6 @@ def use_chunks(chunks: Iterable[Any], use: Callable[[Gradients], None], capacity
                 require_order(given, names := names or given, "g", "the earlier chunks")
             joiner.add(chunk)
         except (TypeError, ValueError) as error:
-            raise type(error)(f"in chunk {number}: {error}") from None
+            error.args = (f"in chunk {number}: {error}",)
+            raise
     joiner.flush()

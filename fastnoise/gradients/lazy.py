@@ -3,36 +3,55 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator
-from typing import Any, NoReturn, Protocol, TypeAlias, TypeVar
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol, Self, TypeVar, cast
 
 import numpy as np
 
+from .._core.matrix.rows import Rows
 from .._core.passes import products
 from .._core.passes.dense_deviations import DenseDeviations
 from .._core.passes.deviations import Deviations
+from .._core.passes.losses import Formula
 from .._core.passes.model import Model
 from .._core.passes.walk import copy_of_rows, loss_terms
-from .._core.runtime.aliases import ArrayLike, Floats, Indices
+from .._core.runtime.aliases import Array, ArrayLike, Floats
 from .._core.runtime.arguments import as_floats
 from .._core.runtime.resources import NonFiniteError, require_memory
 from .._core.simd.small_sums import is_finite
-from ..inputs.axes import UNLABELLED, Axes, is_dask, row_labels, same_rows
-from ..inputs.matrix import as_rows
+from ..inputs.axes import (
+    UNLABELLED,
+    Axes,
+    dask_integration,
+    is_dask,
+    labels_along,
+    require_order,
+    row_labels,
+    same_rows,
+    storable,
+)
+from ..inputs.blocks import BLOCK_NUMBERS as BLOCK_NUMBERS
+from ..inputs.blocks import Selection as Selection
+from ..inputs.blocks import blocks as blocks
+from ..inputs.mapped import by_reference
+from ..inputs.matrix import Matrix, as_column, as_rows
 
-# All rows, a range of them, or row numbers.
-Selection: TypeAlias = range | Indices | None
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
+    from scipy.sparse import csr_array
+
 Numbers = TypeVar("Numbers", float, Floats)
 SLOPE = 1
-BLOCK_NUMBERS, LARGE_MATRIX = 1 << 20, 1 << 22
+LARGE_MATRIX = 1 << 22
 TINY_GRADIENT, MAGNIFIER = 1e-140, 2.0**550
 
 
 class Source(Protocol):
-    """What owns the rows: a linear risk, or a plain array of gradients."""
+    """What owns the rows: a risk, or an array."""
 
     @property
-    def X(self) -> Any:
+    def X(self) -> ArrayLike:
         """The array or CSR matrix; None if the rows are generated."""
 
     @property
@@ -42,7 +61,26 @@ class Source(Protocol):
         """A model, a point and an anchor whose data terms are those at `w` less those at `anchor`."""
 
 
-class Gradients:
+class BaseGradients(ABC):
+    """What per-sample gradients have wherever their rows are."""
+
+    __slots__ = ()
+
+    @property
+    @abstractmethod
+    def shape(self) -> tuple[int, int]:
+        """The number of rows, and the length of one flattened gradient."""
+
+    @property
+    def axes(self) -> Axes:
+        return UNLABELLED
+
+    @abstractmethod
+    def norms(self) -> Floats:
+        """The Euclidean norm of each gradient, penalty included."""
+
+
+class Gradients(BaseGradients):
     """The N per-sample gradients of a risk at one point, from `risk.gradients(w)`.
 
     They are computed from X whenever they are needed, so X must not change meanwhile. `g - h` is the row-wise
@@ -61,10 +99,22 @@ class Gradients:
         self.anchor: Floats | None = None
         self.subtracted: tuple[Gradients, Gradients] | None = None
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    @staticmethod
+    def from_derivatives(X: ArrayLike, d: ArrayLike) -> Gradients:
+        """The rows `d[i] * X[i]`: the gradients of any loss of the margins `X @ w`, whose derivatives are `d`.
+
+        X is borrowed as by `LinearRisk`, and `d` is copied.
+        """
+        if is_dask(X):
+            raise TypeError("X is in Dask chunks, where `d[:, None] * X` is lazy already: use that as the gradients")
+        matrix, rows = as_rows(X, "X")
+        rows.axes = rows.axes._replace(rows=same_rows(X=rows.axes.rows, d=row_labels(d)))
+        return Gradients(_ArraySource(matrix, rows, as_column(d, "d", rows.n).copy()), np.zeros(rows.n_features), None)
+
+    def __reduce__(self) -> tuple[object, ...]:
         if self.subtracted:
             return operator.sub, self.subtracted
-        return Gradients, (self.source, self.point, self.penalty_grad)
+        return type(self), (self.source, self.point, self.penalty_grad)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -79,7 +129,7 @@ class Gradients:
     def __repr__(self) -> str:
         return f"<Gradients, {self.shape[0]} x {self.shape[1]}>"
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Floats:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         # pandas and SciPy convert an operand without asking, and the matrix may dwarf a sparse X.
         rows, (n, size) = self.model.rows, self.shape
         if n * size > LARGE_MATRIX and size > 4 * (rows.entries_per_row + 1):
@@ -88,12 +138,12 @@ class Gradients:
             )
         return self.toarray().astype(dtype or np.float64, copy=False)
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: object, **options: object) -> object:
         return self.__array_function__(ufunc, (), inputs, options)
 
     def __array_function__(
-        self, function: Callable[..., Any], types: Any, args: tuple[Any, ...], options: dict[str, Any]
-    ) -> Any:
+        self, function: Callable[..., object], types: object, args: tuple[object, ...], options: dict[str, object]
+    ) -> object:
         # NumPy would form the matrix behind the caller's back.
         if function in (np.shape, np.ndim, np.size):
             return function(np.broadcast_to(0, self.shape), *args[1:], **options)
@@ -107,12 +157,13 @@ class Gradients:
     def __matmul__(self, v: ArrayLike) -> Floats:
         (n, size), model = self.shape, self.model
         vectors = _factor(v, "v", size, 0)
-        self.axes._replace(classes=None).check_point(getattr(v, "T", None), "v")
+        if (names := labels_along(v, 0)) is not None:
+            require_order(list(names), self.axes.columns, "v", "the columns of X")
         require_memory(float(n) * (vectors.size // size), f"the products of {n} gradients")
         columns = np.ascontiguousarray(vectors.reshape(size, -1).T)
         result = np.empty((n, len(columns)))
         with np.errstate(over="ignore", invalid="ignore"):
-            for place, rows in blocks(None, n, BLOCK_NUMBERS):
+            for place, rows in blocks(None, n):
                 residuals = self.residuals(rows)
                 for j, column in enumerate(columns):
                     result[place, j] = np.einsum("ik,ki->i", residuals, products.Margins(model, rows, column).per_row())
@@ -123,48 +174,44 @@ class Gradients:
     def __rmatmul__(self, u: ArrayLike) -> Floats:
         (n, size), model = self.shape, self.model
         vectors = _factor(u, "u", n, -1)
-        same_rows(X=self.axes.rows, u=row_labels(getattr(u, "T", None)))
+        same_rows(X=self.axes.rows, u=labels_along(u, -1))
         require_memory(float(size) * (vectors.size // n), f"{vectors.size // n} sums of gradients")
         weights = vectors.reshape(-1, n)
         result = np.zeros((len(weights), size))
         with np.errstate(over="ignore", invalid="ignore"):
-            for place, rows in blocks(None, n, BLOCK_NUMBERS):
+            for place, rows in blocks(None, n):
                 residuals = self.residuals(rows)
                 for total, weight in zip(result, weights, strict=True):
-                    total += products.Combination(
-                        model, rows, None, np.multiply(residuals.T, weight[place], order="C")
-                    ).sums()
+                    factors = np.multiply(residuals.T, weight[place], order="C")
+                    total += products.Combination(model, rows, None, factors).sums()
             if self.penalty_grad is not None:
                 result += np.outer(weights.sum(1), self.penalty_grad)
         return self.require_finite(result, None).reshape(*vectors.shape[:-1], size)
 
-    def __sub__(self, other: Gradients) -> Gradients:
+    def __sub__(self, other: Gradients) -> Self:
         if not isinstance(other, Gradients):
             return NotImplemented
         if other.source is not self.source or self.point is None or other.point is None:
             raise ValueError("only the gradients of one and the same risk can be subtracted")
         if self.subtracted or other.subtracted:
             raise ValueError("a difference of gradients cannot be subtracted again")
-        penalty = (
-            None if self.penalty_grad is None or other.penalty_grad is None else self.penalty_grad - other.penalty_grad
-        )
-        result = Gradients(self.source, None, penalty)
+        ours, theirs = self.penalty_grad, other.penalty_grad
+        result = type(self)(self.source, None, None if ours is None or theirs is None else ours - theirs)
         result.model, result.point, result.anchor = self.source.difference(self.point, other.point)
         result.subtracted = (self, other)
         return result
 
     def norms(self) -> Floats:
         """The Euclidean norm of each gradient, penalty included."""
-        squares = self.require_finite(
-            self.deviations(None, penalty_coef=1.0, penalty_grad=self.penalty_grad).squares(), None
-        )
+        squares = self.require_finite(self._squares(1.0), None)
         if squares.max() >= TINY_GRADIENT**2:
             return np.sqrt(squares, out=squares)
         # Far on the right side of a logistic loss, the squares underflow and the norms do not.
-        larger = self.deviations(
-            None, data_coef=MAGNIFIER, penalty_coef=MAGNIFIER, penalty_grad=self.penalty_grad
-        ).squares()
+        larger = self._squares(MAGNIFIER)
         return np.where(np.isfinite(larger), np.sqrt(larger) / MAGNIFIER, np.sqrt(squares))
+
+    def _squares(self, factor: float) -> Floats:
+        return self.deviations(None, data_coef=factor, penalty_coef=factor, penalty_grad=self.penalty_grad).squares()
 
     def toarray(self, indices: ArrayLike = None) -> Floats:
         """The gradients of the rows `indices`, or of all rows, as a matrix."""
@@ -176,8 +223,16 @@ class Gradients:
             self.raise_non_finite(indices)
         return matrix
 
-    def deviations(self, rows: Selection, **terms: Any) -> Deviations:
-        return Deviations(self.model, self.point, self.anchor, rows, **terms)
+    def deviations(
+        self,
+        rows: Selection,
+        *,
+        data_coef: float = 1.0,
+        penalty_coef: float = 0.0,
+        penalty_grad: Floats | None = None,
+    ) -> Deviations:
+        """A pass over `data_coef * data_term + penalty_coef * penalty_grad` of these rows."""
+        return Deviations(self.model, self.point, self.anchor, rows, data_coef, penalty_coef, penalty_grad=penalty_grad)
 
     def residuals(self, rows: Selection) -> Floats:
         """What multiplies each row of X, shape (rows, classes)."""
@@ -189,7 +244,7 @@ class Gradients:
             residuals -= loss_terms(model, self.anchor, rows, SLOPE)
         return residuals.reshape(-1, model.classes)
 
-    def sparse_terms(self, rows: Selection, factors: Floats) -> Any:
+    def sparse_terms(self, rows: Selection, factors: Floats) -> csr_array:
         """The data terms of sparse rows, each times its factor, as a CSR matrix."""
         from scipy import sparse
 
@@ -228,7 +283,9 @@ class Gradients:
             values = copy_of_rows(model, range(row, row + 1))[0][0]
             for column in np.flatnonzero(~np.isfinite(values))[:1]:
                 fault = "NaN" if np.isnan(values[column]) else "an infinite value"
-                raise ValueError(f"{name} has {fault} in row {row}, {self.axes.column(int(column))}")
+                # In gradients that the caller computed, infinity is their overflow.
+                kind = NonFiniteError if self.point is None and np.isinf(values[column]) else ValueError
+                raise kind(f"{name} has {fault} in row {row}, {self.axes.column(int(column))}")
             advice = "g" if self.point is None else "X, y or w"
             raise NonFiniteError(f"the gradient of row {row} overflows float64; rescale {advice}")
         raise NonFiniteError(f"the result overflows float64, although each row of {name} is finite; rescale it")
@@ -236,7 +293,7 @@ class Gradients:
 
 def _factor(values: ArrayLike, name: str, length: int, axis: int) -> Floats:
     """The other operand of a product with gradients."""
-    if isinstance(values, Gradients):
+    if isinstance(values, BaseGradients):
         raise TypeError("gradients cannot be multiplied by gradients; pass `toarray()` of one of them")
     array = as_floats(values, name)
     if array.ndim not in (1, 2) or array.shape[axis] != length or not array.size:
@@ -245,33 +302,36 @@ def _factor(values: ArrayLike, name: str, length: int, axis: int) -> Floats:
     return array
 
 
-def blocks(rows: Selection, n: int, size: int) -> Iterator[tuple[slice, range | Indices]]:
-    """The chosen rows, `size` at a time, each block with its place among them."""
-    chosen = range(n) if rows is None else rows
-    for start in range(0, len(chosen), size):
-        place = slice(start, start + size)
-        yield place, chosen[place]
+class _ArraySource:
+    """The rows of a matrix, each times its derivative if there are any."""
 
+    def __init__(self, X: Matrix, rows: Rows, derivatives: Floats | None = None) -> None:
+        self.X, self._derivatives = X, derivatives
+        # At w = 0, the slope of (y - x·w)² is -2 y.
+        self.model = Model(rows) if derivatives is None else Model(rows, Formula("quadratic"), derivatives / -2)
 
-class _PlainSource:
-    """An explicit N x M array of gradients."""
+    def __getstate__(self) -> tuple[object, ...]:
+        axes = self.model.rows.axes
+        return by_reference(self.X), self._derivatives, storable(axes.rows), axes.columns
 
-    def __init__(self, matrix: ArrayLike) -> None:
-        self.X, rows = as_rows(matrix, "g")
-        self.model = Model(rows)
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        X, rows = as_rows(state[0], "X")
+        rows.axes = Axes(*state[2:])
+        _ArraySource.__init__(self, X, rows, state[1])
 
-    def difference(self, w: Floats, anchor: Floats) -> NoReturn:
-        raise ValueError("an array of gradients has no points to subtract")
+    def difference(self, w: Floats, anchor: Floats) -> tuple[Model, Floats, Floats | None]:
+        return self.model, w, anchor
 
 
 def as_gradients(g: Gradients | ArrayLike) -> Gradients:
-    """`g` itself, or a view of an N x M array of gradients."""
-    if isinstance(g, Gradients):
-        return g
-    if is_dask(g):
-        from .chunked import gradients_of_array
+    """`g` itself, or a view of an N x M array of gradients.
 
-        return gradients_of_array(g)
+    Gradients in Dask chunks pass too, and refuse whatever needs the rows.
+    """
+    if isinstance(g, BaseGradients):
+        return cast(Gradients, g)
+    if is_dask(g):
+        return cast(Gradients, dask_integration().gradients_of_array(g))
     if hasattr(g, "gradients"):
         raise TypeError("g must be gradients, not a risk: pass `risk.gradients(w)`")
-    return Gradients(_PlainSource(g), None, None)
+    return Gradients(_ArraySource(*as_rows(g, "g")), None, None)

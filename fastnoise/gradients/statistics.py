@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
+from abc import abstractmethod
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,9 +17,10 @@ from .._core.runtime.aliases import Array, ArrayLike, Floats
 from .._core.runtime.resources import require_memory
 from .._core.simd.small_sums import freeze_arrays, plus_scaled, squared_norm
 from ..inputs.axes import require_order
+from ..inputs.blocks import BLOCK_NUMBERS, Selection
 from ..results import Result, describe
 from .chunk_stream import is_chunked, use_chunks
-from .lazy import BLOCK_NUMBERS, Gradients, Selection, as_gradients
+from .lazy import BaseGradients, Gradients, as_gradients
 from .weighted_rows import WeightedRows, require_covariance, squared_frobenius
 
 # Chunks can be merged to a fourth moment only through their covariance, which is formed unasked up to here.
@@ -164,6 +166,15 @@ class Moments(Result):
         return third, self.fourth + 4 * cross + square * (2 * self.variance + square)
 
 
+class Population(BaseGradients):
+    """Gradients that no pass in this process can read in full, such as a stream's. They give their own moments."""
+
+    __slots__ = ()
+
+    @abstractmethod
+    def moments(self, covariance: bool, fourth: bool) -> Moments: ...
+
+
 def centred_rows(g: Gradients, rows: Selection, known: Moments) -> WeightedRows:
     """The rows less the mean that `measure` found for them, equally weighted."""
     shift, drift, _ = known.split_mean()
@@ -197,31 +208,34 @@ def measure(g: Gradients, rows: Selection = None, covariance: bool = False, four
     result = from_spread(g, rows, walk.count, *walk.mean_and_variance()[0])
     if not (covariance or fourth):
         return result
-    cloud = centred_rows(g, rows, result)
+    centred = centred_rows(g, rows, result)
     if result.variance == 0:
-        cloud = cloud._replace(weight=0.0)
-    matrix = cloud.scatter() if covariance else None
+        centred = centred._replace(weight=0.0)
+    matrix = centred.scatter() if covariance else None
     fourth_moment = frobenius = third = None
     if fourth and matrix is None:
-        fourth_moment, frobenius = cloud.fourth(), squared_frobenius([cloud])
+        fourth_moment, frobenius = centred.fourth(), squared_frobenius([centred])
     elif fourth and matrix is not None:
         third, fourth_moment, frobenius = np.zeros(g.shape[1]), 0.0, squared_norm(matrix)
-        for _, piece in cloud.pieces(BLOCK_NUMBERS):
+        for _, piece in centred.pieces(BLOCK_NUMBERS):
             sums = piece._replace(weight=piece.squares() * piece.weight).sums()
             third, fourth_moment = third + sums[0], fourth_moment + sums[1]
     return Moments(**vars(result), covariance=matrix, fourth=fourth_moment, _frobenius=frobenius, _third=third)
 
 
-def _of_chunks(chunks: Any, covariance: bool, fourth: bool) -> Moments:
+def mergeable_moments(g: Gradients, covariance: bool, fourth: bool) -> Moments:
+    """The moments of a chunk, with all that adding them to another's needs."""
+    if fourth and not covariance and g.shape[1] > MERGED_FOURTH_WIDTH:
+        raise ValueError("fourth moments of chunks this wide need their covariance: pass covariance=True, or one array")
+    return measure(g, None, covariance or fourth, fourth)
+
+
+def _of_chunks(chunks: ArrayLike, covariance: bool, fourth: bool) -> Moments:
     total: Moments | None = None
 
     def add(g: Gradients) -> None:
         nonlocal total
-        if fourth and not covariance and g.shape[1] > MERGED_FOURTH_WIDTH:
-            raise ValueError(
-                "fourth moments of chunks this wide need their covariance: pass covariance=True, or one array"
-            )
-        found = measure(g, None, covariance or fourth, fourth)
+        found = mergeable_moments(g, covariance, fourth)
         total = found if total is None else total + found
 
     use_chunks(chunks, add)
@@ -240,10 +254,8 @@ def moments(g: Gradients | ArrayLike, *, covariance: bool = False, fourth: bool 
         if is_chunked(g):
             return _of_chunks(g, covariance, fourth)
         g = as_gradients(g)
-        # Populations that cannot be walked here, such as streams, know their own moments.
-        if hasattr(g, "moments"):
-            own: Moments = g.moments(covariance, fourth)
-            return own
+        if isinstance(g, Population):
+            return g.moments(covariance, fourth)
     return measure(g, None, covariance, fourth)
 
 

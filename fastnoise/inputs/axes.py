@@ -4,9 +4,11 @@ Everything is paired by position. Labels that disagree are refused and not align
 and a result in one order would meet their data in the other.
 """
 
+import importlib
 import sys
 from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from types import ModuleType
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -30,13 +32,27 @@ def is_dask(values: object) -> bool:
     return dask is not None and bool(dask.is_dask_collection(values))
 
 
-def disk_shuffles(values: Any) -> set[Hashable]:
+def dask_integration() -> ModuleType:
+    """What takes over a call on a Dask collection. It is built on the callers, so it is found by name, as a plug-in."""
+    return importlib.import_module("fastnoise.integrations.dask")
+
+
+def disk_shuffles(values: ArrayLike) -> set[Hashable]:
     """The shuffles on disk behind a Dask collection. Each has a task that makes its store, under a key of its own."""
     keys = values.__dask_graph__() if is_dask(values) else ()
     return {key for key in keys if isinstance(key, tuple) and key[0].startswith("zpartd-")}
 
 
-def _labels_along(values: Any, axis: int) -> RowLabels:
+def require_one_order(first: ArrayLike, second: ArrayLike, names: str) -> None:
+    """Refuse to pair rows unless the same shuffles lie behind both sides."""
+    if disk_shuffles(first) != disk_shuffles(second):
+        raise ValueError(
+            f"{names} cannot be paired: a Dask shuffle, merge or sort puts the rows in another order each time. Pass "
+            "columns of one Dask DataFrame, `persist()` it first, or compute all together: `X, y = dask.compute(X, y)`"
+        )
+
+
+def labels_along(values: ArrayLike, axis: int) -> RowLabels:
     if is_instance(values, "pandas", "Series", "DataFrame"):
         return values.axes[axis]
     if is_instance(values, "xarray", "DataArray") and values.ndim:
@@ -49,23 +65,21 @@ def row_labels(values: ArrayLike) -> RowLabels:
     if values is None or type(values) is np.ndarray:
         return None
     if not is_dask(values):
-        return _labels_along(values, 0)
-    if disk_shuffles(values):
-        raise ValueError(
-            "a Dask shuffle, merge or sort puts its rows in another order each time, so they cannot be paired with "
-            "rows in memory: compute everything together, as in `X, y = dask.compute(X, y)`"
-        )
-    return values.index.compute() if hasattr(values, "to_dask_array") else _labels_along(values, 0)
+        return labels_along(values, 0)
+    require_one_order(values, None, "rows in Dask and in memory")
+    return values.index.compute() if hasattr(values, "to_dask_array") else labels_along(values, 0)
 
 
-def storable(labels: RowLabels) -> range | Array | None:
-    """Row labels for a pickle, which should not depend on pandas' classes."""
+def storable(labels: RowLabels) -> RowLabels:
+    """Row labels for a pickle, which needs pandas only if NumPy cannot hold them as they are."""
+    if labels is None or isinstance(labels, (range, np.ndarray)):
+        return labels
     if is_instance(labels, "pandas", "RangeIndex"):
-        return range(*(getattr(labels, name) for name in ("start", "stop", "step")))
-    return labels if labels is None or isinstance(labels, range) else np.asarray(labels)
+        return range(labels.start, labels.stop, labels.step)
+    return labels.to_numpy() if isinstance(labels.dtype, np.dtype) and labels.nlevels == 1 else labels
 
 
-def column_names(values: Any) -> list[Hashable] | None:
+def column_names(values: ArrayLike) -> list[Hashable] | None:
     """The labels of the last axis."""
     if type(values) is np.ndarray:
         return None
@@ -73,7 +87,7 @@ def column_names(values: Any) -> list[Hashable] | None:
         return list(values.column_names)
     if is_instance(values, "polars", "DataFrame") or is_instance(values, "dask.dataframe", "DataFrame"):
         return list(values.columns)
-    labels = _labels_along(values, -1)
+    labels = labels_along(values, -1)
     return None if labels is None else list(labels)
 
 
@@ -83,7 +97,9 @@ def same_rows(**labels: RowLabels) -> RowLabels:
     for name, labelled in known[1:]:
         import pandas as pd
 
-        first, index, expected = known[0][0], pd.Index(labelled), pd.Index(known[0][1])
+        # `pd.Index` would expand a MultiIndex into tuples.
+        index, expected = (side if isinstance(side, pd.Index) else pd.Index(side) for side in (labelled, known[0][1]))
+        first = known[0][0]
         # Lengths that differ have a plainer message.
         if len(index) != len(expected) or index.equals(expected):
             continue
@@ -134,7 +150,7 @@ class Axes(NamedTuple):
                 self.check_point(part, name)
             return
         require_order(column_names(w), self.columns, name, "the columns of X")
-        if self.classes and getattr(w, "ndim", 0) > 1 and (labels := _labels_along(w, -2)) is not None:
+        if self.classes and getattr(w, "ndim", 0) > 1 and (labels := labels_along(w, -2)) is not None:
             require_order(list(labels), self.classes, name, "the classes")
 
 

@@ -1,6 +1,8 @@
 """Other libraries' matrices as NumPy's or SciPy's, without making sparse ones dense."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -9,21 +11,23 @@ from .._core.runtime.arguments import as_numbers
 from .._core.runtime.resources import require_memory
 from .axes import axes_of, column_names, is_instance, require_order
 
+if TYPE_CHECKING:
+    import pandas as pd
+    from scipy.sparse import coo_array, csc_array
+
 
 def _is_sparse_column(dtype: object) -> bool:
-    return is_instance(dtype, "pandas", "SparseDtype") and str(getattr(dtype, "fill_value", "")) in (
-        "0",
-        "0.0",
-        "False",
-    )
+    # The gaps may be `pd.NA`, which has no truth value.
+    gaps = str(getattr(dtype, "fill_value", ""))
+    return is_instance(dtype, "pandas", "SparseDtype") and gaps in ("0", "0.0", "False")
 
 
-def _numbers(column: Any, name: str) -> Array:
+def _numbers(column: pd.Series, name: str) -> Array:
     # A missing value becomes NaN, which the first pass reports with its row.
     return as_numbers(column.astype(np.float64) if column.dtype.kind in "biuf" else column, name)
 
 
-def _entries(column: Any, name: str) -> tuple[Indices, Array]:
+def _entries(column: pd.Series, name: str) -> tuple[Indices, Array]:
     """The rows and values that a sparse matrix must store."""
     if _is_sparse_column(column.dtype):
         return column.array.sp_index.to_int_index().indices, as_numbers(column.array.sp_values, name)
@@ -31,7 +35,7 @@ def _entries(column: Any, name: str) -> tuple[Indices, Array]:
     return np.flatnonzero(values), values[values != 0]
 
 
-def _from_frame(frame: Any, name: str) -> Any:
+def _from_frame(frame: pd.DataFrame, name: str) -> pd.DataFrame | Array | csc_array:
     """A column at a time if their types differ, since NumPy would join them as Python objects."""
     dtypes, axes = set(frame.dtypes), axes_of(frame)
     if frame.empty or (len(dtypes) == 1 and all(isinstance(d, np.dtype) and d.kind == "f" for d in dtypes)):
@@ -50,7 +54,7 @@ def _from_frame(frame: Any, name: str) -> Any:
     return matrix
 
 
-def _from_coordinates(values: ArrayLike, coordinates: ArrayLike, shape: tuple[int, ...], name: str) -> Any:
+def _from_coordinates(values: ArrayLike, coordinates: ArrayLike, shape: tuple[int, ...], name: str) -> coo_array:
     from scipy.sparse import coo_array
 
     if len(shape) != 2 or len(coordinates) != 2:
@@ -58,7 +62,7 @@ def _from_coordinates(values: ArrayLike, coordinates: ArrayLike, shape: tuple[in
     return coo_array((as_numbers(values, name), tuple(as_numbers(coordinates, name))), shape)
 
 
-def as_native(matrix: ArrayLike, name: str) -> Any:
+def as_native(matrix: ArrayLike, name: str) -> ArrayLike:
     """A SciPy matrix if `matrix` is sparse, and otherwise something that NumPy converts well."""
     if is_instance(matrix, "pandas", "DataFrame"):
         return _from_frame(matrix, name)

@@ -4,8 +4,8 @@ import numpy as np
 
 from .._core.runtime.aliases import Array, ArrayLike
 from .._core.runtime.arguments import as_array
+from .blocks import blocks
 
-BLOCK_ROWS = 1 << 20
 FEW_LABELS = 64
 NUMBERS = (int, float, np.integer, np.floating, np.bool_)
 
@@ -28,28 +28,23 @@ def as_labels(values: ArrayLike, name: str) -> Array:
             if not isinstance(label, kinds):
                 raise ValueError(f"{name}[{row}] is {label!r}; labels must be all numbers or all text, none missing")
         labels = np.array(labels.tolist())
-    for start in range(0, len(labels) if labels.dtype.kind in "fmM" else 0, BLOCK_ROWS):
-        for row in start + np.flatnonzero(~np.isfinite(labels[start : start + BLOCK_ROWS]))[:1]:
+    for place, _ in blocks(None, len(labels) if labels.dtype.kind in "fmM" else 0):
+        for row in place.start + np.flatnonzero(~np.isfinite(labels[place]))[:1]:
             raise ValueError(f"{name}[{row}] is {'NaN' if np.isnan(labels[row]) else 'infinite'}")
     return labels
 
 
-def _sorted_distinct(labels: Array) -> Array:
-    # Without the counts, NumPy imports its masked arrays, which takes longer than a small command.
-    return np.unique(labels, return_counts=True)[0]
-
-
 def distinct_labels(labels: Array) -> Array:
     """The sorted distinct labels, found a block at a time, and without sorting the block where they are few."""
-    found = _sorted_distinct(labels[:1024])
-    for start in range(1024, len(labels), BLOCK_ROWS):
-        block = labels[start : start + BLOCK_ROWS]
+    found, rest = np.unique(labels[:1024]), labels[1024:]
+    for place, _ in blocks(None, len(rest)):
+        block = rest[place]
         if len(found) <= FEW_LABELS:
             new = np.ones(len(block), bool)
             for label in found:
                 new &= block != label
             block = block[new]
-        found = _sorted_distinct(np.concatenate([found, block]))
+        found = np.unique(np.concatenate([found, block]))
     return found
 
 
@@ -58,17 +53,17 @@ def label_codes(labels: Array, known: Array, name: str) -> Array:
     codes = np.empty(len(labels), np.min_scalar_type(-len(known)))
     order = np.argsort(known)
     ordered = known[order]
-    for start in range(0, len(labels), BLOCK_ROWS):
-        block = labels[start : start + BLOCK_ROWS]
+    for span, _ in blocks(None, len(labels)):
+        block = labels[span]
         if len(known) == 2:
             places = block == known[1]
             strangers = ~places & (block != known[0])
         else:
             places = order[np.minimum(np.searchsorted(ordered, block), len(known) - 1)]
             strangers = known[places] != block
-        for row in start + np.flatnonzero(strangers)[:1]:
+        for row in span.start + np.flatnonzero(strangers)[:1]:
             raise ValueError(f"{name}[{row}] is {labels.item(row)!r}, which is not among {known.tolist()!r:.200}")
-        codes[start : start + BLOCK_ROWS] = places
+        codes[span] = places
     return codes
 
 

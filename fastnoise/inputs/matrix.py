@@ -1,23 +1,27 @@
 """Turns the matrices that users hold into rows that the core can read, in place wherever possible."""
 
-import mmap
-import os
+from __future__ import annotations
+
 import sys
-import zlib
-from typing import Any
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
 from .._core.matrix.rows import DenseRows, Rows, SparseRows
-from .._core.runtime.aliases import Array, ArrayLike
-from .._core.runtime.arguments import as_numbers
+from .._core.runtime.aliases import Array, ArrayLike, Floats
+from .._core.runtime.arguments import as_array, as_floats, as_numbers
 from .._core.runtime.resources import require_memory
 from .axes import UNLABELLED, axes_of
 from .foreign import as_native
+from .mapped import mapped_file as mapped_file
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
+
+# The forms that the core reads.
+Matrix: TypeAlias = "Array | csr_array"
 
 _NATIVE_FLOATS = (np.dtype(np.float64), np.dtype(np.float32))
-# A worker gets the same risk with every task, and reads its file only for the first.
-_checked_by_worker: set[tuple[object, ...]] = set()
 
 
 def is_sparse(matrix: object) -> bool:
@@ -35,7 +39,7 @@ def readable(array: Array, name: str) -> Array:
         return array.astype(np.float64)
 
 
-def as_rows(matrix: ArrayLike, name: str) -> tuple[Any, Rows]:
+def as_rows(matrix: ArrayLike, name: str) -> tuple[Matrix, Rows]:
     """An array or CSR matrix with the same numbers as `matrix`, and the core's view of it, which has its labels."""
     is_plain = type(matrix) is np.ndarray
     numbers, rows = _unlabelled_rows(matrix if is_plain else as_native(matrix, name), name)
@@ -43,12 +47,11 @@ def as_rows(matrix: ArrayLike, name: str) -> tuple[Any, Rows]:
     return numbers, rows
 
 
-def _unlabelled_rows(matrix: Any, name: str) -> tuple[Any, Rows]:
+def _unlabelled_rows(matrix: ArrayLike, name: str) -> tuple[Matrix, Rows]:
     sparse = is_sparse(matrix)
-    if isinstance(matrix, (list, tuple)) and any(
-        isinstance(row, np.ndarray) and hasattr(row, "mask") for row in matrix
-    ):
-        raise TypeError(f"{name} has masked rows; fill or drop their masked entries first")
+    if isinstance(matrix, (list, tuple)):
+        # NumPy would drop the rows' masks, and cannot read every tensor.
+        matrix = [as_array(row, name) if hasattr(row, "__array__") else row for row in matrix]
     if not sparse:
         matrix = as_numbers(matrix, name)
     if matrix.ndim != 2:
@@ -62,7 +65,7 @@ def _unlabelled_rows(matrix: Any, name: str) -> tuple[Any, Rows]:
     return matrix, DenseRows(matrix)
 
 
-def _converted(matrix: Any, name: str) -> Any:
+def _converted(matrix: ArrayLike, name: str) -> csr_array:
     """A CSR copy of a matrix in another sparse format."""
     as_numbers(np.empty(0, matrix.dtype), name)
     try:
@@ -75,10 +78,11 @@ def _converted(matrix: Any, name: str) -> Any:
     if matrix.format in ("coo", "csc", "bsr"):
         # Duplicates are summed in float64, where they neither wrap round nor lose digits.
         matrix.data = matrix.data.astype(np.float64, copy=False)
-    return matrix.tocsr()
+    converted: csr_array = matrix.tocsr()
+    return converted
 
 
-def _sparse_rows(matrix: Any, name: str) -> tuple[Any, Rows]:
+def _sparse_rows(matrix: ArrayLike, name: str) -> tuple[Matrix, Rows]:
     from scipy.sparse import csr_array
 
     if matrix.format != "csr":
@@ -94,7 +98,7 @@ def _sparse_rows(matrix: Any, name: str) -> tuple[Any, Rows]:
     return result, rows
 
 
-def _checked_arrays(matrix: Any, name: str) -> tuple[tuple[Array, ...], SparseRows]:
+def _checked_arrays(matrix: ArrayLike, name: str) -> tuple[tuple[Array, ...], SparseRows]:
     shape = matrix.shape
     if len(matrix.indptr) != shape[0] + 1:
         raise ValueError(f"{name} is not a valid sparse matrix: {len(matrix.indptr)} offsets for {shape[0]} rows")
@@ -113,70 +117,16 @@ def _checked_arrays(matrix: Any, name: str) -> tuple[tuple[Array, ...], SparseRo
     return (data, indices, indptr), SparseRows(data, indices, indptr, shape[1], name)
 
 
-def _fingerprint(array: Array) -> int:
-    """A checksum of a grid of entries, which tells one data set from another without reading all of it."""
-    return zlib.crc32(array[tuple(slice(None, None, size // 32 + 1) for size in array.shape)].tobytes())
+def as_column(values: ArrayLike, name: str, n: int) -> Floats:
+    """One finite number for each of `n` rows."""
+    column = as_floats(values, name)
+    if column.shape != (n,):
+        raise ValueError(f"{name} must have shape ({n},), not {column.shape}")
+    return column
 
 
-def _checksum(array: Array) -> int:
-    """Of every entry, in the order of storage."""
-    total = 0
-    flags: Any = [["readonly", "contig"]]
-    for block in np.nditer(array, ["external_loop", "buffered"], flags, buffersize=1 << 18):
-        total = zlib.crc32(np.asarray(block).view(np.uint8).data, total)
-    return total
-
-
-class _MappedArray:
-    """Pickles as the place in a file where an array lies, and unpickles as that array."""
-
-    def __init__(self, array: Array, mapped: "np.memmap[Any, Any]") -> None:
-        start = mapped.offset + array.ctypes.data - mapped.ctypes.data
-        place = str(mapped.filename), start, array.shape, array.strides, array.dtype.str
-        self.arguments = (*place, _fingerprint(array), _checksum(array))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _open_mapped, self.arguments
-
-
-def _open_mapped(
-    path: str,
-    start: int,
-    shape: tuple[int, ...],
-    strides: tuple[int, ...],
-    dtype: str,
-    fingerprint: int,
-    checksum: int | None = None,
-) -> Array:
-    """Stored pickles name this function, and the oldest have only the fingerprint."""
-    import multiprocessing
-
-    whole, status = np.memmap(path, np.uint8, "r"), os.stat(path)
-    try:
-        array: Array = np.ndarray(shape, dtype, whole, start, strides)
-    except (TypeError, ValueError):
-        raise ValueError(f"{path} is too short for the array of shape {shape} that it held") from None
-    version = path, start, shape, strides, checksum, status.st_ino, status.st_ctime_ns
-    is_known = checksum is None or version in _checked_by_worker
-    if _fingerprint(array) != fingerprint or not (is_known or _checksum(array) == checksum):
-        raise ValueError(
-            f"{path} no longer holds the array that was pickled as a reference to it; restore the file, or build the "
-            "risk again"
-        )
-    if multiprocessing.parent_process():
-        _checked_by_worker.add(version)
-    return array
-
-
-def mapped_file(array: Any) -> "np.memmap[Any, Any] | None":
-    """The memmap that `array` is a view of, if other processes can open it."""
-    base = array
-    while isinstance(base, np.ndarray) and not isinstance(base.base, mmap.mmap):
-        base = base.base
-    return base if isinstance(base, np.memmap) and base.mode != "c" and os.path.isfile(str(base.filename)) else None
-
-
-def by_reference(array: Any) -> Any:
-    """What to pickle in place of `array`: a reference if it lies in a shared file, else itself."""
-    mapped = mapped_file(array)
-    return array if mapped is None else _MappedArray(array, mapped)
+def as_sample_weight(values: ArrayLike, n: int) -> Floats:
+    weights = as_column(values, "sample_weight", n)
+    for row in np.flatnonzero(weights < 0)[:1]:
+        raise ValueError(f"sample_weight[{row}] is negative: {weights[row]}")
+    return weights

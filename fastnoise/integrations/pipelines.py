@@ -1,9 +1,11 @@
 """The features that a fitted scikit-learn pipeline gave its last step."""
 
+from __future__ import annotations
+
 import contextlib
 import copy
 import inspect
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -11,11 +13,14 @@ from .._core.runtime.aliases import Array, ArrayLike
 from ..inputs.foreign import as_native
 from ..inputs.matrix import is_sparse
 
+if TYPE_CHECKING:
+    from sklearn.base import BaseEstimator
+
 # Features that differ by less, beside the size of their column, differ by rounding in float32.
 SAME_FEATURES = 1e-4
 
 
-def refuse(estimator: Any, reason: str) -> ValueError:
+def refuse(estimator: BaseEstimator, reason: str) -> ValueError:
     return ValueError(f"cannot reproduce the objective of this {type(estimator).__name__}: {reason}")
 
 
@@ -48,14 +53,14 @@ def _are_same_columns(first: Array, second: Array, floor: float) -> bool:
     return np.allclose(first, second, rtol=0, atol=SAME_FEATURES * size + floor, equal_nan=True)
 
 
-def _has_own_fit_transform(step: Any) -> bool:
+def _has_own_fit_transform(step: BaseEstimator) -> bool:
     from sklearn.base import TransformerMixin
 
     plain = inspect.unwrap(TransformerMixin.fit_transform)
     return inspect.unwrap(getattr(type(step), "fit_transform", plain)) is not plain
 
 
-def _transformed(step: Any, X: ArrayLike, y: ArrayLike) -> ArrayLike:
+def _transformed(step: BaseEstimator, X: ArrayLike, y: ArrayLike) -> ArrayLike:
     """What `step` passed on in `fit`. It works on copies, since it may write into X and move its random state."""
     from sklearn.base import clone
     from sklearn.preprocessing import FunctionTransformer
@@ -82,7 +87,7 @@ def _transformed(step: Any, X: ArrayLike, y: ArrayLike) -> ArrayLike:
     return features
 
 
-def last_step(estimator: Any, X: ArrayLike, y: ArrayLike) -> tuple[Any, ArrayLike]:
+def last_step(estimator: BaseEstimator, X: ArrayLike, y: ArrayLike) -> tuple[BaseEstimator, ArrayLike]:
     """The model inside any searches and pipelines, and the features that reach it."""
     from sklearn.pipeline import Pipeline
 

@@ -1,7 +1,9 @@
 """The risk that a fitted scikit-learn estimator minimised."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -9,15 +11,20 @@ from .._core.runtime.aliases import Array, ArrayLike, Floats
 from .._core.runtime.arguments import as_floats, as_numbers
 from ..inputs.axes import column_names, row_labels, same_rows
 from ..inputs.labels import as_labels, label_codes
-from ..inputs.matrix import as_rows, is_sparse
+from ..inputs.matrix import Matrix, as_rows, as_sample_weight, is_sparse
+from ..losses.base import Loss
+from ..losses.builtin import Quantile, Tweedie
 from ..risks.linear import LinearRisk
 from .pipelines import last_step, refuse
+
+if TYPE_CHECKING:
+    from sklearn.base import BaseEstimator
 
 
 class Objective(NamedTuple):
     """Up to a factor: the weighted sum of the losses + strength * (l1_share ‖w‖₁ + (1 - l1_share) ‖w‖² / 2)."""
 
-    loss: str
+    loss: str | Loss
     strength: float
     l1_share: float = 0.0
     huber_delta: float = 1.0
@@ -25,12 +32,12 @@ class Objective(NamedTuple):
     balances_weights: bool = False  # whether class_weight="balanced" counts sample weights, not rows
 
 
-def _tuned(estimator: Any, name: str) -> float:
+def _tuned(estimator: BaseEstimator, name: str) -> float:
     """A parameter, or the value that cross-validation chose for it."""
     return float(np.ravel(getattr(estimator, f"{name}_" if hasattr(estimator, f"{name}_") else name))[0] or 0)
 
 
-def _l1_share(estimator: Any) -> float:
+def _l1_share(estimator: BaseEstimator) -> float:
     # LogisticRegression is giving up `penalty` for `l1_ratio` and `C`.
     penalty = getattr(estimator, "penalty", "elasticnet")
     if penalty in ("l1", "l2", None):
@@ -39,27 +46,42 @@ def _l1_share(estimator: Any) -> float:
 
 
 # Each takes the estimator, the number of rows and their total weight. scikit-learn halves most squared errors.
-def _least_squares(estimator: Any, n: int, total: float) -> Objective:
+def _least_squares(estimator: BaseEstimator, n: int, total: float) -> Objective:
     return Objective("quadratic", 0.0)
 
 
-def _ridge(estimator: Any, n: int, total: float) -> Objective:
+def _ridge(estimator: BaseEstimator, n: int, total: float) -> Objective:
     return Objective("quadratic", 2 * _tuned(estimator, "alpha"))
 
 
-def _lasso(estimator: Any, n: int, total: float) -> Objective:
+def _lasso(estimator: BaseEstimator, n: int, total: float) -> Objective:
     return Objective("quadratic", 2 * total * _tuned(estimator, "alpha"), 1.0)
 
 
-def _elastic_net(estimator: Any, n: int, total: float) -> Objective:
+def _elastic_net(estimator: BaseEstimator, n: int, total: float) -> Objective:
     return _lasso(estimator, n, total)._replace(l1_share=_tuned(estimator, "l1_ratio"))
 
 
-def _poisson(estimator: Any, n: int, total: float) -> Objective:
+def _poisson(estimator: BaseEstimator, n: int, total: float) -> Objective:
     return Objective("poisson", total * estimator.alpha)
 
 
-def _logistic(estimator: Any, n: int, total: float) -> Objective:
+def _gamma(estimator: BaseEstimator, n: int, total: float) -> Objective:
+    return Objective(Tweedie(2), total * estimator.alpha)
+
+
+def _tweedie(estimator: BaseEstimator, n: int, total: float) -> Objective:
+    # For these powers, "auto" is the log link.
+    if estimator.link == "identity" or not 1 <= estimator.power <= 2:
+        raise refuse(estimator, "only the log link with a power from 1 to 2 is a built-in loss")
+    return Objective(Tweedie(estimator.power), total * estimator.alpha)
+
+
+def _quantile(estimator: BaseEstimator, n: int, total: float) -> Objective:
+    return Objective(Quantile(estimator.quantile), total * estimator.alpha, 1.0)
+
+
+def _logistic(estimator: BaseEstimator, n: int, total: float) -> Objective:
     binary, liblinear = len(estimator.classes_) == 2, estimator.solver == "liblinear"
     scheme = getattr(estimator, "multi_class", None)
     if (scheme == "multinomial") if binary else (scheme == "ovr" or liblinear):
@@ -73,7 +95,7 @@ def _logistic(estimator: Any, n: int, total: float) -> Objective:
     return Objective(loss, strength, _l1_share(estimator), bias_column=liblinear, balances_weights=True)
 
 
-def _linear_svc(estimator: Any, n: int, total: float) -> Objective:
+def _linear_svc(estimator: BaseEstimator, n: int, total: float) -> Objective:
     if estimator.multi_class != "ovr":
         raise refuse(estimator, f"multi_class is {estimator.multi_class!r}")
     share = float(estimator.penalty == "l1")
@@ -90,7 +112,7 @@ _SGD_LOSSES = {
 }
 
 
-def _sgd(estimator: Any, n: int, total: float) -> Objective:
+def _sgd(estimator: BaseEstimator, n: int, total: float) -> Objective:
     if estimator.loss not in _SGD_LOSSES:
         raise refuse(estimator, f"its loss is {estimator.loss!r}, not one of {', '.join(_SGD_LOSSES)}")
     if estimator.learning_rate in ("pa1", "pa2"):
@@ -102,19 +124,22 @@ def _sgd(estimator: Any, n: int, total: float) -> Objective:
     return Objective(loss, strength, _l1_share(estimator), estimator.epsilon if loss == "huber" else 1.0)
 
 
-_OBJECTIVES: dict[str, Callable[[Any, int, float], Objective]] = {
+_OBJECTIVES: dict[str, Callable[[BaseEstimator, int, float], Objective]] = {
     "LinearRegression": _least_squares,
     **dict.fromkeys(["Ridge", "RidgeCV", "RidgeClassifier", "RidgeClassifierCV"], _ridge),
     **dict.fromkeys(["Lasso", "LassoCV"], _lasso),
     **dict.fromkeys(["ElasticNet", "ElasticNetCV"], _elastic_net),
     "PoissonRegressor": _poisson,
+    "GammaRegressor": _gamma,
+    "TweedieRegressor": _tweedie,
+    "QuantileRegressor": _quantile,
     **dict.fromkeys(["LogisticRegression", "LogisticRegressionCV"], _logistic),
     "LinearSVC": _linear_svc,
     **dict.fromkeys(["SGDClassifier", "SGDRegressor", "Perceptron"], _sgd),
 }
 
 
-def _describer(model: Any) -> Callable[[Any, int, float], Objective]:
+def _describer(model: BaseEstimator) -> Callable[[BaseEstimator, int, float], Objective]:
     # Not subclasses, which may minimise anything.
     if type(model).__name__ not in _OBJECTIVES or not type(model).__module__.startswith("sklearn."):
         raise TypeError(f"estimator must be, or end in, one of {', '.join(_OBJECTIVES)}; not {type(model).__name__}")
@@ -123,7 +148,7 @@ def _describer(model: Any) -> Callable[[Any, int, float], Objective]:
     return _OBJECTIVES[type(model).__name__]
 
 
-def _require_same_columns(estimator: Any, X: Any) -> None:
+def _require_same_columns(estimator: BaseEstimator, X: ArrayLike) -> None:
     fitted, given = getattr(estimator, "feature_names_in_", None), column_names(X)
     if fitted is not None and given is not None and list(fitted) != list(given):
         raise ValueError(
@@ -132,17 +157,15 @@ def _require_same_columns(estimator: Any, X: Any) -> None:
 
 
 def _row_weights(sample_weight: ArrayLike, n: int) -> Floats:
-    weights = as_floats(1.0 if sample_weight is None else sample_weight, "sample_weight")
-    if weights.shape not in ((), (n,)):
-        raise ValueError(f"sample_weight must have shape ({n},), not {weights.shape}")
-    weights = np.broadcast_to(weights, n)
+    given = as_floats(1.0 if sample_weight is None else sample_weight, "sample_weight")
+    weights = as_sample_weight(given if given.ndim else np.full(n, given), n)
     with np.errstate(over="ignore"):
-        if weights.min() < 0 or not 0 < weights.sum() < np.inf:
-            raise ValueError("sample_weight must have no negative entry, and a positive sum that float64 can hold")
+        if not 0 < weights.sum() < np.inf:
+            raise ValueError("sample_weight must have a positive sum that float64 can hold")
     return weights
 
 
-def _class_factors(estimator: Any, labels: Array, weights: Floats | None) -> Floats:
+def _class_factors(estimator: BaseEstimator, labels: Array, weights: Floats | None) -> Floats:
     from sklearn.utils.class_weight import compute_class_weight
 
     options = {} if weights is None else {"sample_weight": weights}
@@ -154,7 +177,9 @@ def _class_factors(estimator: Any, labels: Array, weights: Floats | None) -> Flo
     return factors
 
 
-def _classified(model: Any, objective: Objective, y: ArrayLike, weights: Floats) -> tuple[Array, Array | None, Floats]:
+def _classified(
+    model: BaseEstimator, objective: Objective, y: ArrayLike, weights: Floats
+) -> tuple[Array, Array | None, Floats]:
     """A classifier's targets and classes as the risk takes them, and the weights with those of the classes."""
     labels, classes = as_labels(y, "y"), as_labels(model.classes_, "classes_")
     if len(labels) != len(weights):
@@ -167,7 +192,7 @@ def _classified(model: Any, objective: Objective, y: ArrayLike, weights: Floats)
     return labels, classes, weights
 
 
-def _coefficients(model: Any, width: int) -> Floats:
+def _coefficients(model: BaseEstimator, width: int) -> Floats:
     """A copy, with a row for each class or target that ends in its intercept."""
     w = np.atleast_2d(as_numbers(model.coef_.toarray() if is_sparse(model.coef_) else model.coef_, "coef_"))
     if w.shape[1] != width:
@@ -177,26 +202,26 @@ def _coefficients(model: Any, width: int) -> Floats:
     )
 
 
-def _with_column(X: Any, value: float) -> Any:
+def _with_column(X: ArrayLike, value: float) -> Matrix:
     from scipy import sparse
 
     column = np.full((X.shape[0], 1), float(value))
     return sparse.hstack([X, sparse.csr_array(column)], format="csr") if is_sparse(X) else np.hstack([X, column])
 
 
-def _require_uncentred(model: Any, risk: LinearRisk, w: Floats) -> None:
+def _require_uncentred(model: BaseEstimator, risk: LinearRisk, w: Floats) -> None:
     """With copy_X=False, `fit` may have centred X in place. The errors then no longer average to 0."""
-    if model.fit_intercept and not getattr(model, "copy_X", True) and not is_sparse(risk.X):
-        slopes = risk.derivatives(w.ravel())
-        is_centred = np.allclose(np.average(risk.X, 0, risk.sample_weight), 0, atol=1e-5 * np.abs(risk.X[:1000]).max())
-        if (is_centred or risk.sample_weight is not None) and abs(slopes.mean()) > 1e-3 * np.abs(
-            slopes
-        ).mean() + 1e-6 * np.abs(np.asarray(risk.y)).max():
-            raise refuse(model, "with copy_X=False, `fit` has overwritten X. Give `fit` a copy of X")
+    if not model.fit_intercept or getattr(model, "copy_X", True) or not isinstance(risk.X, np.ndarray):
+        return
+    slopes = risk.derivatives(w.ravel())
+    is_centred = np.allclose(np.average(risk.X, 0, risk.sample_weight), 0, atol=1e-5 * np.abs(risk.X[:1000]).max())
+    tolerance = 1e-3 * np.abs(slopes).mean() + 1e-6 * np.abs(np.asarray(risk.y)).max()
+    if (is_centred or risk.sample_weight is not None) and abs(slopes.mean()) > tolerance:
+        raise refuse(model, "with copy_X=False, `fit` has overwritten X. Give `fit` a copy of X")
 
 
 def from_sklearn(
-    estimator: Any, X: ArrayLike, y: ArrayLike, *, sample_weight: ArrayLike = None
+    estimator: BaseEstimator, X: ArrayLike, y: ArrayLike, *, sample_weight: ArrayLike = None
 ) -> tuple[LinearRisk, Floats]:
     """The risk that a fitted linear model minimised, and the model's coefficients as a point `w` of that risk.
 

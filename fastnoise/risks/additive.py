@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
@@ -13,14 +12,12 @@ from .._core.matrix.gaussian import GaussianRows
 from .._core.passes.model import Model
 from .._core.runtime.aliases import ArrayLike, Floats
 from .._core.runtime.arguments import as_floats, as_real
-from ..gradients.lazy import Gradients
 from ..inputs.axes import Axes
 from ..sampling.streaming import STREAM_ROWS
 from ..solvers.background import on_matrices
+from .base import Risk, batch_estimate, require_risk, written
 from .constants import Constants
-from .gaussian import GaussianRisk
-from .linear import LinearRisk
-from .stream import STREAM_KEY, Population, StreamGradients, StreamingRisk, finite, unstable
+from .stream import STREAM_KEY, ExactMoments, StreamGradients, StreamingRisk, unstable
 
 
 def _noise_model(size: int, noise_std: float) -> Model:
@@ -31,22 +28,23 @@ def _noise_model(size: int, noise_std: float) -> Model:
 class AdditiveNoise(StreamingRisk):
     """`risk`, seen through draws that each give its full gradient plus independent normal noise in every entry.
 
-    The noise has the standard deviation `noise_std`, whatever w is. `risk` is a `LinearRisk` or a Gaussian stream.
+    The noise has the standard deviation `noise_std`, whatever w is. `risk` is any other kind of `Risk`.
     """
 
-    def __init__(self, risk: LinearRisk | GaussianRisk, noise_std: float) -> None:
-        if not isinstance(risk, (LinearRisk, GaussianRisk)):
-            raise TypeError(f"risk must be a LinearRisk or a Gaussian stream, not {type(risk).__name__}")
+    def __init__(self, risk: Risk, noise_std: float) -> None:
+        require_risk(risk)
+        if risk.noiseless is not risk:
+            raise TypeError("risk has additive noise already; give its `risk` one noise_std that stands for both")
         self._risk, self._noise_std = risk, as_real(noise_std, "noise_std")
         self.model = _noise_model(math.prod(risk.w_shape), self._noise_std)
 
     @property
-    def risk(self) -> LinearRisk | GaussianRisk:
+    def risk(self) -> Risk:
         """The risk whose gradient is disturbed."""
         return self._risk
 
     @property
-    def noiseless(self) -> LinearRisk | GaussianRisk:
+    def noiseless(self) -> Risk:
         return self._risk
 
     @property
@@ -73,15 +71,22 @@ class AdditiveNoise(StreamingRisk):
     def __repr__(self) -> str:
         return f"<AdditiveNoise: {self._noise_std} on {self._risk!r}>"
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return AdditiveNoise, (self._risk, self._noise_std)
 
+    def check_point(self, w: ArrayLike, name: str = "w") -> Floats:
+        return self._risk.check_point(w, name)
+
+    def _shaped(self, w: ArrayLike) -> Floats:
+        """A user's risk need not take a flattened w."""
+        return self.check_point(w).reshape(self.w_shape)
+
     def value(self, w: ArrayLike) -> float:
-        return self._risk.value(w)
+        return self._risk.value(self._shaped(w))
 
     def gradients(self, w: ArrayLike) -> StreamGradients:
         # All draws share the exact gradient, as a linear risk's rows share the penalty's. No row reads the point.
-        return StreamGradients(self, as_floats(w, "w", True), self._risk.gradient(w).ravel())
+        return StreamGradients(self, self.check_point(w), self._exact_gradient(w))
 
     def minimize(self, *, tol: float = 1e-10, max_iter: int = 1000) -> Floats:
         return self._risk.minimize(tol=tol, max_iter=max_iter)
@@ -91,31 +96,22 @@ class AdditiveNoise(StreamingRisk):
         return replace(inner, delta=inner.delta_risk, delta2=inner.delta2_ms, delta_ms=inner.delta_risk)
 
     def _exact_gradient(self, w: ArrayLike) -> Floats:
-        return self._risk.gradient(w)
+        gradient = as_floats(self._risk.gradient(self._shaped(w)), "the risk's gradient", True)
+        if not self.is_point_shape(gradient.shape):
+            raise ValueError(f"the risk's gradient must have shape {self.w_shape}, not {gradient.shape}")
+        return gradient.ravel()
 
     def _batch_gradient(self, w: ArrayLike, indices: ArrayLike, correction: ArrayLike, out: Floats | None) -> Floats:
-        draws = Gradients(self, None, None).toarray(indices)
-        factors = as_floats(
-            np.ones(len(draws)) / max(len(draws), 1) if correction is None else correction, "correction"
-        )
-        if factors.shape != (len(draws),):
-            raise ValueError(f"correction must have shape ({len(draws)},), not {factors.shape}")
-        with np.errstate(over="ignore", invalid="ignore"):
-            exact = self._risk.gradient(w).ravel() if len(draws) else 0.0
-            total = finite(np.einsum("i,ij", factors, draws) + factors.sum() * exact, "the gradient")
-        # The inner gradient of no rows checks `w` and `out`, and gives the result its shape.
-        result = self._risk.gradient(w, (), out=out)
-        result += total.reshape(result.shape)
-        return result
+        return written(batch_estimate(self.gradients(w).toarray(indices), correction).reshape(np.shape(w)), out)
 
     def difference(self, w: Floats, anchor: Floats) -> tuple[Model, Floats, Floats | None]:
         # One draw has the same noise at both points.
         return _noise_model(self.model.n_params, 0.0), w, anchor
 
-    def _population(self, g: StreamGradients, covariance: bool) -> Population:
+    def exact_moments(self, g: StreamGradients, covariance: bool) -> ExactMoments:
         size, each = self.model.n_params, 0.0 if g.subtracted else self._noise_std * self._noise_std
         matrix = each * np.eye(size) if covariance else None
-        return Population(np.zeros(size), size * each, size * each * each, size * (size + 2) * each * each, matrix)
+        return ExactMoments(np.zeros(size), size * each, size * each * each, size * (size + 2) * each * each, matrix)
 
     def hessian_matrix(self, w: Floats) -> Floats:
         return self._risk.hessian_matrix(w)
@@ -124,8 +120,11 @@ class AdditiveNoise(StreamingRisk):
         return 0.0, self.model.n_params * self._noise_std**2
 
     @property
-    def _is_quadratic(self) -> bool:
-        return self._risk.loss_function.is_quadratic and not self.l1
+    def is_quadratic(self) -> bool:
+        loss = self._risk.loss_function
+        return loss is not None and loss.is_quadratic and not self.l1
+
+    _is_quadratic = is_quadratic
 
     @cached_property
     def _curvatures(self) -> Floats:
@@ -133,7 +132,7 @@ class AdditiveNoise(StreamingRisk):
         return np.asarray(on_matrices(np.linalg.eigvalsh, self.hessian_matrix(np.zeros(self.w_shape))), np.float64)
 
     def exact_steady_state(self, batch_size: int, step: float) -> tuple[float, float, float] | None:
-        if not self._is_quadratic:
+        if not self.is_quadratic:
             return None
         curvatures = self._curvatures
         if curvatures[0] <= len(curvatures) * np.finfo(float).eps * curvatures[-1]:

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, NoReturn, Self
+
+import numpy as np
 
 from .._core.passes.model import Model
 from .._core.runtime.aliases import ArrayLike, Floats
-from .._core.runtime.arguments import as_floats
-from ..gradients.lazy import Gradients
+from .._core.runtime.arguments import as_floats, as_integer, as_numbers
+from .._core.runtime.resources import NonFiniteError
+from ..gradients.lazy import BaseGradients, Gradients, as_gradients
 from ..gradients.statistics import Moments, moments
 from ..inputs.axes import UNLABELLED, Axes
+from ..inputs.matrix import as_column
 from ..losses.base import Loss
 
 if TYPE_CHECKING:
@@ -19,57 +23,58 @@ if TYPE_CHECKING:
 
 
 class Risk(ABC):
-    """The mean of `n` rows' losses, as a function of w."""
+    """The mean of `n` rows' losses, as a function of w.
+
+    A subclass sets `n` and `w_shape`, as attributes or properties, and defines `value` and `gradients`. It then serves
+    `moments_along`, `sgd`, `noise_sweep` and `AdditiveNoise`, and its gradients serve `moments`, `noise`, `simulate`
+    and `verify`. A call that needs another method names it. The names `model` and `loss_function` are reserved.
+    """
 
     # The rows, loss and penalty as the core reads them; None if only the methods can say.
     model: Model | None = None
     loss_function: Loss | None = None
 
-    @property
-    @abstractmethod
-    def n(self) -> int:
-        """The number of rows."""
+    # Real properties would keep a subclass from assigning to these.
+    if TYPE_CHECKING:
 
-    @property
-    @abstractmethod
-    def w_shape(self) -> tuple[int, ...]:
-        """The shape of w. A flattened w is accepted too."""
+        @property
+        def n(self) -> int: ...
+        @property
+        def w_shape(self) -> tuple[int, ...]: ...
+        @property
+        def l2(self) -> float: ...
+        @property
+        def l1(self) -> float: ...
+
+    else:
+        l2 = l1 = 0.0
 
     @abstractmethod
     def value(self, w: ArrayLike) -> float:
         """The risk at `w`."""
 
     @abstractmethod
+    def gradients(self, w: ArrayLike) -> Gradients | ArrayLike:
+        """The per-sample gradients at `w`: `Gradients`, or a matrix whose `n` rows are the flattened gradients."""
+
     def gradient(
         self, w: ArrayLike, indices: ArrayLike = None, *, correction: ArrayLike = None, out: Floats | None = None
     ) -> Floats:
-        """The mean gradient of all rows or of the rows `indices`, shaped like `w`; 0 for no rows."""
+        """The mean gradient of all rows or of the rows `indices`, shaped like `w`; 0 for no rows.
 
-    @abstractmethod
-    def gradients(self, w: ArrayLike) -> Gradients:
-        """The per-sample gradients at `w`."""
-
-    @property
-    def l2(self) -> float:
-        """The factor of ‖w‖²."""
-        return 0.0
-
-    @property
-    def l1(self) -> float:
-        """The factor of ‖w‖₁."""
-        return 0.0
-
-    @property
-    def axes(self) -> Axes:
-        return UNLABELLED
-
-    @property
-    def noiseless(self) -> Risk:
-        """The risk without any noise that was added to its gradients."""
-        return self
+        With `correction`, from `sampler.correction(indices)`, it is the weighted sum instead. The default calls
+        `gradients`, so override it to make a batch cost only its own rows.
+        """
+        point = self.check_point(w)
+        g = self.checked_gradients(point)
+        if indices is not None:
+            total = batch_estimate(g.toarray(indices), correction)
+        else:
+            total = moments(g).mean if correction is None else as_column(correction, "correction", self.n) @ g
+        return written(total.reshape(point.shape), out)
 
     def minimize(self, *, tol: float = 1e-10, max_iter: int = 1000) -> Floats:
-        """A minimiser."""
+        """A minimiser, from which a run's distance and excess risk are measured."""
         self._lacks("minimize")
 
     def constants(self) -> Constants:
@@ -80,17 +85,44 @@ class Risk(ABC):
         """The Hessian of the smooth part of the risk, for flattened w."""
         self._lacks("hessian_matrix")
 
+    def _lacks(self, method: str) -> NoReturn:
+        raise TypeError(f"this needs the risk's {method} method, which {type(self).__name__} does not define")
+
+    # The rest serves the package's own functions.
+
+    @property
+    def axes(self) -> Axes:
+        return UNLABELLED
+
+    @property
+    def noiseless(self) -> Risk:
+        """The risk without any noise that was added to its gradients."""
+        return self
+
+    def is_point_shape(self, shape: tuple[int, ...]) -> bool:
+        return shape in (self.w_shape, (math.prod(self.w_shape),))
+
     def check_point(self, w: ArrayLike, name: str = "w") -> Floats:
         """A finite float64 copy of `w`, which has the risk's shape or is flattened."""
         point = as_floats(w, name, True)
-        if point.shape not in (self.w_shape, (math.prod(self.w_shape),)):
+        if not self.is_point_shape(point.shape):
             raise ValueError(f"{name} must have shape {self.w_shape}, not {point.shape}")
         self.axes.check_point(w, name)
         return point
 
+    def checked_gradients(self, point: Floats) -> Gradients:
+        """`gradients` at a checked point, whatever form they are given in."""
+        given, shape = self.gradients(point.reshape(self.w_shape)), (self.n, math.prod(self.w_shape))
+        name = f"{type(self).__name__}.gradients(w)"
+        if not isinstance(given, BaseGradients) and not hasattr(given, "shape"):
+            given = as_numbers(given, name)
+        if tuple(given.shape) != shape:
+            raise ValueError(f"{name} must have shape {shape}, a flattened gradient a row, not {tuple(given.shape)}")
+        return as_gradients(given)
+
     def moments_along(self, points: Floats) -> list[Moments]:
         """The gradients' moments at each of these checked points."""
-        return [moments(self.gradients(w)) for w in points]
+        return [moments(self.checked_gradients(w)) for w in points]
 
     def exact_bound(self) -> tuple[float, float] | None:
         """beta2 and sigma2 for one row, if there are sharper ones than the constants give."""
@@ -100,10 +132,84 @@ class Risk(ABC):
         """The MSD, the excess risk and the largest stable step, if they are known beyond first order."""
         return None
 
-    def _lacks(self, method: str) -> NoReturn:
-        raise TypeError(f"this needs the risk's {method} method, which {type(self).__name__} does not define")
+
+class CompiledRisk(Risk):
+    """An immutable risk whose rows the core reads through `model`, and not through its methods."""
+
+    model: Model
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        for method in ("value", "gradient", "gradients", "derivatives"):
+            owner = next((kind for kind in cls.__mro__ if method in vars(kind)), Risk)
+            if not owner.__module__.startswith("fastnoise."):
+                raise TypeError(
+                    f"{cls.__name__} cannot override {method}, since the compiled code that reads a built-in risk "
+                    "would ignore it. For another loss, pass a Loss to LinearRisk; for anything else, subclass Risk "
+                    "and call the built-in risk from it"
+                )
+
+    @property
+    def n(self) -> int:
+        """The number of rows. A stream has 2**63 - 1, which stand for all."""
+        return self.model.rows.n
+
+    @property
+    def w_shape(self) -> tuple[int, ...]:
+        """The shape of w. A flattened w is accepted too."""
+        return self.model.shape
+
+    @property
+    def axes(self) -> Axes:
+        return self.model.rows.axes or UNLABELLED
+
+    def check_point(self, w: ArrayLike, name: str = "w") -> Floats:
+        return self.model.checked(w, True, name)
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
+        return self
 
 
 def require_risk(risk: object) -> None:
+    """Refuse anything but a whole `Risk`."""
+    kind = type(risk).__name__
     if not isinstance(risk, Risk):
-        raise TypeError(f"risk must be a Risk, such as a LinearRisk, not {type(risk).__name__}")
+        raise TypeError(f"risk must be a Risk, such as a LinearRisk, not {kind}")
+    if isinstance(risk, CompiledRisk):
+        return
+    for name in ("model", "loss_function"):
+        if getattr(risk, name) is not None:
+            raise TypeError(f"Risk reserves the name {name}; give {kind}.{name} another one")
+    as_integer(getattr(risk, "n", None), f"{kind}.n", 1)
+    if not isinstance(shape := getattr(risk, "w_shape", None), tuple) or not shape:
+        raise TypeError(f"{kind}.w_shape must be a tuple of sizes, such as (3,), not {shape!r}")
+    for size in shape:
+        as_integer(size, f"each size in {kind}.w_shape", 1)
+
+
+def batch_estimate(gradients: Floats, correction: ArrayLike) -> Floats:
+    """The mean of a batch's gradients, or their sum with its corrections."""
+    count = len(gradients)
+    factors = np.ones(count) / max(count, 1) if correction is None else as_column(correction, "correction", count)
+    with np.errstate(over="ignore", invalid="ignore"):
+        total: Floats = np.einsum("i,ij", factors, gradients)
+    if not np.isfinite(total).all():
+        raise NonFiniteError("the gradient overflows float64; rescale w or the risk")
+    return total
+
+
+def written(gradient: Floats, out: Floats | None) -> Floats:
+    """The gradient, in `out` if there is one."""
+    if out is None:
+        return np.array(gradient)
+    if not isinstance(out, np.ndarray) or out.dtype != np.float64:
+        raise TypeError(f"out must be a NumPy array of dtype float64, not {getattr(out, 'dtype', type(out).__name__)}")
+    if out.shape != gradient.shape:
+        raise ValueError(f"out must have shape {gradient.shape}, not {out.shape}")
+    if not out.flags.writeable:
+        raise ValueError("out must be writable")
+    out[...] = gradient
+    return out

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+from abc import abstractmethod
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -15,21 +16,18 @@ from .._core.passes.model import Model
 from .._core.runtime.aliases import ArrayLike, Floats, Seed
 from .._core.runtime.arguments import as_floats, as_integer, as_key, as_real
 from .._core.simd.small_sums import is_finite, squared_norm
-from ..gradients.lazy import SLOPE
 from ..inputs.axes import Axes, column_names, require_order
-from ..losses.base import Loss
+from ..losses.base import CURVATURE, SLOPE, VALUE, Loss
 from ..losses.builtin import as_loss
 from ..sampling.streaming import STREAM_ROWS
-from ..solvers.curvature import CURVATURE
 from ..solvers.proximal import lasso_minimum, proximal_newton, soft_threshold
 from . import quadrature
 from .constants import Constants
 from .features import Features, Split
 from .generated import GeneratedRisk
 from .quadrature import Nodes
-from .stream import STREAM_KEY, Population, StreamGradients, StreamingRisk, finite, refuse_all_rows, unstable
+from .stream import STREAM_KEY, ExactMoments, StreamGradients, StreamingRisk, finite, refuse_all_rows, unstable
 
-VALUE = 0
 # For each classification loss: the product of label and margin at which it bends, if sharply.
 BINARY_LOSSES = {"logistic": None, "hinge": 1.0, "perceptron": 0.0, "squared_hinge": 1.0}
 
@@ -76,20 +74,12 @@ class GaussianRisk(StreamingRisk):
         return self._loss
 
     @property
-    def w_shape(self) -> tuple[int, ...]:
-        return self.model.shape
-
-    @property
     def l2(self) -> float:
         return self._l2
 
     @property
     def l1(self) -> float:
         return self._l1
-
-    @property
-    def axes(self) -> Axes:
-        return self._axes
 
     def __repr__(self) -> str:
         options = [f", {name}={value}" for name, value in self._options().items() if value]
@@ -106,7 +96,7 @@ class GaussianRisk(StreamingRisk):
         type(self).__init__(self, **{name: value for name, value in state.items() if name != "feature_names"})
         self._axes = self.model.rows.axes = Axes(columns=state.get("feature_names"))
 
-    def _generated_rows(self, key: int, first: int, n: int) -> GaussianRows:
+    def generated_rows(self, key: int, first: int, n: int) -> GaussianRows:
         rows = GaussianRows(key, first, n, self._features.factor, self._w_true, self._noise_std)
         rows.axes = self._axes
         return rows
@@ -120,6 +110,7 @@ class GaussianRisk(StreamingRisk):
         return GeneratedRisk(self, as_key(rng) ^ SAMPLE_KEY, 0, n)
 
     def value(self, w: ArrayLike) -> float:
+        """The exact risk at `w`."""
         point = self.model.checked(w)
         with np.errstate(over="ignore", invalid="ignore"):
             return float(finite(self._mean_loss(point) + self.model.penalty(point), "the risk"))
@@ -135,10 +126,12 @@ class GaussianRisk(StreamingRisk):
         return self._all_rows.derivatives(w, indices)
 
     def minimize(self, *, tol: float = 1e-10, max_iter: int = 1000) -> Floats:
+        """The minimiser of the exact risk. It raises if the iteration does not converge."""
         return self._minimum(as_real(tol, "tol", True), as_integer(max_iter, "max_iter", 1))
 
     def constants(self) -> Constants:
-        features, curvature, jump = self._features, self.loss_function.max_curvature, self.loss_function.jump
+        features, jump = self._features, self.loss_function.jump
+        curvature = cast(float, self.loss_function.max_curvature)
         ridge, lasso = 2 * self.l2, 2 * self.l1 * math.sqrt(features.width)
         top = features.extremes.largest
         # E ‖h‖² h h' = tr(R) R + 2 R² for a normal h.
@@ -158,11 +151,11 @@ class GaussianRisk(StreamingRisk):
     def difference(self, w: Floats, anchor: Floats) -> tuple[Model, Floats, Floats | None]:
         return self.model, w, anchor
 
-    def _mean_loss(self, w: Floats) -> float:
-        raise NotImplementedError
+    @abstractmethod
+    def _mean_loss(self, w: Floats) -> float: ...
 
-    def _minimum(self, tol: float, max_iter: int) -> Floats:
-        raise NotImplementedError
+    @abstractmethod
+    def _minimum(self, tol: float, max_iter: int) -> Floats: ...
 
 
 class GaussianRegression(GaussianRisk):
@@ -199,7 +192,7 @@ class GaussianRegression(GaussianRisk):
         # The longer way explains an overflow.
         return gradient if is_finite(gradient) else super()._exact_gradient(w)
 
-    def _population(self, g: StreamGradients, covariance: bool) -> Population:
+    def exact_moments(self, g: StreamGradients, covariance: bool) -> ExactMoments:
         features = self._features
         origin, noise_std = (self._w_true, self.noise_std) if g.anchor is None else (g.anchor, 0.0)
         error = np.asarray(g.point) - origin
@@ -209,7 +202,7 @@ class GaussianRegression(GaussianRisk):
         cross, squares = slope * squared_norm(features.whitened(mean)), slope * slope * features.frobenius
         fourth = signal * (9 * signal + 14 * spread) + 3 * spread * spread + 28 * cross + 6 * squares
         matrix = slope * features.matrix() + np.outer(mean, mean) if covariance else None
-        return Population(mean, spread + signal, squares + 2 * cross + signal * signal, fourth, matrix)
+        return ExactMoments(mean, spread + signal, squares + 2 * cross + signal * signal, fourth, matrix)
 
     def hessian_matrix(self, w: Floats) -> Floats:
         return 2 * (self._features.matrix() + self.l2 * np.eye(len(self._w_true)))
@@ -306,7 +299,7 @@ class GaussianClassification(GaussianRisk):
         split = self._split(w)
         return float(sum(np.sum(nodes.weights * self._terms(split, nodes, VALUE)) for nodes in self._nodes(split)))
 
-    def _population(self, g: StreamGradients, covariance: bool) -> Population:
+    def exact_moments(self, g: StreamGradients, covariance: bool) -> ExactMoments:
         split = self._split(np.asarray(g.point), g.anchor)
         blocks = []
         for nodes in self._nodes(split):
@@ -326,7 +319,7 @@ class GaussianClassification(GaussianRisk):
         variance = float(np.trace(seen)) + rest * split.rest_trace
         frobenius = np.sum(seen * seen.T) + rest * (2 * np.sum(inside * split.rest_gram) + rest * split.rest_frobenius)
         matrix = split.matrix(inside, rest) if covariance else None
-        return Population(split.loadings @ mean, max(variance, 0.0), float(frobenius), max(fourth, 0.0), matrix)
+        return ExactMoments(split.loadings @ mean, max(variance, 0.0), float(frobenius), max(fourth, 0.0), matrix)
 
     def hessian_matrix(self, w: Floats) -> Floats:
         split = self._split(self.model.checked(w))

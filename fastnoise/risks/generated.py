@@ -2,33 +2,46 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Protocol
 
+from .._core.matrix.rows import Rows
 from .._core.passes.walk import copy_of_rows
 from .._core.runtime.aliases import ArrayLike, Floats
 from .._core.runtime.arguments import as_integer
 from .linear import LinearRisk
 
-if TYPE_CHECKING:
-    from .gaussian import GaussianRisk
+
+class RowGenerator(Protocol):
+    """A stream that can be sampled."""
+
+    @property
+    def loss(self) -> str: ...
+    @property
+    def l2(self) -> float: ...
+    @property
+    def l1(self) -> float: ...
+    def generated_rows(self, key: int, first: int, n: int) -> Rows: ...
 
 
 class GeneratedRisk(LinearRisk):
     """The `LinearRisk` that `sample(n)` gives. Each row is generated from its number whenever it is read."""
 
-    def __init__(self, stream: GaussianRisk, key: int, first: int, n: int) -> None:
+    def __init__(self, stream: RowGenerator, key: int, first: int, n: int) -> None:
         self._stream, self.key, self._first = stream, key, first
-        self._assemble(None, stream._generated_rows(key, first, n), None, None, stream.loss, stream.l2, stream.l1)
+        self._assemble(None, stream.generated_rows(key, first, n), None, None, stream.loss, stream.l2, stream.l1)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return GeneratedRisk, (self._stream, self.key, self._first, self.n)
 
     def toarrays(self, indices: ArrayLike = None) -> tuple[Floats, Floats]:
         """X and y of the rows `indices`, or of all rows. Labels are -1 and 1."""
         return copy_of_rows(self.model, indices)
 
-    def _rows(self, start: int, stop: int) -> GeneratedRisk:
+    def row_range(self, start: int, stop: int) -> GeneratedRisk:
         """The same risk on a range of its rows."""
         start = as_integer(start, "start", 0, self.n - 1)
         count = as_integer(stop, "stop", start + 1, self.n) - start
         return GeneratedRisk(self._stream, self.key, self._first + start, count)
+
+    # Stored pickles of distributed risks name it so.
+    _rows = row_range

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Hashable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import numpy as np
 
@@ -13,28 +13,25 @@ from .._core.matrix.rows import Rows
 from .._core.passes import walk
 from .._core.passes.model import Model
 from .._core.runtime.aliases import Array, ArrayLike, Floats
-from .._core.runtime.arguments import as_floats, as_integer, as_real
+from .._core.runtime.arguments import as_integer, as_real
 from .._core.runtime.resources import NonFiniteError
 from .._core.simd.small_sums import is_finite
 from ..gradients.lazy import SLOPE, Gradients
 from ..gradients.statistics import Moments, moments_at
-from ..inputs.axes import UNLABELLED, Axes, is_dask, row_labels, same_rows, storable
-from ..inputs.matrix import as_rows, by_reference
+from ..inputs.axes import Axes, dask_integration, is_dask, row_labels, same_rows, storable
+from ..inputs.mapped import by_reference
+from ..inputs.matrix import Matrix, as_column, as_rows, as_sample_weight
 from ..losses.base import Loss
 from ..losses.builtin import as_loss
 from ..losses.targets import Targets
-from .base import Risk
+from .base import CompiledRisk
 
 if TYPE_CHECKING:
     from .constants import Constants
 
 
 def _mean_one(sample_weight: ArrayLike, n: int) -> Floats:
-    weights = as_floats(sample_weight, "sample_weight")
-    if weights.shape != (n,):
-        raise ValueError(f"sample_weight must have shape ({n},), not {weights.shape}")
-    for row in np.flatnonzero(weights < 0)[:1]:
-        raise ValueError(f"sample_weight[{row}] is negative: {weights[row]}")
+    weights = as_sample_weight(sample_weight, n)
     if not weights.any():
         raise ValueError("sample_weight is all zero")
     # A power of two keeps the mean from overflowing, and changes no digit.
@@ -44,29 +41,23 @@ def _mean_one(sample_weight: ArrayLike, n: int) -> Floats:
     return scaled
 
 
-class LinearRisk(Risk):
+class LinearRisk(CompiledRisk):
     """The mean over the rows of X of `loss + l2 * ‖w‖² + l1 * ‖w‖₁`.
 
-    X is borrowed, not copied, if it is float32 or float64: dense with any strides, a memmap, or CSR. `loss` is
-    "quadratic", "huber", "poisson", "logistic", "hinge", "perceptron", "squared_hinge" or "softmax". There are
-    no halves: "quadratic" is (y - x·w)², and "huber" equals it for errors up to `huber_delta`.
+    X is borrowed, not copied, if it is float32 or float64: dense with any strides, a memmap, or CSR. `loss` is a
+    `Loss`, or "quadratic", "huber", "poisson", "logistic", "hinge", "perceptron", "squared_hinge" or "softmax". There
+    are no halves: "quadratic" is (y - x·w)², and "huber" equals it for errors up to `huber_delta`.
 
     A binary loss takes any two labels. The greater is the positive class, or the second of `classes`. For
     "softmax", w has one row for each class. With `intercept`, the last entry of (each row of) w is added to the
     margin and is not penalised. A `sample_weight`, divided by the mean weight, multiplies its row's loss.
+    An `offset`, such as the log of an exposure, is added to its row's margin.
 
-    Rows and columns are paired by position. If X, y, `sample_weight` or w carry labels, as in pandas, they must agree.
+    Rows and columns are paired by position. If the arguments or w carry labels, as in pandas, they must agree. A Dask
+    X gives a risk that stays in chunks, and has only the calls that need no single rows.
     """
 
-    model: Model
     loss_function: Loss
-
-    def __new__(cls, X: ArrayLike = None, *args: Any, **options: Any) -> LinearRisk:
-        if cls is LinearRisk and is_dask(X):
-            from .chunked import ChunkedRisk
-
-            return super().__new__(ChunkedRisk)
-        return super().__new__(cls)
 
     def __init__(
         self,
@@ -82,21 +73,27 @@ class LinearRisk(Risk):
         huber_delta: float = 1.0,
         offset: ArrayLike = None,
     ) -> None:
-        spec = as_loss(loss, huber_delta)
+        function = as_loss(loss, huber_delta)
         matrix, rows = as_rows(X, "X")
         index = same_rows(
             X=rows.axes.rows, y=row_labels(y), sample_weight=row_labels(sample_weight), offset=row_labels(offset)
         )
         rows.axes = rows.axes._replace(rows=index)
-        targets = spec.read_targets(y, classes)
-        if len(targets.encoded) != rows.n:
-            raise ValueError(f"y has {len(targets.encoded)} entries, but X has {rows.n} rows")
+        targets = function.read_targets(y, classes)
         weights = None if sample_weight is None else _mean_one(sample_weight, rows.n)
         self._assemble(matrix, rows, targets, weights, loss, l2, l1, intercept, huber_delta, offset)
 
+    def __new__(cls, X: ArrayLike = None, *args: object, **options: object) -> Self:
+        if cls is LinearRisk and is_dask(X):
+            return cast(Self, dask_integration().chunked_risk(X, *args, **options))
+        return super().__new__(cls)
+
+    # `help` and `inspect.signature` read `__new__` first.
+    functools.update_wrapper(__new__, __init__, assigned=())
+
     def _assemble(
         self,
-        X: Any,
+        X: Matrix | None,
         rows: Rows,
         targets: Targets | None,
         weights: Floats | None,
@@ -110,26 +107,21 @@ class LinearRisk(Risk):
         """Generated rows have no X and no targets. The weights are used as they are."""
         if not isinstance(intercept, (bool, np.bool_)):
             raise TypeError(f"intercept must be True or False, not {intercept!r}")
-        self._X, self.targets, self._weights, self._loss = X, targets, weights, loss
-        self.loss_function, self.huber_delta = as_loss(loss, huber_delta), float(huber_delta)
-        self.offset = None if offset is None else as_floats(offset, "offset", True)
-        if self.offset is not None:
+        if targets and len(targets.encoded) != rows.n:
+            raise ValueError(f"y has {len(targets.encoded)} entries, but X has {rows.n} rows")
+        if offset is not None:
             if targets and targets.margins > 1:
                 raise ValueError("offset is for losses with one margin a row; it would cancel from softmax")
-            if self.offset.shape != (rows.n,):
-                raise ValueError(f"offset must have shape ({rows.n},), not {self.offset.shape}")
-            self.offset.setflags(write=False)
+            offset = as_column(offset, "offset", rows.n).copy()
+            offset.setflags(write=False)
+        self._X, self.targets, self._weights, self._loss = X, targets, weights, loss
+        self._offset: Floats | None = offset
+        self.loss_function, self.huber_delta = as_loss(loss, huber_delta), float(huber_delta)
         penalties, encoded = (as_real(l2, "l2"), as_real(l1, "l1")), targets.encoded if targets else None
-        self.model = Model(
-            rows, self.loss_function.kernel(targets), encoded, weights, intercept, *penalties, self.offset
-        )
+        self.model = Model(rows, self.loss_function.kernel(targets), encoded, weights, intercept, *penalties, offset)
         self._penalised = any(penalties)
         if targets and targets.classes is not None and targets.margins > 1:
             rows.axes = self.axes._replace(classes=targets.classes.tolist())
-
-    @property
-    def axes(self) -> Axes:
-        return self.model.rows.axes or UNLABELLED
 
     @property
     def feature_names(self) -> list[Hashable] | None:
@@ -137,17 +129,7 @@ class LinearRisk(Risk):
         return self.axes.columns and list(self.axes.columns)
 
     @property
-    def n(self) -> int:
-        """The number of rows."""
-        return self.model.rows.n
-
-    @property
-    def w_shape(self) -> tuple[int, ...]:
-        """The shape of w. A flattened w is accepted too."""
-        return self.model.shape
-
-    @property
-    def X(self) -> Any:
+    def X(self) -> ArrayLike:
         """The array or CSR matrix that is read; None if the rows are generated."""
         return self._X
 
@@ -190,12 +172,17 @@ class LinearRisk(Risk):
         """The sample weights, scaled to a mean of 1."""
         return self._weights
 
+    @property
+    def offset(self) -> Floats | None:
+        """What is added to each row's margin."""
+        return self._offset
+
     def __repr__(self) -> str:
         options = [f", {name}={value}" for name in ("l2", "l1", "intercept") if (value := getattr(self, name))]
         return f"<LinearRisk: {self.n} x {self.model.rows.n_features}, {self.loss}{''.join(options)}>"
 
     @functools.cached_property
-    def _pickled_x(self) -> Any:
+    def _pickled_x(self) -> object:
         """A read-only memmap is read once for its checksum, however many tasks it is sent to."""
         return by_reference(self.X)
 
@@ -217,12 +204,6 @@ class LinearRisk(Risk):
         rows.axes = Axes(state.pop("row_labels", None), state.pop("feature_names", None))
         targets = as_loss(state["loss"]).read_targets(state.pop("y"), state.pop("classes"))
         self._assemble(matrix, rows, targets, **state)
-
-    def __copy__(self) -> LinearRisk:
-        return self
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> LinearRisk:
-        return self
 
     def value(self, w: ArrayLike) -> float:
         """The risk at `w`."""
@@ -292,6 +273,6 @@ class LinearRisk(Risk):
     def difference(self, w: Floats, anchor: Floats) -> tuple[Model, Floats, Floats | None]:
         if not self.loss_function.is_quadratic or self.targets is None:
             return self.model, w, anchor
-        # The targets cancel, and subtracting first keeps every digit when the points are close.
+        # The targets and offsets cancel, and subtracting first keeps every digit when the points are close.
         model = self.model
         return Model(model.rows, model.loss, None, self._weights, model.intercept), w.ravel() - anchor.ravel(), None

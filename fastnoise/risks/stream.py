@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
-from typing import Any, NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn, TypeVar
 
 import numpy as np
 
@@ -12,17 +12,17 @@ from .._core.passes.model import Model
 from .._core.runtime.aliases import ArrayLike, Floats
 from .._core.runtime.resources import NonFiniteError
 from ..gradients.lazy import Gradients
-from ..gradients.statistics import Moments
+from ..gradients.statistics import Moments, Population
 from ..gradients.weighted_rows import require_covariance
 from ..sampling.streaming import STREAM_ROWS
-from .base import Risk
-from .constants import Constants
+from .base import CompiledRisk, written
 
 # Every stream has the same rows for ever. Its sampler's seed chooses among them.
 STREAM_KEY = 0x243F6A8885A308D3
+Numbers = TypeVar("Numbers", float, Floats, tuple[float, float])
 
 
-class Population(NamedTuple):
+class ExactMoments(NamedTuple):
     """Exact moments of the data terms of a stream's gradients, as in `Moments`."""
 
     mean: Floats
@@ -36,31 +36,20 @@ def refuse_all_rows(action: str, remedy: str) -> NoReturn:
     raise ValueError(f"{action} needs every row, and a stream has no end; {remedy}")
 
 
-def finite(result: Any, name: str) -> Any:
+def finite(result: Numbers, name: str) -> Numbers:
     if not np.isfinite(result).all():
         raise NonFiniteError(f"{name} overflows float64; rescale w or the stream")
     return result
 
 
-class StreamGradients(Gradients):
+class StreamGradients(Gradients, Population):
     """The gradients of all rows of a stream at one point. Any chosen rows can be listed, but never all."""
 
     __slots__ = ()
     source: StreamingRisk
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return super().__reduce__() if self.subtracted else (type(self), (self.source, self.point, self.penalty_grad))
-
     def __repr__(self) -> str:
         return f"<Gradients of a stream, {self.shape[1]} entries each>"
-
-    def __sub__(self, other: Gradients) -> Gradients:
-        if not isinstance(other, Gradients):
-            return NotImplemented
-        plain, result = super().__sub__(other), StreamGradients(self.source, None, None)
-        for name in Gradients.__slots__:
-            setattr(result, name, getattr(plain, name))
-        return result
 
     def norms(self) -> NoReturn:
         refuse_all_rows("norms()", "use toarray(indices), or the gradients of risk.sample(n)")
@@ -74,7 +63,7 @@ class StreamGradients(Gradients):
         if covariance:
             require_covariance(self.shape[1])
         with np.errstate(over="ignore", invalid="ignore"):
-            law = self.source._population(self, covariance)
+            law = self.source.exact_moments(self, covariance)
             mean = finite(law.mean if self.penalty_grad is None else law.mean + self.penalty_grad, "the mean gradient")
         finite(law.variance, "the variance")
         higher = finite((law.fourth, law.frobenius), "the fourth moment") if fourth else (None, None)
@@ -82,53 +71,14 @@ class StreamGradients(Gradients):
         return Moments(STREAM_ROWS, mean, law.variance, law.covariance, higher[0], parts, higher[1])
 
 
-class StreamingRisk(Risk):
+class StreamingRisk(CompiledRisk):
     """A risk that is an expectation over independent rows. Its sampler is `Streaming`."""
 
-    model: Model
     X = None
-
-    @property
-    def n(self) -> int:
-        """2**63 - 1, the number of generated rows that stand for the endless stream."""
-        return STREAM_ROWS
-
-    def __copy__(self) -> StreamingRisk:
-        return self
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> StreamingRisk:
-        return self
-
-    @property
-    @abstractmethod
-    def w_shape(self) -> tuple[int, ...]:
-        """The shape of w."""
-
-    @property
-    @abstractmethod
-    def l2(self) -> float:
-        """The factor of ‖w‖²."""
-
-    @property
-    @abstractmethod
-    def l1(self) -> float:
-        """The factor of ‖w‖₁."""
-
-    @abstractmethod
-    def value(self, w: ArrayLike) -> float:
-        """The exact risk at `w`."""
 
     @abstractmethod
     def gradients(self, w: ArrayLike) -> StreamGradients:
         """The per-sample gradients at a copy of `w`, for `moments`, `noise`, `simulate` and `verify`."""
-
-    @abstractmethod
-    def minimize(self, *, tol: float = 1e-10, max_iter: int = 1000) -> Floats:
-        """The minimiser of the exact risk. It raises if the iteration does not converge."""
-
-    @abstractmethod
-    def constants(self) -> Constants:
-        """The strong convexity and the Lipschitz constants that the bounds on the noise are made of."""
 
     def gradient(
         self, w: ArrayLike, indices: ArrayLike = None, *, correction: ArrayLike = None, out: Floats | None = None
@@ -141,11 +91,7 @@ class StreamingRisk(Risk):
             return self._batch_gradient(w, indices, correction, out)
         if correction is not None:
             refuse_all_rows("correction without indices", "pass the indices too")
-        exact = self._exact_gradient(w)
-        # The gradient of no rows checks `out` and gives the result its shape.
-        result = self._batch_gradient(w, (), None, out)
-        result += exact.reshape(result.shape)
-        return result
+        return written(self._exact_gradient(w).reshape(np.shape(w)), out)
 
     def _exact_gradient(self, w: ArrayLike) -> Floats:
         return self.gradients(w).moments(False, False).mean
@@ -156,22 +102,10 @@ class StreamingRisk(Risk):
     ) -> Floats: ...
 
     @abstractmethod
-    def _population(self, g: StreamGradients, covariance: bool) -> Population: ...
+    def exact_moments(self, g: StreamGradients, covariance: bool) -> ExactMoments: ...
 
     @abstractmethod
     def difference(self, w: Floats, anchor: Floats) -> tuple[Model, Floats, Floats | None]: ...
-
-    @abstractmethod
-    def hessian_matrix(self, w: Floats) -> Floats:
-        """The Hessian of the exact risk, without its l1 term."""
-
-    def exact_steady_state(self, batch_size: int, step: float) -> tuple[float, float, float] | None:
-        """The MSD, the excess risk and the largest stable step, if they are known beyond first order."""
-        return None
-
-    def exact_bound(self) -> tuple[float, float] | None:
-        """beta2 and sigma2 for one row, if the stream's law gives sharper ones than its constants do."""
-        return None
 
 
 def unstable(max_step: float) -> tuple[float, float, float]:

@@ -1,5 +1,7 @@
 """Every loss on every layout, against explicit NumPy gradients."""
 
+import pickle
+
 import numpy as np
 import pytest
 
@@ -49,6 +51,48 @@ def test_every_remainder_of_rows_and_columns(layout, width):
         assert_moments(fn.moments(risk.gradients(w), covariance=True, fourth=True), q)
         assert_close(risk.gradient(w), q.mean(0))
         assert_moments(fn.moments(LAYOUTS[layout](X), covariance=True, fourth=True), X)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("loss", [loss for loss in LOSSES if loss != "softmax"])
+def test_an_offset_is_a_column_whose_weight_is_fixed(loss, layout):
+    X, y, w = problem(loss, 301, 6)
+    risk = fn.LinearRisk(LAYOUTS[layout](X[:, 1:].copy()), y, loss, offset=X[:, 0])
+    risk = pickle.loads(pickle.dumps(risk))
+    q, other = (explicit_gradients(X, y, np.r_[1, v], loss)[:, 1:] for v in (w[1:], -w[1:]))
+    assert_close(risk.offset, X[:, 0])
+    assert_close(risk.gradient(w[1:], [7, 300, 7]), q[[7, 300, 7]].mean(0))
+    assert_moments(fn.moments(risk.gradients(w[1:]), covariance=True, fourth=True), q)
+    assert_close((risk.gradients(w[1:]) - risk.gradients(-w[1:])).toarray(), q - other)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_gradients_from_derivatives(layout):
+    X, _, v = problem("quadratic", 301, 11)
+    d = np.random.default_rng(0).integers(-3, 4, 301) / 3
+    q, made = d[:, None] * X, fn.Gradients.from_derivatives(LAYOUTS[layout](X), d)
+    d[:] = 0
+    sampler = fn.Importance(np.arange(1, 302), 5, rng=0)
+    for g in (made, pickle.loads(pickle.dumps(made))):
+        assert_close(g.toarray(), q)
+        assert_close(g @ v, q @ v)
+        assert_close(g.norms(), np.linalg.norm(q, axis=1))
+        assert_moments(fn.moments(g, covariance=True, fourth=True), q)
+        assert_close(fn.noise(g, sampler).second_moment, fn.noise(q, sampler).second_moment)
+        assert_close(fn.simulate(g, sampler, batches=50).mean, fn.simulate(q, sampler, batches=50).mean)
+
+
+@pytest.mark.parametrize(
+    ("X", "d", "message"),
+    [
+        (np.eye(2), [1], r"d must have shape \(2,\)"),
+        (np.eye(2), [1, np.nan], r"d\[1\] is NaN"),
+        ([[1, 0], [0, np.inf]], [1, 0], "X has an infinite value in row 1, column 1"),
+    ],
+)
+def test_bad_derivatives_are_named(X, d, message):
+    with pytest.raises(ValueError, match=message):
+        fn.moments(fn.Gradients.from_derivatives(X, d))
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

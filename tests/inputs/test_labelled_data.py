@@ -60,6 +60,8 @@ def test_both_remedies_work():
         pd.Index([f"row {i}" for i in range(30)]),
         pd.date_range("2020-01-01", periods=30, tz="UTC"),
         pd.MultiIndex.from_product([range(10), list("abc")]),
+        pd.period_range("2020", periods=30, freq="M"),
+        pd.Index([*range(2**60, 2**60 + 29), None], dtype="Int64"),
     ],
 )
 def test_pickles_keep_row_labels(index):
@@ -78,6 +80,40 @@ def test_pickles_keep_row_labels(index):
     for sampler in (other, fn.Importance(weights[::-1], 2)):
         with pytest.raises(ValueError, match="label their rows differently"):
             fn.noise(g, sampler)
+
+
+@pytest.mark.parametrize(
+    "index",
+    [
+        pd.MultiIndex.from_product([range(500), range(200)]),
+        pd.date_range("2020", periods=100_000, freq="s", tz="UTC"),
+        pd.period_range("2020", periods=100_000, freq="s"),
+    ],
+)
+def test_row_labels_never_become_an_object_each(index):
+    frame, y = pd.DataFrame({"x": np.ones(len(index))}, index), pd.Series(1.0, index.copy(deep=True))
+    _, peak = peak_bytes(lambda: pickle.dumps(fn.LinearRisk(frame, y, "quadratic")))
+    assert peak < 64 * len(index)
+
+
+def test_plain_row_labels_pickle_without_pandas():
+    for frame in (FRAME, FRAME.reset_index(drop=True)):
+        assert b"pandas" not in pickle.dumps(fn.LinearRisk(frame, Y, "quadratic"))
+
+
+def test_offsets_and_derivatives_are_paired_by_their_labels():
+    plain = fn.LinearRisk(X, Y, "quadratic", offset=WEIGHTS.to_numpy())
+    assert fn.LinearRisk(FRAME, Y, "quadratic", offset=WEIGHTS).value(W) == plain.value(W)
+    with pytest.raises(ValueError, match="offset and X label their rows differently"):
+        fn.LinearRisk(SORTED, Y, "quadratic", offset=WEIGHTS)
+    with pytest.raises(ValueError, match="d and X label their rows differently"):
+        fn.Gradients.from_derivatives(SORTED, TARGET)
+    g = pickle.loads(pickle.dumps(fn.Gradients.from_derivatives(FRAME, TARGET)))
+    assert_close(g.__rmatmul__(WEIGHTS), (WEIGHTS * TARGET).to_numpy() @ X)
+    with pytest.raises(ValueError, match="u and X label their rows differently"):
+        g.__rmatmul__(WEIGHTS[::-1])
+    with pytest.raises(ValueError, match="v has 'income' in place 0"):
+        g @ pd.DataFrame(np.ones((3, 2)), NAMES[::-1])
 
 
 def test_a_streams_names_do_not_change_the_seed_of_its_point():

@@ -1,3 +1,4 @@
+import inspect
 import os
 import pickle
 import signal
@@ -65,7 +66,7 @@ def test_labels_and_weights_are_global(loss):
     options = {"l2": 0.1, "l1": 0.05, "intercept": True}
     risk = fn.LinearRisk(da.from_array(X, (10, 2)), y, loss, sample_weight=da.from_array(weights, 7), **options)
     q, other = (reference.explicit_gradients(X, y, v, loss, sample_weight=weights, **options) for v in (w, -w))
-    assert isinstance(risk, fn.LinearRisk) and (risk.n, risk.w_shape, risk.l2) == (90, w.shape, 0.1)
+    assert isinstance(risk, fn.Risk) and (risk.n, risk.w_shape, risk.l2) == (90, w.shape, 0.1)
     found = fn.moments(risk.gradients(w), fourth=True)
     assert found.covariance is None and found.fourth is not None
     assert_moments(found, q)
@@ -92,6 +93,48 @@ def test_text_labels_dataframes_and_pickles():
     assert_close(out, -expected.mean(0))
 
 
+def test_the_signature_is_the_constructors():
+    assert (
+        list(inspect.signature(fn.LinearRisk).parameters.values())
+        == list(inspect.signature(fn.LinearRisk.__init__).parameters.values())[1:]
+    )
+    assert fn.LinearRisk(X=da.from_array(X, 30), y=Y, loss="hinge").n == 100
+
+
+LOSS_OBJECTS = {
+    "gamma": (fn.Tweedie(2), lambda m, y: 1 - y * np.exp(-m)),
+    "quantile": (fn.Quantile(0.3), lambda m, y: (m > y) - 0.3),
+    "own": (
+        fn.Loss(lambda m, y: (m - np.log(y)) ** 4, lambda m, y: 4 * (m - np.log(y)) ** 3),
+        lambda m, y: 4 * (m - np.log(y)) ** 3,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LOSS_OBJECTS)
+@pytest.mark.parametrize("chunked", [False, True])
+def test_loss_objects_and_offsets(name, chunked, client):
+    (loss, slope), y, offset = LOSS_OBJECTS[name], np.linspace(0.5, 3, 100), np.sin(np.arange(100))
+    risk = fn.LinearRisk(da.from_array(X, 30), y, loss, offset=da.from_array(offset, 7) if chunked else offset)
+    q, other = (slope(X @ w + offset, y)[:, None] * X for w in (W, -W))
+    assert risk.loss is loss
+    with dask.config.set(scheduler=client if chunked else "threads"):
+        assert_moments(fn.moments(risk.gradients(W) - risk.gradients(-W)), q - other)
+        assert_close(fn.AdditiveNoise(risk, 0.0).gradient(W, [5]), q.mean(0))
+
+
+def test_an_error_in_a_loss_reaches_the_caller():
+    class Refusal(ValueError):
+        def __init__(self, code, place):
+            super().__init__(f"{code} at {place}")
+
+    def slope(margin, y):
+        raise Refusal(3, "home")
+
+    with pytest.raises(Refusal, match="3 at home"):
+        fn.LinearRisk(da.from_array(X, 30), Y, fn.Loss(derivative=slope)).gradient(W)
+
+
 def test_a_large_offset_costs_no_accuracy():
     q = 2.0**30 + np.round(X * 1024) / 1024
     assert fn.moments(da.from_array(q, 7)).variance == pytest.approx((q - 2.0**30).var(0).sum(), rel=1e-13)
@@ -116,6 +159,9 @@ def test_noise_and_noise_sweeps(tmp_path):
     [
         lambda risk, g: np.asarray(g),
         lambda risk, g: g.toarray([0]),
+        lambda risk, g: g @ W,
+        lambda risk, g: Y @ g,
+        lambda risk, g: fn.Gradients.from_derivatives(risk.X, Y),
         lambda risk, g: risk.gradient(W, [0]),
         lambda risk, g: risk.derivatives(W),
         lambda risk, g: risk.minimize(),
@@ -154,6 +200,9 @@ def spoiled(array, value):
         ({"y": Y[1:]}, "X has 100 rows"),
         ({"sample_weight": spoiled(Y, -1)}, r"sample_weight\[47\] is negative"),
         ({"sample_weight": np.zeros(100)}, "all zero"),
+        ({"offset": spoiled(Y, np.nan)}, r"offset\[47\] is NaN"),
+        ({"offset": Y[1:]}, "offset has shape"),
+        ({"offset": Y, "loss": "softmax"}, "cancel from softmax"),
         ({"l2": -1}, "l2 must be"),
     ],
 )
@@ -249,7 +298,9 @@ def test_dask_neither_merges_repeated_points_nor_changes_a_noise_sweep(client):
 
 
 def test_a_chunk_gets_one_thread(monkeypatch):
-    monkeypatch.setattr("fastnoise.gradients.chunked.measure", lambda *args: fn.Moments(1, np.ones(1), thread_count()))
+    monkeypatch.setattr(
+        "fastnoise.gradients.statistics.measure", lambda *args: fn.Moments(1, np.ones(1), thread_count())
+    )
     with fn.threads(2), dask.config.set(scheduler="synchronous"):
         assert fn.moments(da.from_array(X, 50)).variance == 1
 
@@ -305,6 +356,24 @@ def test_rows_of_frames_with_other_labels_are_refused(frame):
             fn.LinearRisk(frame[["a"]], y, "quadratic").value([1])
     for y in (frame["y"].repartition(npartitions=3), frame["y"].compute(), frame[["y"]]):
         assert fn.LinearRisk(frame[["a"]], y, "quadratic").value([1]) == 0
+
+
+def test_offsets_stay_with_the_rows_of_a_frame(frame):
+    t = frame.shuffle("key")
+    assert fn.LinearRisk(t[["a"]], t["y"], "quadratic", offset=t["a"] / 2).value([0.5]) == 0
+    with pytest.raises(ValueError, match="offset and X label their rows differently"):
+        fn.LinearRisk(frame[["a"]], frame["y"], "quadratic", offset=frame["a"].compute()[::-1])
+
+
+@pytest.mark.filterwarnings("ignore:Dask currently has limited support")
+def test_rows_may_be_labelled_by_times(frame):
+    import dask.dataframe as dd
+    import pandas as pd
+
+    table = frame.compute().set_axis(pd.date_range("2020", periods=4000, freq="s", tz="Asia/Tokyo"))
+    assert fn.LinearRisk(dd.from_pandas(table[["a"]], 3), table["y"], "quadratic").value([1]) == 0
+    with pytest.raises(ValueError, match="label their rows differently"):
+        fn.LinearRisk(dd.from_pandas(table[["a"]], 3), table["y"][::-1], "quadratic")
 
 
 def test_a_frames_column_is_named(frame):

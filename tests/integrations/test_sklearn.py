@@ -71,6 +71,40 @@ def test_the_fitted_model_is_the_minimiser(estimator, y, weights):
         assert np.abs(risk.gradient(w)[w != 0]).max() < 1e-6
 
 
+@pytest.mark.parametrize(
+    ("estimator", "y"),
+    [
+        (lm.GammaRegressor(alpha=0.3, **NEWTON), COUNTS + 0.5),
+        (lm.TweedieRegressor(power=1, alpha=0.3, **NEWTON), COUNTS),
+        (lm.TweedieRegressor(power=1.4, alpha=0.3, fit_intercept=False, **NEWTON), COUNTS),
+        (lm.TweedieRegressor(power=2, link="log", alpha=0, **NEWTON), COUNTS + 0.5),
+    ],
+)
+@pytest.mark.parametrize("weights", [None, WEIGHTS], ids=["plain", "weighted"])
+def test_a_fitted_tweedie_model_is_stationary(estimator, y, weights):
+    risk, w = fn.from_sklearn(clone(estimator).fit(X, y, sample_weight=weights), X, y, sample_weight=weights)
+    assert np.abs(risk.gradient(w)).max() < 1e-9 < np.abs(risk.gradient(1.001 * w)).max()
+
+
+@pytest.mark.parametrize("options", [{"power": 0}, {"power": 3}, {"power": 1.5, "link": "identity", "max_iter": 1}])
+@pytest.mark.filterwarnings("ignore")
+def test_other_tweedie_models_are_refused(options):
+    with pytest.raises(ValueError, match="log link with a power from 1 to 2"):
+        fn.from_sklearn(lm.TweedieRegressor(**options).fit(X, COUNTS + 5), X, COUNTS + 5)
+
+
+@pytest.mark.parametrize("weights", [None, WEIGHTS], ids=["plain", "weighted"])
+def test_a_fitted_quantile_model_is_optimal(weights):
+    def fitted(quantile, alpha):
+        model = lm.QuantileRegressor(quantile=quantile, alpha=alpha).fit(X, SCORE, sample_weight=weights)
+        return fn.from_sklearn(model, X, SCORE, sample_weight=weights)
+
+    risk, w = fitted(0.8, 0.05)
+    nearby = w + 1e-3 * np.random.default_rng(0).normal(size=(300, 5))
+    rivals = [fitted(*options)[1] for options in [(0.2, 0.05), (0.8, 0.025), (0.8, 0.1)]]
+    assert risk.value(w) < min(map(risk.value, [*nearby, *rivals]))
+
+
 SLOW = {"alpha": 0.2, "learning_rate": "invscaling", "eta0": 0.05, "power_t": 0.6, "tol": None, "random_state": 0}
 
 

@@ -5,16 +5,19 @@ import itertools
 import math
 import re
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import dask
 import dask.array as da
+from dask.delayed import Delayed
 
-from .._core.runtime.config import threads
+from ..._core.runtime.aliases import ArrayLike
+from ..._core.runtime.config import threads
 
+Outcome = TypeVar("Outcome")
 MERGED_AT_ONCE = 16
 # Where the package's messages name a row.
-_ROW_NUMBER = re.compile(r"(?<=\brow )\d+|(?<=^y\[)\d+|(?<=^sample_weight\[)\d+")
+_ROW_NUMBER = re.compile(r"(?<=\brow )\d+|(?<=^y\[)\d+|(?<=^sample_weight\[)\d+|(?<=^offset\[)\d+")
 
 
 class Part(NamedTuple):
@@ -22,18 +25,23 @@ class Part(NamedTuple):
 
     start: int
     stop: int
-    build: Callable[..., Any]
-    blocks: tuple[Any, ...] = ()
+    build: Callable[..., object]
+    blocks: tuple[object, ...] = ()
 
 
-def with_known_shape(array: Any) -> Any:
+def is_frame(values: object) -> bool:
+    """Whether it is a Dask DataFrame, Series or Index."""
+    return hasattr(values, "to_dask_array")
+
+
+def with_known_shape(array: ArrayLike) -> da.Array:
     """A Dask array or DataFrame as an array of known chunk sizes, which can take a reading to find."""
-    array = array.to_dask_array() if hasattr(array, "to_dask_array") else da.asarray(array)
+    array = array.to_dask_array() if is_frame(array) else da.asarray(array)
     # `compute_chunk_sizes` works in place.
     return array.copy().compute_chunk_sizes() if any(size != size for size in array.shape) else array
 
 
-def in_whole_rows(matrix: Any, name: str) -> Any:
+def in_whole_rows(matrix: ArrayLike, name: str) -> da.Array:
     """The matrix, in chunks that span all columns and are not empty."""
     matrix = with_known_shape(matrix)
     if matrix.ndim != 2:
@@ -50,47 +58,53 @@ def in_whole_rows(matrix: Any, name: str) -> Any:
     return matrix.rechunk({0: tuple(height for height in matrix.chunks[0] if height)})
 
 
-def row_ranges(matrix: Any) -> list[tuple[int, int]]:
+def row_ranges(matrix: da.Array) -> list[tuple[int, int]]:
     return list(itertools.pairwise(itertools.accumulate(map(int, matrix.chunks[0]), initial=0)))
 
 
-def blocks_of(array: Any, optimize: bool = True) -> list[Any]:
-    blocks: list[Any] = array.to_delayed(optimize_graph=optimize).ravel().tolist()
+def blocks_of(array: da.Array, optimize: bool = True) -> list[Delayed]:
+    blocks: list[Delayed] = array.to_delayed(optimize_graph=optimize).ravel().tolist()
     return blocks
 
 
-def _unchanged(block: Any) -> Any:
+def _unchanged(block: object) -> object:
     return block
 
 
-def parts_of(matrix: Any, *columns: list[Any], build: Callable[..., Any] = _unchanged) -> list[Part]:
+def parts_of(matrix: da.Array, *columns: Sequence[object], build: Callable[..., object] = _unchanged) -> list[Part]:
     """A part for each chunk of the matrix, with that chunk's block from each of the `columns`."""
     chunks = zip(row_ranges(matrix), *columns, strict=True)
     return [Part(start, stop, build, tuple(blocks)) for (start, stop), *blocks in chunks]
 
 
-def _run(job: Callable[..., Any], start: int, build: Callable[..., Any], *blocks: Any) -> Any:
+def _run(
+    job: Callable[[Any], Outcome], start: int, build: Callable[..., object], *blocks: object
+) -> Outcome | Exception:
     """A fault in the data is returned and not raised, so that the first is reported whichever task ends first."""
     try:
         # Dask runs a task on each of a worker's threads.
         with threads(1):
             return job(build(*blocks))
     except (TypeError, ValueError) as error:
-        return type(error)(_ROW_NUMBER.sub(lambda row: str(start + int(row[0])), str(error)))
+        if _ROW_NUMBER.search(message := str(error)):
+            error.args = (_ROW_NUMBER.sub(lambda row: str(start + int(row[0])), message),)
+        return error
 
 
-def _merge(combine: Callable[[Any, Any], Any], *results: Any) -> Any:
+def _merge(combine: Callable[[Outcome, Outcome], Outcome], *results: Outcome) -> Outcome | Exception:
     faults = [result for result in results if isinstance(result, Exception)]
     return faults[0] if faults else functools.reduce(combine, results)
 
 
-def fold(parts: Sequence[Part], job: Callable[[Any], Any], combine: Callable[[Any, Any], Any]) -> Any:
+def fold(
+    parts: Sequence[Part], job: Callable[[Any], Outcome], combine: Callable[[Outcome, Outcome], Outcome]
+) -> Outcome:
     """Run `job` on every part and combine the results, in an order that depends only on the number of parts."""
     run, merge = dask.delayed(_run), dask.delayed(_merge)
     level = [run(job, part.start, part.build, *part.blocks) for part in parts]
     while len(level) > 1:
         level = [merge(combine, *level[i : i + MERGED_AT_ONCE]) for i in range(0, len(level), MERGED_AT_ONCE)]
-    result = level[0].compute()
+    result: Outcome | Exception = level[0].compute()
     if isinstance(result, Exception):
         raise result
     return result

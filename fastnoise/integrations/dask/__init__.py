@@ -6,15 +6,16 @@ The work runs on Dask's current scheduler: that of the latest `Client`, or else 
 import math
 from functools import partial
 
-from .._core.runtime.arguments import as_integer
-from .._core.runtime.resources import require_memory
-from ..gradients.chunked import ChunkedGradients
-from ..gradients.dask_blocks import Part
-from ..risks.chunked import ChunkedRisk
-from ..risks.generated import GeneratedRisk
-from ..risks.linear import LinearRisk
+from ..._core.runtime.arguments import as_integer
+from ..._core.runtime.resources import require_memory
+from ...risks.generated import GeneratedRisk
+from ...risks.linear import LinearRisk
+from .blocks import Part
+from .gradients import ChunkedGradients, gradients_of_array
+from .risk import ChunkedRisk, chunked_risk
 
-__all__ = ["ChunkedGradients", "ChunkedRisk", "distribute"]
+# `LinearRisk` and `as_gradients` hand a Dask collection to `chunked_risk` and `gradients_of_array`.
+__all__ = ["ChunkedGradients", "ChunkedRisk", "chunked_risk", "distribute", "gradients_of_array"]
 
 # A chunk of generated rows has about this many entries, unless that makes too many chunks.
 CHUNK_NUMBERS = 1 << 27
@@ -38,6 +39,4 @@ def distribute(risk: LinearRisk, *, chunk_rows: int | None = None) -> ChunkedRis
     starts = range(0, risk.n, as_integer(chunk_rows, "chunk_rows", 1))
     require_memory(WORDS_PER_TASK * len(starts), f"{len(starts)} tasks of chunk_rows = {chunk_rows} rows")
     ranges = [(start, min(start + starts.step, risk.n)) for start in starts]
-    chunked = object.__new__(ChunkedRisk)
-    chunked._join(risk, [Part(*span, partial(risk._rows, *span)) for span in ranges])
-    return chunked
+    return ChunkedRisk(risk, risk.loss, [Part(*span, partial(risk.row_range, *span)) for span in ranges])

@@ -1,0 +1,19 @@
+"""Cuts rows into blocks, so that work in NumPy takes flat memory."""
+
+from collections.abc import Iterator
+from typing import TypeAlias
+
+from .._core.runtime.aliases import Indices
+
+# All rows, a range of them, or row numbers.
+Selection: TypeAlias = range | Indices | None
+# About how many numbers a block holds.
+BLOCK_NUMBERS = 1 << 20
+
+
+def blocks(rows: Selection, n: int, size: int = BLOCK_NUMBERS) -> Iterator[tuple[slice, range | Indices]]:
+    """The chosen rows, `size` at a time, each block with its place among them."""
+    chosen = range(n) if rows is None else rows
+    for start in range(0, len(chosen), size):
+        place = slice(start, start + size)
+        yield place, chosen[place]
