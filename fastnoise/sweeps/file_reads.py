@@ -8,7 +8,8 @@ import glob
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from .fingerprints import digest, hashed, is_installed
@@ -20,6 +21,11 @@ Digests = dict[str, str | None]
 FILE = "file "
 # In place of a digest: the points may come from several values of that input; the function itself changes it.
 MIXED, OWN = "mixed", "own"
+# Starts the digest of a listing, or of a file that no point was seen to read. A change in it proves nothing.
+SUSPECT = "suspect "
+ABSENT = SUSPECT + "absent"
+# A larger suspect is known by its size and time, since a folder may hold far more than the points read.
+LARGEST_READ_SUSPECT = 1 << 20
 NO_DATA = re.compile(r"^/(proc|sys|etc|usr/share)/|/__pycache__/|/\.(cache/)?matplotlib/")
 LISTINGS = {"os.listdir", "os.scandir", "pathlib.Path.glob", "pathlib.Path.rglob"}
 EVENTS = {"open", "exec", "os.rename", "glob.glob/2", *LISTINGS}
@@ -56,17 +62,45 @@ def _file_digest(path: str, version: str) -> str:
         return hashed(iter(functools.partial(file.read, 1 << 20), b""))
 
 
-def file_digests(paths: Iterable[str], folder: str = "") -> Digests:
+def is_suspect(found: str | None) -> bool:
+    return found is not None and found.startswith(SUSPECT)
+
+
+def file_digests(paths: Iterable[str], folder: str = "", *, are_suspects: bool = False) -> Digests:
     """Of those that exist, here or else in `folder`."""
     found: Digests = {}
     for path in paths:
-        for place in (os.path.join(folder, path), path):
+        for place in (os.path.join(folder, path), path) if folder else [path]:
             with contextlib.suppress(OSError, SyntaxError, ValueError):
-                if os.path.isfile(place):
-                    found[file_name(path)] = _file_digest(place, version(place))
-                elif glob.has_magic(path) and (matches := glob.glob(place, recursive=True)):
-                    found[file_name(path)] = digest(sorted(map(os.path.basename, matches)))
+                if not os.path.isfile(place):
+                    if glob.has_magic(path) and (matches := glob.glob(place, recursive=True)):
+                        found[file_name(path)] = SUSPECT + digest(sorted(map(os.path.basename, matches)))
+                elif are_suspects and (status := os.stat(place)).st_size > LARGEST_READ_SUSPECT:
+                    found[file_name(path)] = SUSPECT + digest([status.st_size, status.st_mtime_ns])
+                else:
+                    found[file_name(path)] = SUSPECT * are_suspects + _file_digest(place, version(place))
     return found
+
+
+def merged(old: str | None, new: str | None) -> str | None:
+    """A file's digest for all points, from that for the earlier ones and from what one more has seen."""
+    if old in (None, new) or new == OWN:
+        return new
+    if is_suspect(new) or old in (ABSENT, SUSPECT + MIXED):
+        return SUSPECT + MIXED
+    return new if is_suspect(old) else MIXED
+
+
+def _showing(patterns: list[str], paths: list[str]) -> Iterator[str]:
+    """The patterns that match one of the paths."""
+    by_folder = defaultdict(list)
+    for path in paths:
+        by_folder[os.path.dirname(path)].append(path)
+    for pattern in patterns:
+        folder = os.path.dirname(pattern)
+        candidates = paths if glob.has_magic(folder) else by_folder[folder]
+        if candidates and fnmatch.filter(candidates, pattern.replace("**/", "*")):
+            yield pattern
 
 
 def _notice(event: str, arguments: tuple[Any, ...]) -> None:
@@ -106,9 +140,9 @@ def observed(run: str, call: Callable[..., dict[str, Any]], *arguments: object) 
     # One that was missing when it was asked for has been made since.
     written = [path for path, seen in used.items() if seen in (OWN, "") and os.path.isfile(path)]
     read = [path for path, seen in used.items() if seen not in (OWN, "")]
-    # A listing counts if it led to the data, and does not show the point's own output.
-    patterns = {path: path.replace("**/", "*") for path in used if glob.has_magic(path)}
-    listed = [p for p, like in patterns.items() if fnmatch.filter(read, like) and not fnmatch.filter(written, like)]
-    result.files = file_digests(read + listed) | dict.fromkeys(map(file_name, written), OWN)
+    missing = [path for path, seen in used.items() if not seen and not os.path.exists(path)]
+    listings = list(filter(glob.has_magic, missing))
+    result.files = dict.fromkeys(map(file_name, missing), ABSENT) | file_digests(read + listings)
+    result.files |= dict.fromkeys(map(file_name, [*written, *_showing(listings, written)]), OWN)
     result.files |= {file_name(path): MIXED for path in read if os.path.isfile(path) and version(path) != used[path]}
     return result

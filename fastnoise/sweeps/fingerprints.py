@@ -6,6 +6,7 @@ Points are stored under these descriptions and seeded from them, so they must no
 import contextlib
 import copyreg
 import functools
+import hashlib
 import itertools
 import os
 import pathlib
@@ -32,9 +33,6 @@ Parents = tuple[int, ...]
 
 
 def hashed(pieces: Iterable[bytes]) -> str:
-    # It loads OpenSSL, which a sweep without a seed or a file does not need.
-    import hashlib
-
     summary = hashlib.sha256()
     for piece in pieces:
         summary.update(piece)

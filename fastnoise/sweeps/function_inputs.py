@@ -9,7 +9,6 @@ import argparse
 import ast
 import contextlib
 import functools
-import glob
 import itertools
 import os
 import random
@@ -18,6 +17,7 @@ import sys
 import types
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,7 @@ from .file_reads import Digests, file_digests
 from .fingerprints import Describer, Parents, digest, is_library, wrapped_by
 from .source_code import compiled_form, definition, enclosed, nested_code, written_form
 from .stored_values import Json
+from .suspects import Suspects
 
 # Starts the digest of a function's source, where a difference is an edit and needs no further proof.
 SOURCE = "source "
@@ -35,8 +36,6 @@ MOST_ENTRIES = 200
 MOST_VISITS = 8
 # Objects from these packages are a process's machinery, and no part of an experiment.
 MACHINERY = re.compile(r"(asyncio|concurrent|distributed|logging|multiprocessing|os|tempfile|threading|tqdm)\b")
-# Formats that compiled libraries read, as a computed name ends.
-ENDING = re.compile(r"[\w-]*\.(parquet|feather|arrow|csv|h5|hdf5|nc|db|sqlite|safetensors)")
 INTROSPECTION = {"vars", "getattr", "__dict__"}
 _PLAIN = (bool, int, float, complex, str, bytes, types.NoneType, np.generic)
 
@@ -65,6 +64,8 @@ class _Walk:
         # Of modules and of a command's options, only what the code mentions counts. Options come with their name.
         self.namespaces: list[tuple[str, dict[str, Any]]] = []
         self.imported: set[str] = set()
+        # The files whose code asks where it is.
+        self.scripts: set[str] = set()
         self._home, self._describer = home, _Lasting()
         # By id: each visit's object, which keeps the id its own, and the objects that are being read.
         self._visits: defaultdict[int, list[object]] = defaultdict(list)
@@ -171,6 +172,8 @@ class _Walk:
         texts = {part for part in constants if isinstance(part, str)}
         self.words |= names | texts | set(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])
         self.paths += [(None, text) for text in texts]
+        if "__file__" in names:
+            self.scripts.add(code.co_filename)
         if node:
             # `co_names` does not tell the global `n` from the attribute in `risk.n`.
             names &= {part.id for part in ast.walk(node) if isinstance(part, ast.Name)}
@@ -182,8 +185,10 @@ class _Walk:
         self.read_names("", function.__globals__, names)
 
 
-def input_digests(function: object, home: str, grid_values: Mapping[str, object], spelled: set[str]) -> Digests:
-    """What `function`, of the module `home`, depends on now. `spelled` has the grid's texts and whole numbers."""
+def read_inputs(
+    function: object, home: str, grid_values: Mapping[str, object], spelled: set[str]
+) -> tuple[Digests, Suspects]:
+    """What `function`, of the module `home`, depends on now. `spelled` has the grid's texts and numbers."""
     walk = _Walk(home)
     walk.words |= spelled
     with contextlib.suppress(RecursionError):
@@ -199,13 +204,15 @@ def input_digests(function: object, home: str, grid_values: Mapping[str, object]
     texts = {os.fsdecode(path) for key, path in walk.paths if key is None or key in walk.words}
     if walk.words & {"environ", "getenv"}:
         walk.digests["environ"] = ""
-        walk.digests |= {f"environ[{name!r}]": digest(os.environ[name]) for name in texts & os.environ.keys()}
-    # Points are not seen to read a module that is loaded already, nor a file that a compiled library opens.
-    folders = {"", *filter(os.path.isdir, texts | set(map(os.path.dirname, texts)))}
-    for folder, ending in itertools.product(folders, list(filter(ENDING.fullmatch, texts))):
-        stems = {name: name.removesuffix(ending) for name in glob.glob(f"?*{ending}", root_dir=folder or None)}
-        texts |= {os.path.join(folder, n) for n, stem in stems.items() if spelled & {stem, *re.split(r"[\W_]", stem)}}
+        variables = {name: os.environ[name] for name in texts & os.environ.keys()}
+        walk.digests |= {f"environ[{name!r}]": digest(value) for name, value in variables.items()}
+        texts |= set(variables.values())
+    bases = [Path.home()] if "home" in walk.words else []
+    for script in walk.scripts:
+        bases += Path(script).absolute().parents
+    suspects = Suspects(texts | spelled, list(map(str, bases)))
+    # Points are not seen to read a module that is loaded already.
     imported = walk.imported | (texts if "import_module" in walk.words else set())
     modules = [name for name in list(sys.modules) if {name, name.rpartition(".")[2]} & imported]
     texts |= {getattr(sys.modules[name], "__file__", None) or "" for name in modules if not is_library(name)}
-    return walk.digests | file_digests(filter(os.path.isfile, texts))
+    return walk.digests | file_digests(filter(os.path.isfile, texts)), suspects

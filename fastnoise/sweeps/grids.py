@@ -15,6 +15,7 @@ from .._core.runtime.arguments import as_key
 from .._core.runtime.resources import require_memory
 from ..analysis.table import Table
 from .fingerprints import described
+from .resuming import Resumption
 from .sweep_file import Label, SweepFile, point_key
 from .tasks import Failure, Task, failure_column, point_rng, require_executor, run_tasks, warn_of_failures
 
@@ -122,8 +123,6 @@ def sweep(
         tasks = [Task(label, functools.partial(call, point, label)) for point, label in labelled]
         outcomes = run_tasks(tasks, executor, None)
     else:
-        from .resuming import Resumption
-
         with contextlib.closing(SweepFile(path)) as file:
             outcomes = Resumption(file, function, call, labelled, executor, varying).run(key, function_changed)
     pairs = list(zip(points, outcomes, strict=True))

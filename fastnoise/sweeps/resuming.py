@@ -5,6 +5,7 @@ Digests of the function's inputs say how much to check, and running points again
     the source was edited       refuse
     no input has changed        run the quickest point again, which sees what has no digest
     a value or a file differs   run every point again, since it may be no setting but a start time or a flag
+    a suspect differs           the same, and results that cannot be compared are replaced
 
 Inputs that the function itself changes are its own, such as logs and caches. The file marks them, and they are never
 compared.
@@ -16,8 +17,9 @@ import math
 import os
 import re
 import sys
+import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Executor
 from dataclasses import replace
 from typing import Any, NoReturn
@@ -25,11 +27,25 @@ from typing import Any, NoReturn
 import numpy as np
 
 from .early_digests import early_description, early_differences
-from .file_reads import FILE, MIXED, OWN, Digests, Observed, file_digests, file_name, observed, version
+from .file_reads import (
+    ABSENT,
+    FILE,
+    MIXED,
+    OWN,
+    SUSPECT,
+    Digests,
+    Observed,
+    file_digests,
+    file_name,
+    is_suspect,
+    observed,
+    version,
+)
 from .fingerprints import digest
-from .function_inputs import SOURCE, input_digests
+from .function_inputs import SOURCE, read_inputs
 from .reruns import Entries, differing, entries, is_telling, varies_by_itself
 from .stored_values import decode, encode, sorted_json
+from .suspects import spells
 from .sweep_file import Label, Record, SweepFile, point_key
 from .tasks import Failure, Outcome, Task, run_tasks
 
@@ -40,10 +56,28 @@ ADVICE = ", or pass function_changed=True if its finished points still hold"
 UNSTEADY_DIGEST = re.compile(r'("\$object": \["(?!ndarray|LinearRisk)[^"]*"), "\w+"')
 NUMBERS = (int, float, np.generic, np.ndarray)
 UNSEEN = "what no digest shows"
+# A suspect that changed while the sweep ran. Unlike OWN, it gives way if a point is seen to read the file.
+OUTPUT = SUSPECT + OWN
+# The most of a sweep's time that may go to looking for such files.
+WATCHING_SHARE = 0.02
 
 
-def _paths(inputs: Digests) -> list[str]:
-    return [name.removeprefix(FILE) for name, value in inputs.items() if name.startswith(FILE) and value != OWN]
+def _paths(inputs: Digests, suspects: bool) -> list[str]:
+    files = (
+        name for name, found in inputs.items() if found not in (None, OWN, OUTPUT) and is_suspect(found) == suspects
+    )
+    return [name.removeprefix(FILE) for name in files if name.startswith(FILE)]
+
+
+def _present_digests(stored: Digests, folder: str) -> Digests:
+    return file_digests(_paths(stored, False), folder) | file_digests(_paths(stored, True), folder, are_suspects=True)
+
+
+def _spelled(points: Iterable[Point]) -> set[str]:
+    """The values that may be part of a name."""
+    return {
+        str(value) for point in points for value in point.values() if isinstance(value, (str, int, float, np.number))
+    }
 
 
 def _grid_values(grid: Grid) -> dict[str, object]:
@@ -66,10 +100,16 @@ class Resumption:
             function = function.func
         self._name = getattr(function, "__qualname__", type(function).__qualname__)
         home = getattr(function, "__module__", None) or ""
-        spelled = {str(v) for point, _ in grid for v in point.values() if isinstance(v, (str, int, np.integer))}
-        self._read_inputs = functools.partial(input_digests, self._function, home, _grid_values(grid), spelled)
+        self._spelled = _spelled(point for point, _ in grid)
+        self._read_inputs = functools.partial(read_inputs, self._function, home, _grid_values(grid), self._spelled)
         self._folder = file.settings.get("folder", os.getcwd())
-        self._inputs = self._earlier_files() | self._read_inputs() | {file_name(file.path): OWN}
+        named, self._suspects = self._read_inputs()
+        self._versions, self._next_look = self._suspects.versions(), 0.0
+        gone: Digests = {FILE + path: ABSENT for path in _paths(file.inputs, False) + _paths(file.inputs, True)}
+        guessed = file_digests(self._versions, are_suspects=True)
+        self._inputs = gone | guessed | named | self._earlier_files() | {file_name(file.path): OWN}
+        # What goes into the file once every check has passed.
+        self._new_records: list[Record] = []
         # The results that the caller said to vary, and the entries that were found to.
         self._varying, self._unchecked = varying, set[str]()
 
@@ -79,34 +119,49 @@ class Resumption:
         file.require({"seed": seed})
         if not function_changed or "use of sizes" in file.settings:
             file.require({"function": self._name}, "" if function_changed else ADVICE)
-        adopted = self._adopt_early_points()
+        self._adopt_early_points()
         news = file.news(self._checked_inputs()) if file.finished and not function_changed else {"inputs": self._inputs}
         settings = {"seed": seed, "function": self._name, "folder": self._folder, **news}
         file.begin(settings | ({"reference": None} if function_changed else {}), vouched=function_changed)
-        for record in adopted:
+        for record in self._new_records:
             file.add(record)
         remark = f"; not compared, as it varies by itself: {', '.join(sorted(self._unchecked))}"
         file.announce(len(self._grid.keys() & file.finished.keys()), len(self._grid), remark if self._unchecked else "")
         try:
             tasks = [Task(label, functools.partial(self._call, point, label)) for point, label in self._grid.values()]
-            outcomes = run_tasks(tasks, self._executor, file)
+            outcomes = run_tasks(tasks, self._executor, file, self._watch)
             if function_changed:
                 self._keep_a_reference()
             return outcomes
         finally:
+            file.update(file.news(self._outputs(file.inputs)))
             self._learn_state()
             file.update(file.news({name: OWN for name, value in self._inputs.items() if value == OWN}))
 
     def _earlier_files(self) -> Digests:
         """The files behind the finished points, as they are now where the points run."""
-        paths = _paths(self._file.inputs)
-        reading = functools.partial(file_digests, paths, self._folder)
-        (found,) = run_tasks([Task({}, reading)], self._executor if paths else None, None)
+        stored = self._file.inputs
+        reading = functools.partial(_present_digests, stored, self._folder)
+        is_needed = _paths(stored, False) or _paths(stored, True)
+        (found,) = run_tasks([Task({}, reading)], self._executor if is_needed else None, None)
         return reading() if isinstance(found, Failure) else found
+
+    def _outputs(self, known: Digests) -> Digests:
+        """The suspects that have changed since the last look, but for those of which a point has told more."""
+        before, self._versions = self._versions, self._suspects.versions()
+        names = (file_name(path) for path in before | self._versions if before.get(path) != self._versions.get(path))
+        guessed = (name for name in names if is_suspect(known.get(name, SUSPECT)))
+        return {name: OUTPUT for name in guessed if known.get(name) not in (ABSENT, SUSPECT + MIXED)}
+
+    def _watch(self) -> None:
+        """Mark outputs as the points end, since the process may be killed."""
+        if (start := time.monotonic()) >= self._next_look:
+            self._file.update(self._file.news(self._outputs(self._file.inputs)))
+            self._next_look = start + (time.monotonic() - start) / WATCHING_SHARE
 
     def _learn_state(self) -> None:
         """Of files, only new ones count, since others may replace the data during a long run."""
-        for name, now in self._read_inputs().items():
+        for name, now in self._read_inputs()[0].items():
             before = self._inputs.get(name, self._file.inputs.get(name) if name.startswith(FILE) else None)
             if now != before and not (before and (before.startswith(SOURCE) or name.startswith(FILE))):
                 self._inputs[name] = OWN
@@ -120,55 +175,74 @@ class Resumption:
                 if not isinstance(outcome, Failure):
                     self._file.update({"reference": [point_key(witness.label), encode(dict(outcome))]})
 
-    def _changes(self) -> list[str]:
-        """Files come and go, and so do the grid's values with all that only they lead to."""
+    def _changes(self) -> tuple[list[str], list[str]]:
+        """The inputs that differ from the file's, and apart from them the suspects that do."""
         stored, now = {name: value for name, value in self._file.inputs.items() if value is not None}, self._inputs
         exempt = tuple(f"{own}{mark}" for own in self._varying for mark in ".[")
         changed = [name for name in now | stored if stored.get(name) != now.get(name) and name not in self._varying]
-        changed = [n for n in changed if OWN not in (stored.get(n), now.get(n)) and not n.startswith(exempt)]
-        # An entry that only one side has counts if both have what it is a part of.
+        changed = [
+            n for n in changed if {OWN, OUTPUT}.isdisjoint([stored.get(n), now.get(n)]) and not n.startswith(exempt)
+        ]
+        # Grid values come and go, with all that only they lead to. A part of what both sides have counts.
         both = {name for name in stored.keys() & now.keys() if not name.startswith(FILE)}
         parts = {name for name in changed if any(name[:end] in both for end, mark in enumerate(name) if mark in ".['")}
-        return [name for name in changed if name == UNSEEN or name in parts or (name in stored and name in now)]
+        suspects = {n for n in changed if n.startswith(FILE) and (n not in stored or is_suspect(now.get(n)))}
+        inputs = [n for n in changed if n == UNSEEN or n in parts or (n in stored and n in now and n not in suspects)]
+        # A file that arrives with new points, and is named after them, is theirs.
+        new = self._spelled - _spelled(record.label["point"] for record in self._file.finished.values())
+        arrived = (name for name in suspects if stored.get(name, ABSENT) == ABSENT)
+        theirs = {name for name in arrived if any(spells(name.removeprefix(FILE), value) for value in new)}
+        return inputs, sorted(suspects - theirs) if stored else []
 
     def _checked_inputs(self) -> Digests:
         """Refuse a changed experiment. Returns the digests that the file's points have from now on."""
         file = self._file
-        for name in self._changes():
+        self._inputs |= {name: OUTPUT for name, value in file.inputs.items() if value == OUTPUT}
+        for name in self._changes()[0]:
             if all(str(side.get(name)).startswith(SOURCE) for side in (file.inputs, self._inputs)):
                 file.refuse(f"they differ in the code of {name}", ADVICE)
         early = [] if file.inputs else early_differences(self._function, file.settings)
         reused = [file.finished[key] for key in self._grid if key in file.finished]
-        own = ([r for r in records if not r.is_vouched] for records in (reused, file.finished.values()))
-        key, result = file.settings.get("reference") or (None, None)
-        references = [replace(file.finished[key], result=decode(result))] if key in file.finished else []
-        witness = next(filter(None, map(self._witness, [*own, references])), None)
-        versions = {path: version(path) for path in _paths(self._inputs)}
-        (outcome,) = self._rerun([witness]) if witness else [None]
-        # Compiled libraries write unseen.
-        self._inputs |= {FILE + path: OWN for path in versions if version(path) != versions[path]}
-        # A point that left the grid may be one that the program can no longer run.
-        if isinstance(outcome, Failure) and witness and point_key(witness.label) not in self._grid:
-            witness = None
-        if self._changes():
-            self._learn_state()
-        changed = self._changes()
+        witness, outcome = self._rerun_a_witness(reused)
+        changed, suspects = self._changes()
         doubts = [name for name in changed + early if name != UNSEEN]
         # Only whole results of today's function can show that a changed input does not matter.
         proof = reused or ([witness] if witness else [])
         is_whole = all(not record.is_vouched and self._varying.isdisjoint(record.result) for record in proof)
         if doubts and not (is_whole and any(record.result for record in proof)):
             self._refuse_input(doubts[0])
-        if witness and outcome is not None:
-            self._compare(witness, outcome, doubts)
-        if changed or early:
-            others = [record for record in reused if record is not witness and not record.is_vouched]
-            self._compare_all(others, doubts, (changed + early)[0])
+        if witness:
+            self._compare(witness, outcome, doubts, suspects)
+        if changed or early or suspects:
+            others = [record for record in reused if record is not witness and (suspects or not record.is_vouched)]
+            self._compare_all(others, doubts, suspects, (changed + early + suspects)[0])
+            self._inputs |= self._outputs(self._inputs)
         inputs = dict.fromkeys(changed) | self._inputs
         if len(reused) < len(file.finished):
             # The points outside the grid are checked when they are next asked for.
             inputs |= dict.fromkeys([*changed, *([UNSEEN] if early or not (witness or reused) else [])], MIXED)
+            inputs |= {name: SUSPECT + MIXED for name in suspects if inputs[name] not in (OWN, OUTPUT)}
         return inputs
+
+    def _rerun_a_witness(self, reused: list[Record]) -> tuple[Record | None, Outcome]:
+        """One finished point, if any can serve, with its fresh outcome. What it changes is the function's own."""
+        file = self._file
+        own = ([r for r in records if not r.is_vouched] for records in (reused, file.finished.values()))
+        key, result = file.settings.get("reference") or (None, None)
+        references = (
+            [replace(file.finished[key], result=decode(result), is_vouched=False)] if key in file.finished else []
+        )
+        witness = next(filter(None, map(self._witness, [*own, references])), None)
+        versions = {path: version(path) for path in _paths(self._inputs, False)}
+        (outcome,) = self._rerun([witness]) if witness else [{}]
+        # Compiled libraries write unseen.
+        self._inputs |= {FILE + path: OWN for path in versions if version(path) != versions[path]}
+        self._inputs |= self._outputs(self._inputs)
+        if self._changes()[0]:
+            self._learn_state()
+        # A point that left the grid may be one that the program can no longer run.
+        is_lost = isinstance(outcome, Failure) and witness and point_key(witness.label) not in self._grid
+        return None if is_lost else witness, outcome
 
     def _point_of(self, record: Record) -> Point | None:
         """The arguments of a finished point, if the grid or the file has them."""
@@ -190,7 +264,7 @@ class Resumption:
         telling = (r for r, values in ranked if values and all(map(is_telling, values)))
         return next(telling, None) or next((r for r, values in ranked if values), None)
 
-    def _compare_all(self, records: list[Record], changed: list[str], doubt: str) -> None:
+    def _compare_all(self, records: list[Record], changed: list[str], suspects: list[str], doubt: str) -> None:
         if records:
             notice = f"{doubt} may have changed, so all points are run again to compare"
             print(f"fastnoise: {notice}; function_changed=True skips that", file=sys.stderr)
@@ -198,14 +272,15 @@ class Resumption:
         for power in range(len(records).bit_length()):
             some = records[2**power - 1 : 2 ** (power + 1) - 1]
             for record, outcome in zip(some, self._rerun(some), strict=True):
-                self._compare(record, outcome, changed)
+                self._compare(record, outcome, changed, suspects)
 
     def _refuse_input(self, name: str) -> NoReturn:
         remedy = f". If it does not bear on the results, add {name!r} to varying=" if self._file.inputs else ""
         self._file.refuse(f"they differ in {name}", ADVICE + remedy)
 
     def _refuse_point(self, record: Record, finding: str, advice: str = "") -> NoReturn:
-        self._file.refuse(f"run again, the point {record.label['point']!r:.200} {finding}", ADVICE + advice)
+        cause = "".join(f"{name} has changed, and " for name in self._changes()[1][:1])
+        self._file.refuse(f"{cause}run again, the point {record.label['point']!r:.200} {finding}", ADVICE + advice)
 
     def _fresh(self, record: Record, outcome: Outcome) -> Entries:
         if isinstance(outcome, Failure):
@@ -215,10 +290,15 @@ class Resumption:
         except TypeError as error:
             self._refuse_point(record, f"gives what it did not before: {error}")
 
-    def _compare(self, record: Record, outcome: Outcome, changed: list[str]) -> None:
+    def _compare(self, record: Record, outcome: Outcome, changed: list[str], suspects: list[str]) -> None:
         """Refuse unless the outcome is the stored result. If no input `changed`, it may also vary by itself."""
         stored, first = entries(record.result, self._varying), self._fresh(record, outcome)
-        names = [name for name in differing(stored, first) if name not in self._unchecked]
+        if suspects and not isinstance(outcome, Failure):
+            # What is not compared may still show the change, so only the fresh result is safe to keep.
+            result = decode(encode(dict(outcome)))
+            if differing(entries(record.result, ()), entries(result, ())):
+                self._new_records.append(replace(record, result=result))
+        names = [name for name in differing(stored, first) if name not in self._unchecked and not record.is_vouched]
         if not names:
             return
         if changed:
@@ -238,7 +318,7 @@ class Resumption:
                 f" varying={sorted({*self._varying, *columns.values()})}"
             )
 
-    def _adopt_early_points(self) -> list[Record]:
+    def _adopt_early_points(self) -> None:
         """Give their present labels to the first release's points that hold functions, tensors or frames."""
         finished = self._file.finished
         # That release did not time its points.
@@ -266,4 +346,4 @@ class Resumption:
                     adopted.append(guess)
         for record in adopted:
             self._file.remember(record)
-        return adopted
+        self._new_records += adopted

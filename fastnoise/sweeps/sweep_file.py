@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Mapping
 from typing import Any, BinaryIO, NoReturn, Self
 
-from .file_reads import MIXED, OWN, Digests, Observed
+from .file_reads import OWN, Digests, Observed, merged
 from .stored_values import Json, decode, encode, sorted_json
 
 # The fields that identify a point: "point", and "repeat" for a replicate.
@@ -95,7 +95,7 @@ class SweepFile:
                     intact += len(line)
             except (ValueError, TypeError, KeyError, AttributeError):
                 if self._file.read(1):
-                    raise ValueError(f"line {number} of path {self.path!r} is damaged; mend or delete it") from None
+                    raise ValueError(f"line {number} of path {self.path!r} is damaged; fix or delete it") from None
                 break
             if version != FORMAT:
                 raise ValueError(f"path {self.path!r} has format {version}; this fastnoise reads format {FORMAT}")
@@ -111,12 +111,10 @@ class SweepFile:
         elif "failure" not in line:
             label: Label = {name: line[name] for name in ("point", "repeat") if name in line}
             record = Record(label, dict(decode(line["result"])), float(line.get("seconds", math.inf)), line.get("was"))
-            if not record.was:
-                self.remember(record)
-            elif earlier := self.finished.get(point_key(record.was)):
-                self.remember(earlier.relabelled(record.label))
-            else:
-                self.finished.setdefault(point_key(record.label), record)
+            if record.was:
+                earlier = self.finished.get(point_key(record.was)) or self.finished.get(point_key(label))
+                record.is_vouched = earlier is not None and earlier.is_vouched
+            self.remember(record)
 
     def remember(self, record: Record) -> None:
         if record.was:
@@ -164,10 +162,11 @@ class SweepFile:
     def add(self, record: Record) -> dict[str, Any]:
         """Write a finished point, and return its result as a resumed sweep would read it."""
         if isinstance(record.result, Observed):
-            files = record.result.files
-            mixed = [name for name, new in files.items() if new not in (OWN, self.inputs.get(name) or new)]
-            self.update(self.news(files | dict.fromkeys(mixed, MIXED)))
-        details = {"was": record.was} if record.was else {"seconds": record.seconds}
+            files = record.result.files.items()
+            self.update(self.news({name: merged(self.inputs.get(name), new) for name, new in files}))
+        details = (
+            {"was": record.was} if record.was else {"seconds": record.seconds} if record.seconds < math.inf else {}
+        )
         self._write({**record.label, "result": encode(dict(record.result)), **details})
         return self.finished[point_key(record.label)].result
 

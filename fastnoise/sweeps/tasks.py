@@ -1,7 +1,5 @@
 """Runs a sweep's points, here or on an executor, and records each as it ends."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import importlib.util
@@ -11,16 +9,15 @@ import time
 import traceback
 import warnings
 from collections.abc import Callable, Generator, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from concurrent.futures import BrokenExecutor, Executor, Future, as_completed
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from .._core.runtime.config import threads
+from ..inputs.axes import is_instance
 from .fingerprints import digest
 from .sweep_file import Label, Record, SweepFile, point_key
-
-if TYPE_CHECKING:
-    from concurrent.futures import Executor, Future
 
 # Seconds of work before a progress bar appears.
 QUIET_START = 1.0
@@ -42,7 +39,7 @@ class Failure(NamedTuple):
     traceback: str
 
     @classmethod
-    def of(cls, error: BaseException) -> Failure:
+    def of(cls, error: BaseException) -> Self:
         return cls(f"{type(error).__name__}: {error}", "".join(traceback.format_exception(error)))
 
 
@@ -51,7 +48,7 @@ Outcome = dict[str, Any] | Failure
 Timed = tuple[Outcome, float]
 
 
-def point_rng(key: int, label: Label) -> np.random.Generator:
+def point_rng(key: int, label: Label) -> "np.random.Generator":
     """A generator that depends only on the sweep's key and the point."""
     return np.random.default_rng([key, int(digest(point_key(label)), 16)])
 
@@ -82,8 +79,6 @@ def _in_turn(tasks: dict[int, Task]) -> Generator[tuple[int, Timed]]:
 
 
 def _as_they_end(tasks: dict[int, Task], executor: Executor) -> Generator[tuple[int, Timed]]:
-    from concurrent.futures import BrokenExecutor, as_completed
-
     pending: dict[Future[Timed], int] = {}
     try:
         for place, task in tasks.items():
@@ -121,18 +116,18 @@ def _recorded(file: SweepFile, task: Task, outcome: Outcome, seconds: float) -> 
     return outcome
 
 
-def require_executor(executor: Any) -> None:
-    if executor is None:
-        return
-    # Importing it takes longer than a small sweep.
-    from concurrent.futures import Executor
-
-    if not isinstance(executor, Executor):
-        hint = "; pass client.get_executor()" if hasattr(executor, "get_executor") else ""
+def require_executor(executor: object) -> None:
+    if not isinstance(executor, Executor | None):
+        hint = "; pass client.get_executor()" if is_instance(executor, "distributed", "Client") else ""
         raise TypeError(f"executor must be a concurrent.futures.Executor, not {type(executor).__name__}{hint}")
 
 
-def run_tasks(tasks: Sequence[Task], executor: Executor | None, file: SweepFile | None) -> list[Outcome]:
+def run_tasks(
+    tasks: Sequence[Task],
+    executor: Executor | None,
+    file: SweepFile | None,
+    after_each: Callable[[], None] = lambda: None,
+) -> list[Outcome]:
     """Each task's outcome, in order. Those that the file has finished are not run again."""
     finished = file.finished if file else {}
     records = (finished.get(point_key(task.label)) if finished else None for task in tasks)
@@ -144,6 +139,7 @@ def run_tasks(tasks: Sequence[Task], executor: Executor | None, file: SweepFile 
     ):
         for place, (outcome, seconds) in ended:
             outcomes[place] = _recorded(file, tasks[place], outcome, seconds) if file else outcome
+            after_each()
             advance()
     return outcomes
 

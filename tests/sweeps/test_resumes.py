@@ -1,15 +1,11 @@
 """A resume never mixes stale points with new ones, and never refuses an unchanged experiment."""
 
-import contextlib
 import errno
 import fcntl
-import importlib
 import itertools
 import json
-import linecache
 import multiprocessing
 import os
-import sqlite3
 import subprocess
 import sys
 import threading
@@ -28,66 +24,9 @@ from fastnoise.sweeps.fingerprints import fingerprint
 from ..support import reference
 from ..support.commands import complaint, run
 from ..support.processes import run_python
+from .lab import GRID, HEAD, reading
 
-GRID = {"a": [1, 2, 3]}
-HEAD = "import dataclasses, functools, logging, os, random, threading, time, numpy as np, fastnoise as fn\n"
 X, Y, W = reference.problem("logistic", 60, 4)
-
-
-class Lab:
-    """Loads a user's script afresh, as a new process would, and sweeps its function `f`."""
-
-    def __init__(self, folder):
-        self.folder, self.path = folder, folder / "sweep.jsonl"
-
-    def write(self, name, text):
-        (self.folder / f"{name}.py").write_text(HEAD + text)
-        sys.modules.pop(name, None)
-        linecache.clearcache()
-        importlib.invalidate_caches()
-
-    def load(self, text, helpers=""):
-        self.write("helpers", helpers)
-        self.write("script", text)
-        return importlib.import_module("script")
-
-    def sweep(self, script, grid=GRID, **options):
-        return fn.sweep(script.f, getattr(script, "grid", grid), path=self.path, **options)
-
-    def refuses(self, script, message="another sweep", **options):
-        # A refusal must not even cut a torn line.
-        with self.path.open("a") as file:
-            file.write('{"poi')
-        before = self.path.read_bytes()
-        with pytest.raises(ValueError, match=message):
-            self.sweep(script, **options)
-        assert self.path.read_bytes() == before
-
-    def lines(self):
-        return [json.loads(line) for line in self.path.read_text().splitlines()]
-
-    def rewrite(self, lines):
-        self.path.write_text("".join(json.dumps(line) + "\n" for line in lines))
-
-    def make_first_quickest(self):
-        lines = self.lines()
-        self.rewrite(line | {"seconds": place} if "result" in line else line for place, line in enumerate(lines))
-
-
-@pytest.fixture
-def lab(tmp_path, monkeypatch):
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("SCALE", "1")
-    monkeypatch.setattr(sys, "dont_write_bytecode", True)
-    yield Lab(tmp_path)
-    for name in ("script", "helpers"):
-        sys.modules.pop(name, None)
-
-
-def reading(expression):
-    """A function whose first point does not show `expression`."""
-    return f"\ndef f(a):\n    return dict(x=a if a == 1 else float({expression}))"
 
 
 @pytest.mark.parametrize(
@@ -553,24 +492,6 @@ def test_the_files_that_workers_read_count(lab, capsys, kind):
         lab.make_first_quickest()
         np.save("3", 4)
         lab.refuses(script, "file 3.npy", executor=pool)
-
-
-@pytest.mark.parametrize("name", ["f'{a}.db'", "'data/n_%d' % a + '.db'", "os.path.join('data', f'{a}_train.db')"])
-def test_a_computed_name_counts_though_compiled_code_opens_it(lab, name):
-    def store(path, number):
-        with contextlib.closing(sqlite3.connect(path)) as database:
-            database.execute(f"pragma user_version = {number}")
-
-    os.mkdir("data")
-    query = "sqlite3.connect(name(a)).execute('pragma user_version').fetchone()"
-    script = lab.load(f"import sqlite3\nname = lambda a: {name}\nf = lambda a: dict(x={query}[0])")
-    for count in (1, 2, 3):
-        store(script.name(count), count)
-        store("results.db", count)
-        lab.sweep(script, {"a": range(1, count + 1)}, varying="x")
-    lab.make_first_quickest()
-    store(script.name(3), 4)
-    lab.refuses(script, f"file {script.name(3)}")
 
 
 def test_a_file_that_only_a_failed_point_opened_counts(lab):

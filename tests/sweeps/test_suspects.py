@@ -1,0 +1,201 @@
+"""Files that a function reads or writes out of Python's sight."""
+
+import contextlib
+import fnmatch
+import os
+import sqlite3
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import fastnoise as fn
+from fastnoise.sweeps import file_reads, resuming
+
+from .lab import reading
+
+# SQLite opens its files in compiled code, as pyarrow and h5py do.
+SOURCE = """
+import contextlib, glob, pathlib, sqlite3
+ROOT, HERE = pathlib.Path("data"), pathlib.Path.cwd()
+def ask(path, query="pragma user_version"):
+    with contextlib.closing(sqlite3.connect(path)) as database:
+        return database.execute(query).fetchone()
+"""
+WRITER = """
+def f(a):
+    ask(f"out_{a}.db", f"pragma user_version = {time.time_ns() % 10**9}")
+    if a == 3 and os.getenv("".join("DIE")[::-1]): os._exit(9)
+    return dict(x=a, seconds=time.time())
+"""
+
+
+def store(path, number):
+    os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
+    with contextlib.closing(sqlite3.connect(path)) as database:
+        database.execute(f"pragma user_version = {number}")
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("ROOT / 'train.db'", 2),
+        ("os.path.join(ROOT, 'train.db')", 2),
+        ("f'{ROOT}/train.db'", 2),
+        ("f'{HERE}/data/train.db'", 2),
+        ("HERE / f'fold{a}.db'", 2),
+        ("pathlib.Path(__file__).parent / 'data' / 'train.db'", 2),
+        ("f'data/fold{a}.db'", 2),
+        ("f'data/train_{a}.db'", "breast_cancer"),
+        ("f'data/train_{a}.db'", 0.5),
+        ("f'data/{a}/train.db'", 2),
+        ("ROOT / 'processed' / f'{a}.db'", 2),
+        ("f'run_{a}/train.db'", 2),
+        ("f'{a}_train.db'", "iris"),
+        ("f'{a:03d}.db'", 2),
+        ("'data/n_%d.rare' % a", 2),
+        ("os.path.join(os.environ['SCALE'], 'train.db')", 2),
+    ],
+)
+@pytest.mark.parametrize("varying", [(), "seconds"])
+def test_a_computed_name_counts(lab, capsys, monkeypatch, name, value, varying):
+    monkeypatch.setenv("SCALE", "elsewhere")
+    body = "dict(x=1 if a == 1 else ask(name(a))[0], seconds=time.time())"
+    script = lab.load(f"{SOURCE}name = lambda a: {name}\nf = lambda a: {body}")
+    options = {"grid": {"a": [1, value]}, "varying": varying}
+    store(script.name(value), 1)
+    assert lab.sweep(script, **options) == lab.sweep(script, **options)
+    assert "all points" not in capsys.readouterr().err
+    lab.make_first_quickest()
+    store(script.name(value), 2)
+    lab.refuses(script, f"file {os.path.relpath(script.name(value))} has changed", **options)
+
+
+def test_a_large_suspect_is_not_read(lab, monkeypatch):
+    monkeypatch.setattr(file_reads, "LARGEST_READ_SUSPECT", 10)
+    monkeypatch.delattr(file_reads, "_file_digest")
+    script = lab.load(SOURCE + reading("ask(ROOT / 'train.db')[0]"))
+    store("data/train.db", 1)
+    lab.sweep(script)
+    lab.make_first_quickest()
+    store("data/train.db", 2)
+    lab.refuses(script, "train.db has changed")
+
+
+@pytest.mark.parametrize("varying", [(), "seconds"])
+def test_a_suspect_that_does_not_matter_costs_one_rerun(lab, capsys, varying):
+    script = lab.load(SOURCE + "f = lambda a: dict(x=a * ask(ROOT / 'train.db')[0], seconds=time.time())")
+    store("data/train.db", 1)
+    lab.sweep(script, varying=varying)
+    store("data/other.db", 1)
+    for is_rerun in (True, False):
+        assert lab.sweep(script, varying=varying)["x"].tolist() == [1, 2, 3]
+        assert ("all points" in capsys.readouterr().err) == is_rerun
+
+
+@pytest.mark.parametrize("is_vouched", [True, False])
+def test_results_that_cannot_be_compared_are_replaced(lab, is_vouched):
+    script = lab.load(SOURCE + reading("ask(f'data/{a}.db')[0]"))
+    options = {} if is_vouched else {"varying": "x"}
+    store("data/2.db", 2)
+    store("data/3.db", 3)
+    lab.sweep(script, **options)
+    lab.make_first_quickest()
+    lab.sweep(script, function_changed=is_vouched, **options)
+    store("data/3.db", 9)
+    for _ in range(2):
+        assert lab.sweep(script, **options)["x"].tolist() == [1, 2, 9]
+
+
+def test_points_outside_the_grid_stay_in_doubt(lab):
+    script = lab.load(SOURCE + reading("ask(f'data/{a}.db')[0]"))
+    store("data/2.db", 2)
+    store("data/3.db", 3)
+    lab.sweep(script)
+    store("data/3.db", 9)
+    lab.sweep(script, {"a": [1, 2]})
+    lab.make_first_quickest()
+    lab.refuses(script, "3.db has changed")
+
+
+def test_new_points_bring_their_data_and_the_script_saves_its_table(lab, capsys):
+    script = lab.load(SOURCE + "f = lambda a: {'n': ask(f'data/fold{a}.db')[0]}")
+    for count in (1, 2, 3):
+        store(f"data/fold{count}.db", count)
+        assert lab.sweep(script, {"a": range(1, count + 1)})["n"].tolist() == [1, 2, 3][:count]
+        store("noise.db", count)
+    assert "all points" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("varying", [(), "seconds"])
+def test_outputs_that_were_there_before_are_no_inputs(lab, capsys, varying):
+    for a in (1, 2, 3):
+        store(f"out_{a}.db", a)
+    first = lab.sweep(lab.load(SOURCE + WRITER), varying=varying)
+    os.remove("out_2.db")
+    for _ in range(2):
+        assert lab.sweep(lab.load(SOURCE + WRITER), varying=varying) == first
+    assert "all points" not in capsys.readouterr().err
+
+
+def test_outputs_of_a_killed_sweep_are_no_inputs(lab, capsys):
+    script = lab.load(SOURCE + WRITER)
+    program = f"import script, {resuming.__name__} as r; r.WATCHING_SHARE = 1e9\n"
+    program += "script.fn.sweep(script.f, {'a': [1, 2, 3]}, path='sweep.jsonl')"
+    environment = os.environ | {"EID": "1", "PYTHONPATH": os.path.dirname(fn.__path__[0])}
+    assert subprocess.run([sys.executable, "-B", "-c", program], env=environment).returncode == 9
+    for reused in (2, 3):
+        assert lab.sweep(script, varying="seconds")["x"].tolist() == [1, 2, 3]
+        assert capsys.readouterr().err == f"fastnoise: reused {reused} of 3 points from {str(lab.path)!r}\n"
+
+
+@pytest.mark.parametrize(
+    "load",
+    [
+        "def load(a): return np.load(f'd{a}/p.npy') if os.path.exists(f'd{a}/p.npy') else 0",
+        "def load(a):\n with contextlib.suppress(OSError): return np.load(chr(100) + f'{a}/p.npy')\n return 0",
+        "def load(a): return sum(map(np.load, glob.glob(chr(100) + f'{a}/*')))",
+        "@functools.cache\ndef load(a): return sum(map(np.load, glob.glob(f'd{a}/*')))\nload(2), load(3)",
+    ],
+)
+@pytest.mark.parametrize("arrives", [True, False])
+def test_data_that_arrives_or_goes_counts(lab, load, arrives):
+    text = SOURCE + load + reading("load(a)")
+    os.mkdir("d3")
+    if not arrives:
+        np.save("d3/p", 5)
+    assert lab.sweep(lab.load(text)) == lab.sweep(lab.load(text))
+    lab.make_first_quickest()
+    np.save("d3/p", 5) if arrives else os.remove("d3/p.npy")
+    lab.refuses(lab.load(text), "file d3/.* has changed")
+
+
+def test_data_behind_a_warm_cache_counts(lab):
+    text = "load = functools.cache(lambda a: np.load(f'{a}.npy'))\nload(2), load(3)" + reading("load(a)")
+    np.save("2", 2)
+    np.save("3", 3)
+    lab.sweep(lab.load(text))
+    lab.make_first_quickest()
+    np.save("3", 9)
+    lab.refuses(lab.load(text), "file 3.npy has changed")
+
+
+def test_a_stray_file_in_a_listed_folder_is_no_reason_to_refuse(lab):
+    np.save("p", 1)
+    total = "sum(np.load(name) for name in os.listdir() if name.endswith('npy'))"
+    script = lab.load(f"f = lambda a: dict(x={total}, seconds=time.time())")
+    lab.sweep(script, varying="seconds")
+    (lab.folder / "job.out").touch()
+    assert lab.sweep(script, varying="seconds")["x"].tolist() == [1, 1, 1]
+
+
+def test_a_listing_is_matched_only_with_its_own_folder(lab, monkeypatch):
+    matched, match = [], fnmatch.filter
+    monkeypatch.setattr(fnmatch, "filter", lambda names, pattern: matched.extend(names) or match(names, pattern))
+    for k in range(40):
+        os.makedirs(f"im/{k}")
+        np.save(f"im/{k}/p", k)
+    total = "sum(np.save(f'{r}/q', 1) or np.load(f'{r}/p.npy') for r, _, names in os.walk('im') if names)"
+    assert lab.sweep(lab.load(f"f = lambda a: dict(x={total})"), {"a": [1]})["x"].tolist() == [780]
+    assert 0 < len(matched) < 10 * 40
