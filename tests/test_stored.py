@@ -6,6 +6,7 @@ import pickle
 import pytest
 
 import fastnoise as fn
+from fastnoise._moved import MOVED
 
 from .stored.write import as_json, shown
 from .support.paths import STORED
@@ -46,6 +47,11 @@ def test_every_public_kind_of_object_is_stored():
     things = [*map(pickle.loads, PICKLES.values()), *pickle.loads((STORED / "samplers.pickle").read_bytes()).values()]
     kinds = [kind for name in fn.__all__ if name not in UNRELEASED and isinstance(kind := getattr(fn, name), type)]
     assert [kind for kind in kinds if not any(isinstance(thing, kind) for thing in things)] == []
+
+
+@pytest.mark.parametrize(("module", "name"), [(module, name) for module, names in MOVED.items() for name in names])
+def test_a_pickle_finds_every_moved_name(module, name):
+    assert callable(pickle.loads(f"cfastnoise.{module}\n{name}\n.".encode()))
 
 
 def test_every_stream_is_as_released():

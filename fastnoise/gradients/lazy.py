@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn, Protocol, Self, TypeVar, cast
 
@@ -61,8 +61,8 @@ class Source(Protocol):
         """A model, a point and an anchor whose data terms are those at `w` less those at `anchor`."""
 
 
-class BaseGradients(ABC):
-    """What per-sample gradients have wherever their rows are."""
+class BaseGradients:
+    """What per-sample gradients have wherever their rows are. It is no ABC, since those slow `isinstance` down."""
 
     __slots__ = ()
 

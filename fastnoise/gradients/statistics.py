@@ -135,14 +135,8 @@ class Moments(Result):
             raise ValueError("the merged moments overflow float64; rescale the gradients")
         drift = plus_scaled(drift, others, gap)
         mean = shift + drift if penalty is None else shift + drift + penalty
-        return Moments(
-            n=n,
-            mean=mean,
-            variance=variance,
-            _parts=(shift, drift, penalty),
-            _columns=self._columns or other._columns,
-            **higher,
-        )
+        columns = self._columns or other._columns
+        return Moments(n, mean, variance, _parts=(shift, drift, penalty), _columns=columns, **higher)
 
     @np.errstate(over="ignore", invalid="ignore")
     def _merged_higher(self, other: Moments, gap: Floats, ours: float, others: float) -> dict[str, Any]:

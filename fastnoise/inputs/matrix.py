@@ -41,17 +41,13 @@ def readable(array: Array, name: str) -> Array:
 
 def as_rows(matrix: ArrayLike, name: str) -> tuple[Matrix, Rows]:
     """An array or CSR matrix with the same numbers as `matrix`, and the core's view of it, which has its labels."""
-    is_plain = type(matrix) is np.ndarray
-    numbers, rows = _unlabelled_rows(matrix if is_plain else as_native(matrix, name), name)
-    rows.axes = UNLABELLED if is_plain else axes_of(matrix)
-    return numbers, rows
-
-
-def _unlabelled_rows(matrix: ArrayLike, name: str) -> tuple[Matrix, Rows]:
-    sparse = is_sparse(matrix)
-    if isinstance(matrix, (list, tuple)):
-        # NumPy would drop the rows' masks, and cannot read every tensor.
-        matrix = [as_array(row, name) if hasattr(row, "__array__") else row for row in matrix]
+    axes, sparse = UNLABELLED, False
+    if type(matrix) is not np.ndarray:
+        matrix, axes = as_native(matrix, name), axes_of(matrix)
+        sparse = is_sparse(matrix)
+        if isinstance(matrix, (list, tuple)):
+            # NumPy would drop the rows' masks, and cannot read every tensor.
+            matrix = [as_array(row, name) if hasattr(row, "__array__") else row for row in matrix]
     if not sparse:
         matrix = as_numbers(matrix, name)
     if matrix.ndim != 2:
@@ -60,9 +56,12 @@ def _unlabelled_rows(matrix: ArrayLike, name: str) -> tuple[Matrix, Rows]:
     if 0 in matrix.shape:
         raise ValueError(f"{name} is empty: its shape is {matrix.shape}")
     if sparse:
-        return _sparse_rows(matrix, name)
-    matrix = readable(matrix, name)
-    return matrix, DenseRows(matrix)
+        matrix, rows = _sparse_rows(matrix, name)
+    else:
+        matrix = readable(matrix, name)
+        rows = DenseRows(matrix)
+    rows.axes = axes
+    return matrix, rows
 
 
 def _converted(matrix: ArrayLike, name: str) -> csr_array:

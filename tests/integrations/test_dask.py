@@ -365,7 +365,7 @@ def test_offsets_stay_with_the_rows_of_a_frame(frame):
         fn.LinearRisk(frame[["a"]], frame["y"], "quadratic", offset=frame["a"].compute()[::-1])
 
 
-@pytest.mark.filterwarnings("ignore:Dask currently has limited support")
+@pytest.mark.filterwarnings("ignore:DatetimeIndex.values")
 def test_rows_may_be_labelled_by_times(frame):
     import dask.dataframe as dd
     import pandas as pd

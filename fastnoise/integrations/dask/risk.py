@@ -142,13 +142,11 @@ def chunked_risk(
     y: ArrayLike,
     loss: str | Loss,
     *,
-    l2: float = 0.0,
-    l1: float = 0.0,
-    intercept: bool = False,
     sample_weight: ArrayLike = None,
     classes: ArrayLike = None,
     huber_delta: float = 1.0,
     offset: ArrayLike = None,
+    **options: object,
 ) -> ChunkedRisk:
     """`LinearRisk` for a Dask X. The other columns may be in memory or chunked in any way."""
     has_classes = isinstance(as_loss(loss, huber_delta), (BinaryLoss, Softmax))
@@ -161,16 +159,15 @@ def chunked_risk(
         labels = fold(parts_of(matrix, blocks["y"]), _labels_in, _union) if classes is None else classes
     # A row of zeros for each label checks the options. Other losses may refuse a made-up target, so one stands in.
     zeros = np.broadcast_to(0.0, (len(as_labels(labels, "classes")), width))
-    options: dict[str, Any] = {"l2": l2, "l1": l1, "intercept": intercept}
-    stand_in, no_offsets = loss if has_classes else "quadratic", None if offset is None else zeros[:, 0]
-    template = LinearRisk(zeros, labels, stand_in, classes=classes, offset=no_offsets, **options)
+    checked: dict[str, Any] = {"classes": classes, "offset": None if offset is None else zeros[:, 0], **options}
+    template = LinearRisk(zeros, labels, loss if has_classes else "quadratic", **checked)
     template.model.rows.axes = Axes(None, names, template.axes.classes)
     mean_weight = 1.0
     if sample_weight is not None:
         mean_weight = fold(parts_of(matrix, weights), partial(_weight_share, n), operator.add)
         if not mean_weight:
             raise ValueError("sample_weight is all zero")
-    options |= {"loss": loss, "huber_delta": huber_delta}
+    options |= {"loss": loss, "huber_delta": huber_delta, "l2": template.l2, "l1": template.l1}
     build = partial(_chunk_risk, options, template.classes, mean_weight, names=names)
     parts = parts_of(matrix, blocks["X"], blocks["y"], weights, offsets, build=build)
     return ChunkedRisk(template, loss, parts, matrix, y)
