@@ -4,8 +4,8 @@ cimport cython
 from libc.math cimport NAN
 from libc.stdint cimport int64_t, uint64_t
 from libc.stdlib cimport free, malloc
-from libc.string cimport memcpy
 
+from ._core.random.batch_cache cimport CACHE_ROWS, BatchCache, cached_batch
 from ._core.random.cursor cimport Cursor
 from ._core.passes.losses cimport SLOPE, LossRows
 from ._core.passes.model cimport Model, weighted
@@ -16,23 +16,18 @@ from ._core.simd.vectors cimport MAX_LANES
 
 cdef enum:
     STACK_MARGINS = 64
-    STOCK_ROWS = 256
-    STOCK_BYTES = 8 * (3 * STOCK_ROWS + 4)
-    MOST_STOCKED_SIZE = 16
+    MOST_CACHED_SIZE = 16  # a larger batch uses most of a group of random words by itself
+    CACHE_BYTES = 8 * (2 * CACHE_ROWS + 4)
 
-# A call generates at least one group of random words, most of which a tiny batch would waste. So when a thread
-# asks for a handle's batches in order, they are made in bulk and handed out from here.
-cdef struct Stock:
-    uint64_t serial  # of the handle that asked last
-    int64_t first, end
-    int64_t[STOCK_ROWS + 1] starts
-    int64_t[STOCK_ROWS] rows
-    double[STOCK_ROWS] corrections
+# Each thread reads ahead for the handle that it used last.
+cdef struct ThreadCache:
+    uint64_t serial
+    BatchCache batches
 
 cdef extern from *:
     ctypedef char thread_local "_Alignas(8) _Thread_local char"
 
-cdef thread_local[STOCK_BYTES] stock_of_thread
+cdef thread_local[CACHE_BYTES] cache_of_thread
 cdef uint64_t handles_made = 0
 
 
@@ -48,7 +43,12 @@ cdef class SamplerHandle:
         global handles_made
         if not isinstance(sampler, Cursor):
             raise TypeError(f"sampler must be a fastnoise sampler, not {type(sampler).__name__}")
-        cdef Scheme scheme = (<Cursor>sampler).require_scheme()
+        if not sampler.is_compiled:
+            raise TypeError(
+                f"compiled code cannot run the batch or correction of a {type(sampler).__name__}: "
+                "pass it the arrays from draw(k) and correction"
+            )
+        cdef Scheme scheme = (<Cursor>sampler).checked_scheme()
         # While a scheme has readers, an update goes to a copy of it.
         scheme.readers += 1
         handles_made += 1
@@ -84,59 +84,33 @@ cdef int64_t batch_capacity(SamplerHandle sampler) noexcept nogil:
 cdef int64_t fill_batch(SamplerHandle sampler, int64_t t, int64_t* rows, double* corrections) noexcept nogil:
     if sampler is None or not 0 <= t < (<Scheme>sampler._scheme).limit:
         return OUT_OF_RANGE
-    if (<Scheme>sampler._scheme).capacity > MOST_STOCKED_SIZE:
-        return make_batch(<Scheme>sampler._scheme, sampler._key, t, rows, corrections)
-    # The compiler would look the thread's address up again for each use.
-    cdef volatile size_t address = <size_t>&stock_of_thread[0]
-    cdef Stock* stock = <Stock*>address
-    if stock.serial != sampler._serial or not stock.first <= t <= stock.end:
-        stock.serial, stock.first, stock.end = sampler._serial, t + 1, t + 1
-        return make_batch(<Scheme>sampler._scheme, sampler._key, t, rows, corrections)
-    if t == stock.end:
-        restock(stock, <Scheme>sampler._scheme, sampler._key)
-    cdef int64_t start = stock.starts[t - stock.first], size = stock.starts[t - stock.first + 1] - start
-    copy_words(rows, stock.rows + start, size)
-    if corrections:
-        copy_words(corrections, stock.corrections + start, size)
-    return size
+    return make_batch(<Scheme>sampler._scheme, sampler._key, sampler._serial, t, rows, corrections)
 
 
-cdef inline void copy_words(void* target, const void* source, int64_t count) noexcept nogil:
-    if count == 1:  # a constant size needs no call
-        memcpy(target, source, 8)
+cdef inline int64_t make_batch(
+    Scheme scheme, uint64_t key, uint64_t serial, int64_t t, int64_t* rows, double* corrections
+) noexcept nogil:
+    cdef ParallelContext context
+    cdef int64_t size
+    if scheme.capacity <= MOST_CACHED_SIZE:
+        size = cached_batch(thread_cache(serial), scheme, key, t, rows)
     else:
-        memcpy(target, source, 8 * count)
-
-
-cdef int64_t make_batch(Scheme scheme, uint64_t key, int64_t t, int64_t* rows, double* corrections) noexcept nogil:
-    cdef ParallelContext context = solo()
-    cdef int64_t size = scheme.fill(key, t, 1, rows, &context)
-    if context.failure:
-        return OUT_OF_MEMORY
+        context = solo()
+        size = scheme.fill(key, t, 1, rows, &context)
+        if context.failure:
+            return OUT_OF_MEMORY
     if corrections:
         scheme.correct(rows, size, size, corrections)
     return size
 
 
-cdef void restock(Stock* stock, Scheme scheme, uint64_t key) noexcept nogil:
-    """Make the next batches, twice as many each time, so that a short run of calls wastes little.
-
-    Batches this small need no working space beyond the stack, so they cannot fail.
-    """
-    cdef ParallelContext context = solo()
-    cdef int64_t count = min(2 * (stock.end - stock.first) + 1, STOCK_ROWS // max(scheme.capacity, 1))
-    cdef int64_t size = scheme.capacity, start = 0, i
-    count = min(count, scheme.limit - stock.end)
-    stock.first, stock.end, stock.starts[0] = stock.end, stock.end + count, 0
-    scheme.fill(key, stock.first, count, stock.rows, &context)
-    for i in range(count):
-        if scheme.ragged:
-            size = scheme.size(key, stock.first + i, &context)
-            scheme.correct(stock.rows + start, size, size, stock.corrections + start)
-        start += size
-        stock.starts[i + 1] = start
-    if not scheme.ragged:
-        scheme.correct(stock.rows, start, size, stock.corrections)
+cdef inline BatchCache* thread_cache(uint64_t serial) noexcept nogil:
+    # The compiler would look the thread's address up again for each use.
+    cdef volatile size_t address = <size_t>&cache_of_thread[0]
+    cdef ThreadCache* cache = <ThreadCache*>address
+    if cache.serial != serial:
+        cache.serial, cache.batches.first, cache.batches.end = serial, -1, -1
+    return &cache.batches
 
 
 cdef int64_t margin_count(LossHandle loss) noexcept nogil:

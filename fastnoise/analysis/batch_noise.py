@@ -1,12 +1,13 @@
 """The noise vectors of actual batches, a block of batches at a time."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from .._core.passes.batch_sums import batch_sums
-from .._core.random.batches import Batches
+from .._core.random.batches import Batches, as_batches
+from .._core.random.cursor import Cursor
 from .._core.random.schemes import RandomAccessScheme
 from .._core.runtime.aliases import Array, Floats, Indices
 from .._core.runtime.resources import require_memory
@@ -14,7 +15,7 @@ from .._core.simd.small_sums import squared_norm
 from ..gradients.lazy import Gradients, as_gradients
 from ..gradients.statistics import Moments, centred_rows
 from ..gradients.weighted_rows import PerRow, WeightedRows, part
-from ..sampling.sampler import Sampler, as_batches
+from ..sampling.sampler import Sampler
 from ..sampling.streaming import STREAM_ROWS
 
 BLOCK_ROWS = 1 << 18
@@ -22,9 +23,11 @@ BLOCK_NUMBERS = 1 << 20
 # A batch's sum this many times longer than a row's deviation has lost half of the noise's digits.
 SWAMPING = 1e8
 EPSILON = 2.0**-52
+# A batch from Python code takes about 50 microseconds, in which a pass reads this many entries.
+PYTHON_WORK = 1e5
 
 
-def checked_repeats(sampler: Sampler, count: int) -> Sampler:
+def checked_repeats(sampler: Sampler, count: int) -> Cursor:
     """A source of `count` batches with the law of the next one. It is cheap, so ask before reading the data."""
     repeats = sampler.law().repeats()
     scheme = repeats.scheme
@@ -44,40 +47,37 @@ def largest_term(g: Gradients, known: Moments, sampler: Sampler) -> float:
     """The most that one row can add to a batch's squared noise; 0 for a stream, which has no rare rows."""
     if g.shape[0] == STREAM_ROWS:
         return 0.0
-    corrections = sampler.law().largest_corrections()
-    cloud = (
-        centred_rows(g, None, known)
-        if sampler.law().is_balanced
-        else WeightedRows(g, penalty_coef=1.0, penalty_grad=g.penalty_grad)
-    )
-    return max(_longest(piece.squares(), part(corrections, place)) for place, piece in cloud.pieces(BLOCK_ROWS)) ** 2
+    law = sampler.law()
+    corrections, whole = law.largest_corrections(), WeightedRows(g, penalty_coef=1.0, penalty_grad=g.penalty_grad)
+    noises = centred_rows(g, None, known) if law.is_balanced else whole
+    return max(_longest(piece.squares(), part(corrections, place)) for place, piece in noises.pieces(BLOCK_ROWS)) ** 2
 
 
-class Block(NamedTuple):
+class NoiseBlock(NamedTuple):
     """The noise vectors of a block of batches."""
 
     total: Floats
     entry_squares: Floats  # the sum of each entry's squares
     squares: Floats  # each vector's squared norm
-    cloud: WeightedRows | None  # the vectors themselves, if they were asked for
+    noises: WeightedRows | None  # the vectors themselves, if they were asked for
 
 
-def _sparse_block(cloud: WeightedRows, shift: Floats) -> Block:
+def _sparse_block(noises: WeightedRows, shift: Floats) -> NoiseBlock:
     """Stored entries are centred before they are squared, since a full column may have a large offset."""
-    stored, share, size = cloud.g.source.X, np.broadcast_to(cloud.penalty_coef, cloud.n_rows), len(shift)
+    stored, share, size = noises.g.source.X, np.broadcast_to(noises.penalty_coef, noises.n_rows), len(shift)
     columns, shares = stored.indices, np.repeat(share, np.diff(stored.indptr))
-    offset = np.zeros(size) if cloud.penalty_grad is None else cloud.penalty_grad
+    offset = np.zeros(size) if noises.penalty_grad is None else noises.penalty_grad
     entries = (stored.data - shift[columns]) + shares * offset[columns]
     # For each column, over the rows that do not store it: their number, and the sums of share and its square.
     zeros, first, second = (np.sum(share**k) - np.bincount(columns, shares**k, size) for k in range(3))
     total = np.bincount(columns, entries, size) + first * offset - zeros * shift
     squares = np.bincount(columns, entries**2, size) + (second * offset - 2 * first * shift) * offset + zeros * shift**2
-    return Block(total, squares, cloud.squares(), cloud)
+    return NoiseBlock(total, squares, noises.squares(), noises)
 
 
-def _dense_block(vectors: Floats) -> Block:
+def _dense_block(vectors: Floats) -> NoiseBlock:
     entries = vectors * vectors
-    return Block(vectors.sum(0), entries.sum(0), entries.sum(1), WeightedRows(as_gradients(vectors)))
+    return NoiseBlock(vectors.sum(0), entries.sum(0), entries.sum(1), WeightedRows(as_gradients(vectors)))
 
 
 class BatchNoise:
@@ -98,23 +98,26 @@ class BatchNoise:
         self.work_per_batch = (1 + model.rows.sparse) * (batch_entries + 40 * sampler.batch_size * model.classes)
         self.work_per_batch += 200 * batch_entries if self.sparse else 4 * model.n_params
         self.work_per_batch += 10 * sampler.batch_size * model.n_params * self.centres_rows
+        self.work_per_batch += 0 if sampler.is_compiled else PYTHON_WORK
         by_output = 4 * BLOCK_NUMBERS / batch_entries if self.sparse else max(BLOCK_NUMBERS / model.n_params, 16)
         self.batches_per_block = max(1, int(min(by_output, BLOCK_ROWS / max(sampler.batch_size, 1))))
 
     def of(self, batches: Batches) -> WeightedRows:
-        """A cloud with one vector for each batch."""
-        return cast(WeightedRows, self._block(batches, True).cloud)
+        """One vector for each batch."""
+        return cast(WeightedRows, self._block(batches, True).noises)
 
-    def _block(self, batches: Batches, keep: bool) -> Block:
+    def _block(self, batches: Batches, keep: bool) -> NoiseBlock:
         g, factors = self.g, self.sampler.correction(batches)
         if self.centres_rows:
             return _dense_block(self._of_centred_rows(batches, factors))
         if self.sparse:
-            return _sparse_block(self._sparse_cloud(batches, factors), self.data_mean)
+            return _sparse_block(self._sparse_vectors(batches, factors), self.data_mean)
         total, entry_squares, squares, vectors = batch_sums(
             g.model, g.point, g.anchor, batches.indices, batches.offsets, factors, self.data_mean, self.penalty, keep
         )
-        return Block(total, entry_squares, squares, None if vectors is None else WeightedRows(as_gradients(vectors)))
+        return NoiseBlock(
+            total, entry_squares, squares, None if vectors is None else WeightedRows(as_gradients(vectors))
+        )
 
     def _of_centred_rows(self, batches: Batches, factors: Floats) -> Floats:
         """Slower, but a column's large offset costs no digits."""
@@ -131,10 +134,10 @@ class BatchNoise:
         excess = np.where(np.abs(totals - 1) > EPSILON * sizes, totals - 1, 0)
         return np.outer(excess, self.data_mean if self.penalty is None else self.data_mean + self.penalty)
 
-    def _sparse_cloud(self, batches: Batches, factors: Floats) -> WeightedRows:
+    def _sparse_vectors(self, batches: Batches, factors: Floats) -> WeightedRows:
         from scipy.sparse import csr_array
 
-        excess: Any = 0.0
+        excess: PerRow = 0.0
         if self.penalty is not None:
             owners = np.repeat(np.arange(len(batches)), np.diff(batches.offsets))
             excess = np.bincount(owners, factors, len(batches)) - 1.0
@@ -143,18 +146,17 @@ class BatchNoise:
         sums = as_gradients(members @ self.g.sparse_terms(batches.indices, factors))
         return WeightedRows(sums, penalty_coef=excess, penalty_grad=self.penalty, center=self.data_mean)
 
-    def drawn(self, count: int, keep: bool) -> Iterator[Block]:
+    def drawn(self, count: int, keep: bool) -> Iterator[NoiseBlock]:
         """The noise of `count` batches with the law of the sampler's next one."""
         repeats = checked_repeats(self.sampler, count)
         # Pieces come straight from the scheme, which would hide what a subclass does to the batches.
-        kind = type(self.sampler)
-        if self.sampler.batch_size > BLOCK_ROWS and (kind.draw, kind.correction) == (Sampler.draw, Sampler.correction):
+        if self.sampler.batch_size > BLOCK_ROWS and self.sampler.is_compiled:
             yield from (self._of_huge(repeats) for _ in range(count))
             return
         for done in range(0, count, self.batches_per_block):
             yield self._block(as_batches(repeats.draw(min(self.batches_per_block, count - done))), keep)
 
-    def _of_huge(self, repeats: Sampler) -> Block:
+    def _of_huge(self, repeats: Cursor) -> NoiseBlock:
         """One batch, in pieces. Only a scheme that must know the whole batch holds all its row numbers."""
         deviations = centred_rows(self.g, None, self.known)
         vector, total, size = np.zeros(len(self.data_mean)), 0.0, 0
@@ -164,7 +166,7 @@ class BatchNoise:
         return _dense_block(vector + self._unbalanced(np.array([total]), np.array([size])))
 
 
-def _pieces(sampler: Sampler, factors: float | Floats) -> Iterator[tuple[Indices, Floats]]:
+def _pieces(sampler: Cursor, factors: float | Floats) -> Iterator[tuple[Indices, Floats]]:
     """The next batch and its corrections, a piece at a time."""
     scheme, size = sampler.scheme, 4 * BLOCK_ROWS
     if isinstance(scheme, RandomAccessScheme):

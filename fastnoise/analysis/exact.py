@@ -13,7 +13,7 @@ from ..sampling.streaming import STREAM_ROWS, Streaming
 def require_sampler(sampler: Sampler, n: int, labels: RowLabels = None) -> None:
     """Refuse anything but a sampler of `n` rows, in the order of these `labels`."""
     if not isinstance(sampler, Sampler):
-        raise TypeError(f"sampler must be one of fastnoise's samplers, not {type(sampler).__name__}")
+        raise TypeError(f"sampler must be a fastnoise Sampler, not {type(sampler).__name__}")
     if sampler.n != n:
         raise ValueError(f"sampler draws from {sampler.n} rows, but there are {n}")
     if sampler.row_labels is not None:
@@ -37,7 +37,7 @@ def noise(
     """The exact moments of the noise in the sampler's next batch. Nothing is drawn, and the sampler stays put.
 
     `Moments` serve in place of the gradients for uniform batches, which saves reading X again. For
-    `Reshuffling`, the result is conditional on the rows that the epoch has not used yet.
+    `Reshuffling`, the result is conditional on the batches before this one.
     """
     if isinstance(g, Moments):
         require_sampler(sampler, g.n)

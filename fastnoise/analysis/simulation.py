@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -28,7 +28,7 @@ class Simulation(Result):
     """The fields of `Noise`, measured on `batches` batches, each with its standard error, entry by entry.
 
     The errors are those of the sample, and infinite for one batch. Where the batches missed rare rows that matter,
-    the errors are widened by what those rows would add.
+    and the exact noise is known, the errors are widened by what those rows would add.
     """
 
     batches: int
@@ -42,31 +42,24 @@ class Simulation(Result):
     fourth_moment_error: float | None = None
 
 
-class _Average:
-    """The mean of numbers or arrays, and its standard error, from their sums and their sums of squares."""
-
-    def __init__(self) -> None:
-        self.total: Any = 0.0
-        self.squares: Any = 0.0
-
-    def add(self, total: Any, squares: Any) -> None:
-        self.total += total
-        self.squares += squares
-
-    def result(self, count: int) -> tuple[Any, Any]:
-        if not is_finite(self.squares):
-            raise ValueError("the measured noise overflows float64; rescale the gradients")
-        mean = self.total / count
-        if count == 1:
-            return mean, mean * 0 + np.inf
-        # Rounding can leave the variance of equal values just below zero.
-        return mean, (abs(self.squares / count - mean * mean) / (count - 1)) ** 0.5
+_T = TypeVar("_T", float, Floats)
 
 
-def _rescaled(estimate: tuple[Any, Any], unit: float) -> tuple[float, float]:
+def _mean_and_error(total: _T, squares: _T, count: int) -> tuple[_T, _T]:
+    """The mean of `count` numbers or arrays, and its standard error, from their sum and their sum of squares."""
+    if not is_finite(squares):
+        raise ValueError("the measured noise overflows float64; rescale the gradients")
+    mean = total / count
+    if count == 1:
+        return mean, mean * 0 + np.inf
+    # Rounding can leave the variance of equal values just below zero.
+    return mean, (abs(squares / count - mean * mean) / (count - 1)) ** 0.5
+
+
+def _rescaled(estimate: tuple[float, float], unit: float) -> tuple[float, float]:
     if not is_finite(unit):
         raise ValueError("the measured noise overflows float64; rescale the gradients")
-    value, error = map(float, estimate)
+    value, error = estimate
     return value * unit, error * unit if is_finite(error) else error
 
 
@@ -74,41 +67,41 @@ def _rescaled(estimate: tuple[Any, Any], unit: float) -> tuple[float, float]:
 def run_batches(
     g: Gradients, known: Moments, sampler: Sampler, batches: int, covariance: bool = False, fourth: bool = False
 ) -> Simulation:
-    vectors, second, fourths, products = _Average(), _Average(), _Average(), _Average()
-    centre, unit = None, 0.0
-    for total, entry_squares, squares, cloud in BatchNoise(g, known, sampler).drawn(batches, covariance):
-        vectors.add(total, entry_squares)
+    size, centre, unit = g.shape[1], None, 0.0
+    # Sums of the noise and of its squares: of the vectors, their squared norms, and their outer products.
+    vectors, powers, products = np.zeros((2, size)), np.zeros(3), np.zeros((2, size, size) if covariance else 0)
+    for total, entry_squares, squares, noises in BatchNoise(g, known, sampler).drawn(batches, covariance):
+        vectors[0] += total
+        vectors[1] += entry_squares
         # The errors take up to eighth powers, which would leave the range of float64.
-        unit, of_squares, of_fourths, of_eighths = power_sums(squares, unit)
-        second.add(of_squares, of_fourths)
-        fourths.add(of_fourths, of_eighths)
-        if covariance and cloud is not None:
+        unit, *of_powers = power_sums(squares, unit)
+        powers += of_powers
+        if covariance and noises is not None:
             # The first block's mean keeps a bias from cancelling.
-            centre = total / cloud.n_rows if centre is None else centre
-            for _, piece in cloud.pieces(4096):
+            centre = total / noises.n_rows if centre is None else centre
+            for _, piece in noises.pieces(4096):
                 block = piece.matrix() - centre
                 entries = block * block
-                products.add(block.T @ block, entries.T @ entries)
-    mean, mean_error = vectors.result(batches)
+                products[0] += block.T @ block
+                products[1] += entries.T @ entries
+    mean, mean_error = _mean_and_error(vectors[0], vectors[1], batches)
+    of_squares, of_fourths, of_eighths = powers.tolist()
     fields: dict[str, Any] = {}
     if centre is not None:
-        matrix, error = products.result(batches)
+        matrix, error = _mean_and_error(products[0], products[1], batches)
         fields |= {"covariance": matrix - np.outer(mean - centre, mean - centre), "covariance_error": error}
     if fourth:
-        fields["fourth_moment"], fields["fourth_moment_error"] = _rescaled(fourths.result(batches), unit * unit)
-    value, error = _rescaled(second.result(batches), unit)
-    fields |= {"second_moment": value, "second_moment_error": error}
-    return Simulation._built(batches=batches, mean=mean, mean_error=mean_error, **fields)
+        estimate = _mean_and_error(of_fourths, of_eighths, batches)
+        fields["fourth_moment"], fields["fourth_moment_error"] = _rescaled(estimate, unit * unit)
+    second = _rescaled(_mean_and_error(of_squares, of_fourths, batches), unit)
+    return Simulation(batches, mean, mean_error, *second, **fields)
 
 
-def _exact_if_in_doubt(g: Gradients, known: Moments, sampler: Sampler, batches: int) -> float:
-    """The exact second moment, which may cost another pass; or 0 if the batches cannot have missed a row."""
-    if batches >= AMPLE_DRAWS * known.n * np.max(sampler.law().largest_corrections()):
-        return 0.0
-    try:
-        return sampler.law().noise_from_moments(known, False, False).second_moment
-    except TypeError:
-        return sampler.law().noise(g, False, False).second_moment
+def _may_miss_rows(sampler: Sampler, batches: int) -> bool:
+    """A row's correction is 1 / n over the times that a batch is expected to hold it."""
+    if not sampler.is_compiled or batches * sampler.batch_size < AMPLE_DRAWS * sampler.n:
+        return True
+    return bool(batches < AMPLE_DRAWS * sampler.n * np.max(sampler.law().largest_corrections()))
 
 
 def with_rare_rows(found: Simulation, exact: float, g: Gradients, known: Moments, sampler: Sampler) -> Simulation:
@@ -129,8 +122,7 @@ def simulate(
 ) -> Simulation:
     """Measure the noise on the sampler's next `batches` batches. The sampler stays put.
 
-    For `Reshuffling`, every batch is drawn afresh from the rows that the epoch has not used yet, as `noise`
-    assumes.
+    For `Reshuffling`, the next batch is drawn afresh each time, given the batches before it, as `noise` assumes.
     """
     gradients = checked_gradients(g, sampler)
     batches = as_integer(batches, "batches", 1)
@@ -138,6 +130,7 @@ def simulate(
     if covariance:
         size = gradients.shape[1]
         require_memory(8.0 * size * size, f"a measured {size} x {size} covariance and its errors")
-    known = moments(gradients)
+    may_miss = _may_miss_rows(sampler, batches)
+    known, exact = sampler.law().moments_and_noise(gradients) if may_miss else (moments(gradients), None)
     found = run_batches(gradients, known, sampler, batches, covariance, fourth)
-    return with_rare_rows(found, _exact_if_in_doubt(gradients, known, sampler, batches), gradients, known, sampler)
+    return found if exact is None else with_rare_rows(found, exact.second_moment, gradients, known, sampler)

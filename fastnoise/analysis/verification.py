@@ -2,20 +2,21 @@
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Iterable
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from .._core.random.batches import Batches
-from .._core.runtime.aliases import Array, ArrayLike, Floats
+from .._core.random.batches import Batches, as_batches
+from .._core.runtime.aliases import Array, ArrayLike, Floats, Indices
 from .._core.runtime.arguments import as_integer
 from .._core.simd.small_sums import squared_norm
 from ..gradients.lazy import Gradients
 from ..gradients.statistics import Moments, centred_rows, moments
 from ..gradients.weighted_rows import WeightedRows
-from ..sampling.sampler import Sampler, as_batches
+from ..sampling.law import UnknownLawError
+from ..sampling.sampler import Sampler
 from ..sampling.streaming import STREAM_ROWS
 from .batch_noise import BLOCK_ROWS, BatchNoise, checked_repeats, largest_term
 from .exact import checked_gradients
@@ -47,27 +48,29 @@ class Observation(NamedTuple):
 
 
 class Experiment:
-    """One sampler on one set of gradients: the theory, and what its batches show."""
+    """One sampler on one set of gradients: the theory, and what its batches show. It is a law's `Verifier`."""
 
     def __init__(self, g: Gradients, known: Moments, sampler: Sampler, batches: int | None) -> None:
         # Theory and experiment must see the same state, whatever other threads do to the sampler.
         sampler = sampler.__copy__()
         self.g, self.known, self.sampler, self.batches = g, known, sampler, batches
-        self.exact = sampler.law().noise(g, False, False)
-        outcomes = sampler.law().enumerate(MOST_ENUMERATED)
+        self.law = sampler.law()
+        self.exact = self.law.noise(g, False, False)
+        self.checks: list[Check] = []
+        outcomes = self.law.outcomes(MOST_ENUMERATED)
         self.outcomes = None if outcomes is None else list(outcomes)
 
     def listed(self, start: int, stop: int) -> tuple[Batches, Floats]:
-        batches, chances = zip(*(self.outcomes or [])[start:stop], strict=True)
+        batches, probabilities = zip(*(self.outcomes or [])[start:stop], strict=True)
         indices = np.fromiter(itertools.chain(*batches), np.int64)
-        return Batches(indices, np.cumsum([0, *map(len, batches)])), np.array(chances)
+        return Batches(indices, np.cumsum([0, *map(len, batches)])), np.array(probabilities)
 
     @cached_property
     def rounding(self) -> float:
         """How far rounding alone can move one batch's noise."""
         shift, drift, penalty = self.known.split_mean()
         size = norm(shift + drift) + math.sqrt(self.known.variance) + math.sqrt(self.exact.second_moment)
-        if penalty is not None and not self.sampler.law().is_balanced:
+        if penalty is not None and not self.law.is_balanced:
             size += norm(penalty)
         return float(EPSILON * (50 + min(self.sampler.batch_size, 1e6)) * size)
 
@@ -79,8 +82,8 @@ class Experiment:
         noises = BatchNoise(self.g, self.known, self.sampler)
         mean, second = np.zeros(self.g.shape[1]), 0.0
         for start in range(0, count, noises.batches_per_block):
-            batches, chances = self.listed(start, start + noises.batches_per_block)
-            sums = noises.of(batches)._replace(weight=chances).sums()
+            batches, probabilities = self.listed(start, start + noises.batches_per_block)
+            sums = noises.of(batches)._replace(weight=probabilities).sums()
             mean, second = mean + sums[0], second + sums[1]
         return Observation(f"enumeration of {count} batches", mean, second)
 
@@ -92,8 +95,11 @@ class Experiment:
         width = 20 * rows.entries_per_row * self.g.model.classes if WeightedRows(self.g).is_mostly_zero() else size
         if self.g.shape[0] != STREAM_ROWS and rows.n * width * min(rows.n, width) > FOURTH_MOMENT_WORK:
             return None
-        fourth, second = self.sampler.law().noise(self.g, False, True).fourth_moment or 0.0, self.exact.second_moment
-        return math.sqrt(max(fourth - second * second, 0))
+        try:
+            fourth = self.law.noise(self.g, False, True).fourth_moment or 0.0
+        except UnknownLawError:
+            return None
+        return math.sqrt(max(fourth - self.exact.second_moment**2, 0))
 
     def _tolerances(self, count: int, spread: float, jump: float) -> tuple[float, float]:
         """For the mean and the second moment of `count` batches."""
@@ -144,25 +150,39 @@ class Experiment:
             name, norm(expected), norm(seen.mean), seen.method, tolerance, difference=difference, scale=2 * scale
         )
 
-    def second_moment_check(self, name: str, expected: float, times: float = 1.0) -> Check:
-        """Compare `expected` with `times` the observed second moment."""
+    def check_unbiased(self, name: str, position: int) -> None:
+        there = self
+        if position != self.sampler.position:
+            there = Experiment(self.g, self.known, self.sampler.replica(self.sampler.key, position), self.batches)
+        self.checks.append(there.mean_check(name, np.zeros(self.g.shape[1])))
+
+    def check_sum_is_zero(self, name: str, blocks: Iterable[Indices], method: str) -> None:
+        total = sum(centred_rows(self.g, rows, self.known).sums()[0] for rows in blocks)
+        shift, drift, _ = self.known.split_mean()
+        tolerance = 1e-12 * math.sqrt(self.known.variance) + 4 * EPSILON * norm(shift + drift)
+        self.checks.append(judged(name, 0.0, norm(np.asarray(total)), method, tolerance))
+
+    def check_second_moment(self, name: str, expected: float, times: float = 1.0) -> None:
         seen, second = self.observed, self.exact.second_moment
         tolerance = seen.second_tolerance + self.rounding * (self.rounding + 2 * math.sqrt(second)) + 1e-10 * second
-        return judged(name, expected, times * seen.second_moment, seen.method, times * tolerance)
+        self.checks.append(judged(name, expected, times * seen.second_moment, seen.method, times * tolerance))
 
     def law_check(self, count: int) -> Check:
         """Enumeration takes the law on trust, so a chi-square test shows that real draws follow it."""
-        listed, chances = self.listed(0, count)
-        draws = int(max(min(50_000, 4e6 / self.sampler.batch_size), 1))
-        order = np.argsort(known := _fingerprints(listed))
-        seen = _fingerprints(as_batches(self.sampler.law().repeats().draw(draws)))
-        places = order[np.minimum(np.searchsorted(known[order], seen), count - 1)]
+        listed, probabilities = self.listed(0, count)
+        draws = int(max(min(50_000 if self.sampler.is_compiled else 20_000, 4e6 / self.sampler.batch_size), 1))
+        # A batch may be listed more than once, as in each of its orders.
+        known, same = np.unique(self._fingerprints(listed), return_inverse=True)
+        probabilities = np.bincount(same, probabilities)
+        seen = self._fingerprints(as_batches(self.law.repeats().draw(draws)))
+        places = np.minimum(np.searchsorted(known, seen), len(known) - 1)
         # Outcomes are pooled, rarest first, until each pool expects enough draws.
-        by_chance = np.argsort(chances)
-        before = np.cumsum(chances[by_chance]) - chances[by_chance]
-        pools = np.empty(count, np.int64)
-        pools[by_chance] = np.unique(np.minimum(before * draws // 50, max(draws // 50 - 2, 0)), return_inverse=True)[1]
-        expected = np.bincount(pools, chances) * draws
+        rarest_first = np.argsort(probabilities)
+        before = np.cumsum(probabilities[rarest_first]) - probabilities[rarest_first]
+        pools = np.empty(len(known), np.int64)
+        steps = np.minimum(before * draws // 50, max(draws // 50 - 2, 0))
+        pools[rarest_first] = np.unique(steps, return_inverse=True)[1]
+        expected = np.bincount(pools, probabilities) * draws
         statistic = float(np.sum((np.bincount(pools[places], minlength=len(expected)) - expected) ** 2 / expected))
         freedom = len(expected) - 1
         tolerance = STANDARD_ERRORS * math.sqrt(2 * freedom) + STANDARD_ERRORS**2
@@ -173,68 +193,32 @@ class Experiment:
         """Among many rows, a few repeats change the noise too little to measure, so they are counted."""
         sampler = self.sampler
         draws = int(max(min(BLOCK_ROWS / max(sampler.batch_size, 1), 2**62 // sampler.n), 1))
-        drawn = as_batches(sampler.law().repeats().draw(draws))
+        drawn = as_batches(self.law.repeats().draw(draws))
         apart = np.sort(drawn.indices + np.repeat(np.arange(draws) * sampler.n, np.diff(drawn.offsets)))
         repeats = int(np.count_nonzero(apart[1:] == apart[:-1]))
         return judged("no-row-twice", 0, repeats, f"{draws} real batches", 0)
 
+    def _fingerprints(self, batches: Batches) -> Array:
+        """A hash of each batch's rows and corrections, which ignores their order and the corrections' rounding."""
+        mixed = batches.indices.astype(np.uint64) + np.uint64(1)
+        with np.errstate(over="ignore"):
+            rounded = self.sampler.correction(batches).astype(np.float32)
+        mixed += rounded.view(np.uint32).astype(np.uint64) << np.uint64(32)
+        for _ in range(2):
+            mixed *= np.uint64(0x9E3779B97F4A7C15)
+            mixed ^= mixed >> np.uint64(29)
+        return np.diff(np.concatenate([np.zeros(1, np.uint64), np.cumsum(mixed)])[batches.offsets])
 
-def _fingerprints(batches: Batches) -> Array:
-    """A hash of each batch that ignores its order."""
-    mixed = batches.indices.astype(np.uint64) + np.uint64(1)
-    for _ in range(2):
-        mixed *= np.uint64(0x9E3779B97F4A7C15)
-        mixed ^= mixed >> np.uint64(29)
-    return np.diff(np.concatenate([np.zeros(1, np.uint64), np.cumsum(mixed)])[batches.offsets])
-
-
-def _lemma(name: str, experiment: Experiment) -> Check:
-    """E‖sum of B centred gradients‖² = B (N - B) / (N (N - 1)) * sum ‖z‖²."""
-    n, size = experiment.known.n, experiment.sampler.batch_size
-    _, squares = centred_rows(experiment.g, None, experiment.known)._replace(weight=1.0).sums()
-    factor = size * (n - size) / (n * (n - 1)) if size < n and experiment.known.variance else 0.0
-    return experiment.second_moment_check(name, factor * squares, size * size)
-
-
-def _epoch_start(name: str, experiment: Experiment) -> Check:
-    sampler: Any = experiment.sampler
-    start = sampler._at_epoch_start()
-    if start.position != sampler.position:
-        experiment = Experiment(experiment.g, experiment.known, start, experiment.batches)
-    return experiment.mean_check(name, np.zeros(experiment.g.shape[1]))
-
-
-def _epoch_sum(name: str, experiment: Experiment) -> Check:
-    sampler: Any = experiment.sampler
-    g, known = experiment.g, experiment.known
-    total = sum(centred_rows(g, rows, known).sums()[0] for rows in sampler._whole_epoch())
-    shift, drift, _ = known.split_mean()
-    tolerance = 1e-12 * math.sqrt(known.variance) + 4 * EPSILON * norm(shift + drift)
-    return judged(name, 0.0, norm(np.asarray(total)), "one real epoch", tolerance)
-
-
-IDENTITIES: dict[str, Callable[[str, Experiment], Check]] = {
-    "without-replacement-lemma": _lemma,
-    "epoch-start-unbiased": _epoch_start,
-    "epoch-sum-zero": _epoch_sum,
-}
-
-
-def checks_of(experiment: Experiment) -> Report:
-    sampler, exact = experiment.sampler, experiment.exact
-    mean_name, second_name = sampler.law().check_names()
-    if mean_name == "unbiased" and exact.mean.any():
-        mean_name = "bias-of-undrawable-rows"
-    checks = [
-        experiment.mean_check(mean_name, exact.mean),
-        experiment.second_moment_check(second_name, exact.second_moment),
-    ]
-    checks += [IDENTITIES[name](name, experiment) for name in sampler.law().identities]
-    if experiment.outcomes is not None:
-        checks.append(experiment.law_check(len(experiment.outcomes)))
-    elif not sampler.law().replaces:
-        checks.append(experiment.repeats_check())
-    return Report(tuple(checks))
+    def report(self) -> Report:
+        law = self.law
+        self.checks.append(self.mean_check(*law.expected_mean(self.exact)))
+        self.check_second_moment(law.second_moment_name or f"{self.sampler.name}-variance", self.exact.second_moment)
+        law.check_identities(self)
+        if self.outcomes is not None:
+            self.checks.append(self.law_check(len(self.outcomes)))
+        elif law.has_distinct_rows:
+            self.checks.append(self.repeats_check())
+        return Report(tuple(self.checks))
 
 
 def verify(g: Gradients | ArrayLike, sampler: Sampler, *, batches: int | None = None) -> Report:
@@ -248,4 +232,4 @@ def verify(g: Gradients | ArrayLike, sampler: Sampler, *, batches: int | None = 
     gradients = checked_gradients(g, sampler)
     count = None if batches is None else as_integer(batches, "batches", 2)
     checked_repeats(sampler, count or 0)
-    return checks_of(Experiment(gradients, moments(gradients), sampler, count))
+    return Experiment(gradients, moments(gradients), sampler, count).report()

@@ -1,1 +1,1 @@
-"""One scheme a file: its draws, its corrections, its exact noise and its possible batches."""
+"""Samplers draw batches, and laws say what noise those have. Each built-in scheme has one file, with both."""

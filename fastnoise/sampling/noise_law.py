@@ -33,7 +33,7 @@ class Noise(Result):
 
 
 def require_fields(known: Moments, covariance: bool, fourth: bool) -> None:
-    for name, wanted, value in (("covariance", covariance, known.covariance), ("fourth", fourth, known._frobenius)):
+    for name, wanted, value in (("covariance", covariance, known.covariance), ("fourth", fourth, known.frobenius)):
         if wanted and value is None:
             raise ValueError(f"these Moments lack what {name}=True needs: compute them with {name}=True too")
 
@@ -50,22 +50,20 @@ def batch_mean_noise(
     require_fields(known, covariance, fourth)
     matrix = factor * known.covariance if covariance and known.covariance is not None else None
     fourth_moment = None
-    if fourth and known.fourth is not None and known._frobenius is not None:
+    if fourth and known.fourth is not None and known.frobenius is not None:
         a, b = fourth_factors
-        fourth_moment = max(a * known.fourth + b * gaussian_fourth(known.variance, known._frobenius), 0.0)
-    second_moment, bias = factor * known.variance, np.zeros(known.mean.size)
-    return Noise._built(mean=bias, second_moment=second_moment, covariance=matrix, fourth_moment=fourth_moment)
+        fourth_moment = max(a * known.fourth + b * gaussian_fourth(known.variance, known.frobenius), 0.0)
+    return Noise(np.zeros(known.mean.size), factor * known.variance, matrix, fourth_moment)
 
 
 def with_bias(centred: Noise, bias: Floats, deviations: Callable[[], tuple[WeightedRows, PerRow]]) -> Noise:
     """`centred` noise plus a constant.
 
-    A fourth moment needs `deviations`: a cloud whose scatter is the covariance, and the weights that make the sum
+    A fourth moment needs `deviations`: rows whose scatter is the covariance, and the weights that make the sum
     of u ‖u‖² equal E noise ‖noise‖².
     """
     square, fourth = squared_norm(bias), centred.fourth_moment
     if square and fourth is not None:
-        cloud, third_weight = deviations()
-        fourth += square * (square + 2 * centred.second_moment) + 4 * sum(cloud.along(bias, third_weight))
-    second_moment = centred.second_moment + square
-    return Noise._built(mean=bias, second_moment=second_moment, covariance=centred.covariance, fourth_moment=fourth)
+        rows, third_weight = deviations()
+        fourth += square * (square + 2 * centred.second_moment) + 4 * sum(rows.along(bias, third_weight))
+    return Noise(bias, centred.second_moment + square, centred.covariance, fourth)

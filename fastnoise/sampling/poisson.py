@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -12,15 +12,17 @@ import numpy as np
 from .._core.random.grouping import group_rows
 from .._core.random.schemes import Bernoulli, binomial_table
 from .._core.runtime.aliases import ArrayLike, Floats, Indices, Seed
-from .._core.runtime.arguments import as_floats, as_integer, as_real
+from .._core.runtime.arguments import as_floats, as_integer
 from .._core.simd.small_sums import inverse_where_positive, squared_norm
 from ..gradients.lazy import BLOCK_NUMBERS, Gradients, blocks
 from ..gradients.statistics import Moments
 from ..gradients.weighted_rows import PerRow, WeightedRows, left_out, squared_frobenius
 from ..inputs.axes import row_labels
 from .bound_law import Premises, Row, Weighting, weighted_row
+from .compiled import CompiledSampler
+from .law import Law, Outcomes
 from .noise_law import Noise, gaussian_fourth, require_fields, with_bias
-from .sampler import Sampler, digest, read_only
+from .sampler import as_mean_size, digest, read_only
 
 
 def poisson_factor(n: int, b: float) -> float:
@@ -51,7 +53,73 @@ def _thinned_scheme(pi: Floats, size: float) -> Bernoulli:
     return Bernoulli(len(pi), size, members, np.cumsum([0, *sizes]), factors, survival[members], *tables)
 
 
-class Poisson(Sampler):
+class PoissonLaw(Law):
+    sampler: Poisson
+    has_distinct_rows = True
+
+    @property
+    def _is_uniform(self) -> bool:
+        return isinstance(self.sampler.inclusion, float)
+
+    def noise_from_moments(self, known: Moments, covariance: bool, fourth: bool) -> Noise:
+        if fourth or not self._is_uniform:
+            return super().noise_from_moments(known, covariance, fourth)
+        require_fields(known, covariance, False)
+        factor, mean, matrix = poisson_factor(self.sampler.n, self.sampler.batch_size), known.mean, None
+        if covariance and known.covariance is not None:
+            matrix = factor * (known.covariance + np.outer(mean, mean))
+        return Noise(np.zeros(mean.size), factor * (known.variance + squared_norm(mean)), matrix)
+
+    @np.errstate(over="ignore", invalid="ignore")
+    def noise(self, g: Gradients, covariance: bool, fourth: bool) -> Noise:
+        if self._is_uniform and not fourth:
+            return super().noise(g, covariance, fourth)
+        pi, correction = self.sampler.inclusion, self.largest_corrections()
+        # The second, third and fourth cumulants of a row's indicator, times powers of its correction.
+        weight = self.weighting().rows
+        vectors = WeightedRows(g, None, weight, penalty_coef=1.0, penalty_grad=g.penalty_grad)
+        _, second = vectors.sums()
+        matrix, fourth_moment = vectors.scatter() if covariance else None, None
+        if fourth:
+            frobenius = squared_frobenius([vectors]) if matrix is None else squared_norm(matrix)
+            excess = vectors._replace(weight=weight * (1 - 6 * pi * (1 - pi)) * correction * correction).fourth()
+            fourth_moment = max(gaussian_fourth(second, frobenius) + excess, 0.0)
+        centred = Noise(np.zeros(g.shape[1]), second, matrix, fourth_moment)
+        bias = left_out(g, np.flatnonzero(pi == 0))
+        return with_bias(centred, bias, lambda: (vectors, weight * (1 - 2 * pi) * correction))
+
+    def noise_bounds(self, premises: Premises) -> tuple[Row, Row | None]:
+        name, at_minimum = f"{premises.kind}-poisson-bound", self.noise(premises.g, False, False).second_moment
+        return weighted_row(name, premises, self.weighting().rows, at_minimum), None
+
+    def fourth_terms(self, g: Gradients) -> tuple[float, float]:
+        pi, weight = self.sampler.inclusion, self.weighting().rows
+        cumulants = weight * np.maximum(1 - 6 * pi * (1 - pi), 0) * self.largest_corrections() ** 2
+        gain = 3 * self._over_rows(weight) ** 2 + self._over_rows(cumulants)
+        return gain, self.noise(g, False, True).fourth_moment or 0.0
+
+    def _over_rows(self, values: PerRow) -> float:
+        return self.sampler.n * float(np.mean(values))
+
+    def weighting(self) -> Weighting:
+        return Weighting((1 - self.sampler.inclusion) * self.largest_corrections() / self.sampler.n)
+
+    def largest_corrections(self) -> PerRow:
+        pi = self.sampler.inclusion
+        return 1 / self.sampler.batch_size if isinstance(pi, float) else inverse_where_positive(pi, self.sampler.n)
+
+    def outcomes(self, limit: int) -> Outcomes | None:
+        if self.sampler.n >= limit.bit_length():
+            return None
+        pi = self.sampler.probabilities
+        choices = [[(None, 1 - p)] * (p < 1) + [(row, p)] * (p > 0) for row, p in enumerate(pi.tolist())]
+        return (
+            ([row for row, _ in picks if row is not None], math.prod(p for _, p in picks))
+            for picks in itertools.product(*choices)
+        )
+
+
+class Poisson(CompiledSampler):
     """Keeps each of `n` rows with probability `batch_size / n`, in O(batch_size) time.
 
     Batches vary in size. Empty ones are kept, and their estimate is 0. Rows come in random order, except that
@@ -59,13 +127,12 @@ class Poisson(Sampler):
     """
 
     name = "poisson"
-    is_balanced = False
+    law_class = PoissonLaw
     _pi: Floats | None = None
     _digest = "uniform"
 
     def __init__(self, n: int, batch_size: float, *, rng: Seed = None) -> None:
-        n, size = as_integer(n, "n", 1), as_real(batch_size, "batch_size", True)
-        size = int(batch_size) if size.is_integer() else size
+        n, size = as_integer(n, "n", 1), as_mean_size(batch_size)
         if size > n:
             raise ValueError(f"batch_size is {batch_size}, but there are only {n} rows to draw from")
         scheme = Bernoulli(n, size, None, np.array([0, n]), np.array([1 / size]), None, *_count_tables([n], [size]))
@@ -77,89 +144,36 @@ class Poisson(Sampler):
         labels, pi = row_labels(pi), read_only(as_floats(pi, "pi", True))
         if pi.ndim != 1 or not pi.size:
             raise ValueError(f"pi must be one-dimensional and not empty, not of shape {pi.shape}")
-        for row in np.flatnonzero((pi < 0) | (pi > 1))[:1]:
-            raise ValueError(f"pi[{row}] is {pi[row]}, which is not between 0 and 1")
+        if (outside := np.flatnonzero((pi < 0) | (pi > 1))).size:
+            raise ValueError(f"pi[{outside[0]}] is {pi[outside[0]]}, which is not between 0 and 1")
         if not pi.any():
             raise ValueError("pi is all zero")
-        sampler = cls.__new__(cls)
         # The size is part of a stored state, so it must not depend on the order of summation.
         pieces = (pi[place].data for place, _ in blocks(None, len(pi), BLOCK_NUMBERS))
         size = math.fsum(itertools.chain.from_iterable(pieces))
-        Sampler.__init__(sampler, _thinned_scheme(pi, size), size, rng)
+        sampler = cls.__new__(cls)
+        CompiledSampler.__init__(sampler, _thinned_scheme(pi, size), size, rng)
         sampler._pi, sampler._digest, sampler.row_labels = pi, digest(pi), labels
         return sampler
 
     @property
     def probabilities(self) -> Floats:
-        """Each row's chance of being in a batch, read-only."""
-        return np.broadcast_to(self._chances, self.n)
+        """Each row's probability of being in a batch, read-only."""
+        return np.broadcast_to(self.inclusion, self.n)
 
     @property
-    def _chances(self) -> PerRow:
+    def inclusion(self) -> PerRow:
+        # As `probabilities`, but one number where all rows share it.
         return self.batch_size / self.n if self._pi is None else self._pi
 
     def identity(self) -> dict[str, Any]:
         return {**super().identity(), "probabilities": self._digest}
 
-    def _arguments(self) -> dict[str, Any]:
-        return super()._arguments() if self._pi is None else {"pi": self._pi}
+    def arguments(self) -> dict[str, Any]:
+        return super().arguments() if self._pi is None else {"pi": self._pi}
 
     @classmethod
-    def _build(cls, arguments: dict[str, Any]) -> Self:
-        return cls.from_probabilities(arguments["pi"], rng=0) if "pi" in arguments else super()._build(arguments)
-
-    def noise_from_moments(self, known: Moments, covariance: bool, fourth: bool) -> Noise:
-        if fourth or self._pi is not None:
-            return super().noise_from_moments(known, covariance, fourth)
-        require_fields(known, covariance, False)
-        factor, mean, matrix = poisson_factor(self.n, self.batch_size), known.mean, None
-        if covariance and known.covariance is not None:
-            matrix = factor * (known.covariance + np.outer(mean, mean))
-        return Noise(np.zeros(mean.size), factor * (known.variance + squared_norm(mean)), matrix)
-
-    @np.errstate(over="ignore", invalid="ignore")
-    def noise(self, g: Gradients, covariance: bool, fourth: bool) -> Noise:
-        if self._pi is None and not fourth:
-            return super().noise(g, covariance, fourth)
-        pi, correction = self._chances, self.largest_corrections()
-        # The second, third and fourth cumulants of a row's indicator, times powers of its correction.
-        weight = self.weighting().rows
-        cloud = WeightedRows(g, None, weight, penalty_coef=1.0, penalty_grad=g.penalty_grad)
-        _, second = cloud.sums()
-        matrix, fourth_moment = cloud.scatter() if covariance else None, None
-        if fourth:
-            frobenius = squared_frobenius([cloud]) if matrix is None else squared_norm(matrix)
-            excess = cloud._replace(weight=weight * (1 - 6 * pi * (1 - pi)) * correction * correction).fourth()
-            fourth_moment = max(gaussian_fourth(second, frobenius) + excess, 0.0)
-        centred = Noise(np.zeros(g.shape[1]), second, matrix, fourth_moment)
-        bias = left_out(g, np.flatnonzero(pi == 0))
-        return with_bias(centred, bias, lambda: (cloud, weight * (1 - 2 * pi) * correction))
-
-    def noise_bounds(self, premises: Premises) -> tuple[Row, Row | None]:
-        name, at_minimum = f"{premises.kind}-poisson-bound", self.noise(premises.g, False, False).second_moment
-        return weighted_row(name, premises, self.weighting().rows, at_minimum), None
-
-    def fourth_terms(self, g: Gradients) -> tuple[float, float]:
-        pi, weight = self._chances, self.weighting().rows
-        cumulants = weight * np.maximum(1 - 6 * pi * (1 - pi), 0) * self.largest_corrections() ** 2
-        gain = 3 * self._over_rows(weight) ** 2 + self._over_rows(cumulants)
-        return gain, self.noise(g, False, True).fourth_moment or 0.0
-
-    def _over_rows(self, values: PerRow) -> float:
-        return self.n * float(np.mean(values))
-
-    def weighting(self) -> Weighting:
-        return Weighting((1 - self._chances) * self.largest_corrections() / self.n)
-
-    def largest_corrections(self) -> PerRow:
-        return 1 / self.batch_size if self._pi is None else inverse_where_positive(self._pi, self.n)
-
-    def enumerate(self, limit: int) -> Iterable[tuple[Sequence[int], float]] | None:
-        if self.n >= limit.bit_length():
-            return None
-        pi = self.probabilities
-        choices = [[(None, 1 - p)] * (p < 1) + [(row, p)] * (p > 0) for row, p in enumerate(pi.tolist())]
+    def from_arguments(cls, arguments: Mapping[str, Any]) -> Self:
         return (
-            ([row for row, _ in picks if row is not None], math.prod(chance for _, chance in picks))
-            for picks in itertools.product(*choices)
+            cls.from_probabilities(arguments["pi"], rng=0) if "pi" in arguments else super().from_arguments(arguments)
         )

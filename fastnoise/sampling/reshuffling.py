@@ -1,132 +1,108 @@
 """Epochs that each walk a new permutation, which is never stored."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import reduce
 from operator import add
-from typing import Any, Self, cast, overload
+from typing import Any, ClassVar, cast, overload
 
 import numpy as np
 
+from .._core.random.batches import as_batches
 from .._core.random.one_off import epoch_order, look_up
 from .._core.random.schemes import Epochs, Unused
-from .._core.runtime.aliases import ArrayLike, Indices, Seed
+from .._core.runtime.aliases import ArrayLike, Floats, Indices, Seed
 from .._core.runtime.arguments import as_integer, as_key, as_numbers
 from .._core.runtime.resources import require_memory
 from ..gradients.lazy import Gradients
-from ..gradients.statistics import Moments, centred_rows, from_spread, measure, moments, spreads_by_group
+from ..gradients.statistics import Moments, centred_rows, from_spread, measure, spreads_by_group
 from ..gradients.weighted_rows import WeightedRows
 from .bound_law import CENTRED_FOURTH, Premises, Row, Weighting
+from .compiled import CompiledSampler
+from .law import Law, Outcomes, UnknownLawError, Verifier
 from .noise_law import Noise, with_bias
-from .sampler import RESAMPLE_STREAM, STATE_FORMAT, Sampler, as_batches
+from .sampler import RESAMPLE_STREAM, STATE_FORMAT, Sampler
 from .without_replacement import as_subset_sizes, few_subsets, subset_factor, subset_noise, subset_third_factor
 
 BLOCK_ROWS = 1 << 22
 
 
-def _longest_and_total(cloud: WeightedRows) -> tuple[float, float]:
-    """The largest of the cloud's squared norms, and their sum."""
+def _longest_and_total(vectors: WeightedRows) -> tuple[float, float]:
+    """The largest of the vectors' squared norms, and their sum."""
     longest = total = 0.0
-    for _, piece in cloud.pieces(BLOCK_ROWS):
+    for _, piece in vectors.pieces(BLOCK_ROWS):
         squares = piece.squares()
         longest, total = max(longest, float(squares.max())), total + float(squares.sum())
     return longest, total
 
 
-def _stretch(g: Gradients, key: int, epoch: int, positions: range, covariance: bool) -> Moments:
-    """The moments of the rows at these positions of an epoch's order."""
-    blocks = (positions[start : start + BLOCK_ROWS] for start in range(0, len(positions), BLOCK_ROWS))
-    return reduce(add, (measure(g, epoch_order(key, epoch, g.shape[0], b.start, len(b)), covariance) for b in blocks))
+class ReshufflingLaw(Law):
+    """The next batch given all earlier ones: a uniform subset of the rows from `_used` to `_stop` of an order."""
 
+    sampler: "Reshuffling"
+    is_balanced = has_distinct_rows = True
+    second_moment_name = "reshuffling-second-moment"
 
-def _parts_in_one_walk(g: Gradients, key: int, epoch: int, used: int) -> tuple[Moments, Moments] | None:
-    """The moments of the used and of the unused rows, where a mark for each row is affordable and that way serves."""
-    n = g.shape[0]
-    if n > BLOCK_ROWS:
-        return None
-    # Only the smaller part is listed, and gets the mark 1.
-    marks, early = np.zeros(n, np.int8), 2 * used < n
-    marks[epoch_order(key, epoch, n, 0, used) if early else epoch_order(key, epoch, n, used, n - used)] = 1
-    spreads = spreads_by_group(g, marks, 2)
-    if spreads is None:
-        return None
-    return from_spread(g, None, used, *spreads[early]), from_spread(g, None, n - used, *spreads[not early])
-
-
-class Reshuffling(Sampler):
-    """Each epoch visits all `n` rows in a new random order, `batch_size` at a time, in memory independent of `n`.
-
-    An epoch's last batch holds what is left, unless `drop_last` skips those rows.
-    """
-
-    name = "reshuffling"
-    identities = ("epoch-start-unbiased", "epoch-sum-zero")
-
-    def __init__(self, n: int, batch_size: int, *, drop_last: bool = False, rng: Seed = None) -> None:
-        if not isinstance(drop_last, (bool, np.bool_)):
-            raise TypeError(f"drop_last must be True or False, not {drop_last!r}")
-        n, batch_size = as_integer(n, "n", 1), as_integer(batch_size, "batch_size", 1)
-        if drop_last:
-            as_subset_sizes(n, batch_size)
-        super().__init__(Epochs(n, min(batch_size, n), bool(drop_last)), batch_size, rng)
-
-    @property
-    def drop_last(self) -> bool:
-        """Whether an epoch skips the rows that do not fill a batch."""
-        return not self.scheme.ragged
-
-    @property
-    def batches_per_epoch(self) -> int:
-        """The number of batches in one epoch."""
-        return cast(Epochs, self.scheme).batches_per_epoch
-
-    def identity(self) -> dict[str, Any]:
-        return {**super().identity(), "drop_last": self.drop_last}
-
-    def _arguments(self) -> dict[str, Any]:
-        return {**super()._arguments(), "drop_last": self.drop_last}
-
-    def _progress(self) -> tuple[int, int, int]:
-        """The epoch, the rows that it has used, and the size of the next batch."""
-        epoch, batches = divmod(self.position, self.batches_per_epoch)
-        used = batches * self.batch_size
-        return epoch, used, min(self.batch_size, self.n - used)
+    def __init__(self, sampler: "Reshuffling") -> None:
+        super().__init__(sampler)
+        # Another thread may draw from the sampler meanwhile, so its state is read once.
+        self._key, self._position = sampler.key, sampler.position
+        epoch, batches = divmod(self._position, sampler.batches_per_epoch)
+        self._epoch_start, self._order = self._position - batches, 0 if sampler.once else epoch
+        self._used = batches * sampler.batch_size
+        self._size = min(sampler.batch_size, sampler.n - self._used)
+        # An order that is walked again has been seen, which leaves nothing to chance.
+        self._stop = self._used + self._size if sampler.once and epoch else sampler.n
 
     def _rows(self, start: int, stop: int) -> Indices:
-        """A stretch of this epoch's order."""
-        return epoch_order(self.key, self.position // self.batches_per_epoch, self.n, start, stop - start)
+        return epoch_order(self._key, self._order, self.sampler.n, start, stop - start)
 
     def _blocks(self, start: int, stop: int) -> Iterator[Indices]:
         return (self._rows(first, min(first + BLOCK_ROWS, stop)) for first in range(start, stop, BLOCK_ROWS))
 
+    def _stretch(self, g: Gradients, start: int, stop: int, covariance: bool = False) -> Moments:
+        """The moments of the rows at these places of the order."""
+        return reduce(add, (measure(g, rows, covariance) for rows in self._blocks(start, stop)))
+
+    def _parts_in_one_walk(self, g: Gradients) -> tuple[Moments, Moments] | None:
+        """The moments of the used and of the unused rows, if a mark for each row is affordable and serves."""
+        n, used = self.sampler.n, self._used
+        if n > BLOCK_ROWS:
+            return None
+        # Only the smaller part is listed, and gets the mark 1.
+        marks, early = np.zeros(n, np.int8), 2 * used < n
+        marks[self._rows(0, used) if early else self._rows(used, n)] = 1
+        spreads = spreads_by_group(g, marks, 2)
+        if spreads is None:
+            return None
+        return from_spread(g, None, used, *spreads[early]), from_spread(g, None, n - used, *spreads[not early])
+
     def noise_from_moments(self, known: Moments, covariance: bool, fourth: bool) -> Noise:
-        _, used, size = self._progress()
-        if used:
-            raise TypeError("Moments do not determine the noise in the middle of an epoch: pass the gradients")
-        return subset_noise(known, size, covariance, fourth)
+        if self._stop - self._used < self.sampler.n:
+            when = "in the middle of an epoch" if self._stop == self.sampler.n else "once the order repeats"
+            raise UnknownLawError(f"Moments do not determine the noise {when}: pass the gradients")
+        return subset_noise(known, self._size, covariance, fourth)
 
     def noise(self, g: Gradients, covariance: bool, fourth: bool) -> Noise:
-        # Another thread may draw from this sampler meanwhile, so its state is read once.
-        key, (epoch, used, size), n = self.key, self._progress(), self.n
-        if not used:
-            return subset_noise(moments(g, covariance=covariance, fourth=fourth), size, covariance, fourth)
-        left = n - used
+        n, used, size, left = self.sampler.n, self._used, self._size, self._stop - self._used
+        if left == n:
+            return super().noise(g, covariance, fourth)
         # Fourth moments do not merge without a covariance, so they take the unused rows in one block.
-        rows = epoch_order(key, epoch, n, used, left) if fourth else None
-        parts = None if covariance or fourth else _parts_in_one_walk(g, key, epoch, used)
+        rows = self._rows(used, self._stop) if fourth else None
+        parts = None if covariance or fourth or self._stop < n else self._parts_in_one_walk(g)
         if parts:
-            spent, unused = parts
+            others, unused = parts
         else:
-            spent = _stretch(g, key, epoch, range(used), False)
-            unused = (
-                measure(g, rows, covariance, True) if fourth else _stretch(g, key, epoch, range(used, n), covariance)
+            others = reduce(
+                add, (self._stretch(g, *ends) for ends in ((0, used), (self._stop, n)) if ends[0] < ends[1])
             )
+            unused = measure(g, rows, covariance, True) if fourth else self._stretch(g, used, self._stop, covariance)
         # Comparing the two parts, and not one with the whole, is accurate at both ends of the epoch.
-        bias = spent.gap_to(unused) * (used / n)
+        bias = others.gap_to(unused) * ((n - left) / n)
 
         def deviations() -> tuple[WeightedRows, float]:
-            cloud = centred_rows(g, rows, unused)._replace(weight=subset_factor(left, size) / left)
-            return cloud, subset_third_factor(left, size) / left
+            vectors = centred_rows(g, rows, unused)._replace(weight=subset_factor(left, size) / left)
+            return vectors, subset_third_factor(left, size) / left
 
         return with_bias(subset_noise(unused, size, covariance, fourth), bias, deviations)
 
@@ -148,31 +124,83 @@ class Reshuffling(Sampler):
             "state; measure it with sgd"
         )
 
-    def check_names(self) -> tuple[str, str]:
-        return "reshuffling-mean", "reshuffling-second-moment"
+    def largest_corrections(self) -> float:
+        return 1 / self._size
 
-    def _at_epoch_start(self) -> Self:
-        return self.replica(self.key, self.position - self.position % self.batches_per_epoch)
+    def repeats(self) -> Sampler:
+        twin = self.sampler.replica(self.sampler.derived_keys(RESAMPLE_STREAM, self._position, 1)[0], 0)
+        twin.scheme = Unused(self.sampler.n, self._size, self._key, self._order, self._used, self._stop)
+        return twin
+
+    def outcomes(self, limit: int) -> Outcomes | None:
+        count = few_subsets(self._stop - self._used, self._size, limit)
+        if count is None:
+            return None
+        rows = self._rows(self._used, self._stop).tolist()
+        return ((batch, 1 / count) for batch in itertools.combinations(rows, self._size))
+
+    def expected_mean(self, exact: Noise) -> tuple[str, Floats]:
+        return "reshuffling-mean", exact.mean
+
+    def check_identities(self, verifier: Verifier) -> None:
+        verifier.check_unbiased("epoch-start-unbiased", 0 if self.sampler.once else self._epoch_start)
+        verifier.check_sum_is_zero("epoch-sum-zero", self._whole_epoch(), "one real epoch")
 
     def _whole_epoch(self) -> Iterator[Indices]:
         """This epoch's rows as they are really drawn, then any that it drops."""
-        twin, per_block = self._at_epoch_start(), max(1, BLOCK_ROWS // self.batch_size)
-        for done in range(0, self.batches_per_epoch, per_block):
-            yield as_batches(twin.draw(min(per_block, self.batches_per_epoch - done))).indices
-        yield from self._blocks(self.batches_per_epoch * self.batch_size, self.n)
+        count, size = self.sampler.batches_per_epoch, self.sampler.batch_size
+        twin, per_block = self.sampler.replica(self._key, self._epoch_start), max(1, BLOCK_ROWS // size)
+        for done in range(0, count, per_block):
+            yield as_batches(twin.draw(min(per_block, count - done))).indices
+        yield from self._blocks(count * size, self.sampler.n)
 
-    def repeats(self) -> Sampler:
-        epoch, used, size = self._progress()
-        twin = self.replica(self.derived_keys(RESAMPLE_STREAM, self.position, 1)[0], 0)
-        twin.scheme = Unused(self.n, size, self.key, epoch, used)
-        return twin
 
-    def enumerate(self, limit: int) -> Iterable[tuple[Sequence[int], float]] | None:
-        _, used, size = self._progress()
-        count = few_subsets(self.n - used, size, limit)
-        if count is None:
-            return None
-        return ((batch, 1 / count) for batch in itertools.combinations(self._rows(used, self.n).tolist(), size))
+class Reshuffling(CompiledSampler):
+    """Each epoch visits all `n` rows in a new random order, `batch_size` at a time, in memory independent of `n`.
+
+    An epoch's last batch holds what is left, unless `drop_last` skips those rows. With `once`, every epoch has the
+    order of the first.
+    """
+
+    name = "reshuffling"
+    law_class = ReshufflingLaw
+    _state_defaults: ClassVar = {"once": False}
+
+    def __init__(
+        self, n: int, batch_size: int, *, drop_last: bool = False, once: bool = False, rng: Seed = None
+    ) -> None:
+        for name, flag in (("drop_last", drop_last), ("once", once)):
+            if not isinstance(flag, (bool, np.bool_)):
+                raise TypeError(f"{name} must be True or False, not {flag!r}")
+        n, batch_size = as_integer(n, "n", 1), as_integer(batch_size, "batch_size", 1)
+        if drop_last:
+            as_subset_sizes(n, batch_size)
+        super().__init__(Epochs(n, min(batch_size, n), bool(drop_last), bool(once)), batch_size, rng)
+
+    @property
+    def drop_last(self) -> bool:
+        """Whether an epoch skips the rows that do not fill a batch."""
+        return not self.scheme.ragged
+
+    @property
+    def once(self) -> bool:
+        """Whether every epoch has the same order."""
+        return cast(Epochs, self.scheme).once
+
+    @property
+    def batches_per_epoch(self) -> int:
+        """The number of batches in one epoch."""
+        return cast(Epochs, self.scheme).batches_per_epoch
+
+    def _options(self) -> dict[str, bool]:
+        # A sweep's seeds are digests of states, so the default of `once` must add no field.
+        return {"drop_last": self.drop_last} | ({"once": True} if self.once else {})
+
+    def identity(self) -> dict[str, Any]:
+        return super().identity() | self._options()
+
+    def arguments(self) -> dict[str, Any]:
+        return super().arguments() | self._options()
 
 
 class LazyPermutation:
@@ -203,7 +231,7 @@ class LazyPermutation:
         for start in range(0, self._n, 4096):
             yield from self[start : start + 4096].tolist()
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Indices:
+    def __array__(self, dtype: np.dtype[np.generic] | None = None, copy: bool | None = None) -> Indices:
         return self[:].astype(dtype or np.int64, copy=False)
 
     def __getstate__(self) -> dict[str, int]:

@@ -1,24 +1,28 @@
-"""What every sampler shares: its state, and the questions that the analysis may ask of it."""
+"""The base of all samplers: how a subclass draws, and the state that every sampler has."""
 
-from __future__ import annotations
-
+import copy
+import hashlib
+import math
 import sys
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, ClassVar, Self
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
 
 from .._core.random.batches import Batches
+from .._core.random.batches import as_batches as as_batches
 from .._core.random.cursor import Cursor
 from .._core.random.generator import random_words
 from .._core.random.schemes import Scheme
-from .._core.runtime.aliases import Array, Floats, Indices, Seed
-from .._core.runtime.arguments import as_integer, as_key
+from .._core.runtime.aliases import Array, Indices, Seed
+from .._core.runtime.arguments import as_integer, as_key, as_real
 from .._core.runtime.resources import require_memory
 from ..gradients.lazy import BLOCK_NUMBERS, Gradients
-from ..gradients.statistics import Moments, moments
 from ..inputs.axes import RowLabels, storable
+from .declared_law import MOST_OUTCOMES, DeclaredLaw
+from .law import Law, Outcomes, UnknownLawError
 from .noise_law import Noise
+from .overrides import checked_batch, checked_correction
 
 STATE_FORMAT = 1
 # Streams of a sampler's key that no batch reads.
@@ -26,45 +30,95 @@ SPAWN_STREAM, RUN_STREAM, RESAMPLE_STREAM = (2**63 + number for number in (64, 6
 
 
 class Sampler(Cursor):
-    """Draws batches of row numbers below `n`, and knows their law.
+    """Draws batches of about `batch_size` row numbers below `n`.
 
     A batch depends only on the seed, its number and the sampler's parameters. `position` is the number of the
     next one. In a child process, an unseeded sampler's `draw` gives a stream of that process's own.
+
+    A subclass defines `batch(t)`, and `correction(indices)` for one batch unless that is `1 / len(indices)`. With
+    `outcomes()` or `exact_noise(g)`, it also has an exact noise.
     """
 
-    # The scheme's name in stored states and in checks.
-    name: ClassVar[str]
-    # Whether every batch's corrections add up to 1, so that the penalty cancels from the noise.
-    is_balanced: ClassVar[bool] = True
-    # Whether a batch can hold a row twice.
-    replaces: ClassVar[bool] = False
-    # The scheme's further identities that `verify` checks.
-    identities: ClassVar[tuple[str, ...]] = ()
+    # The scheme's name in states, checks and plots; by default the name of the class.
+    name: ClassVar[str] = "sampler"
+    # Parameters that a state holds only if they differ from these.
+    _state_defaults: ClassVar[Mapping[str, object]] = {}
 
     # The row labels of the strata or weights that it was built from.
     row_labels: RowLabels = None
 
-    def __init__(self, scheme: Scheme, batch_size: float, rng: Seed) -> None:
-        self.key = as_key(rng)
-        self.scheme = scheme
-        self._batch_size = batch_size
-        self._spawned = 0
-        # Whether another process can have the same key: it came from the caller, or from a state.
-        self.is_seeded = rng is not None
-        self.renews = rng is None
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if built_in_base(cls) is cls:
+            return
+        if cls.draw not in (Sampler.draw, Cursor.draw):
+            raise TypeError(f"{cls.__name__} overrides draw, which batch(t) and seek cannot follow: override batch(t)")
+        if built_in_base(cls) is Sampler and "name" not in vars(cls):
+            cls.name = cls.__name__
+        for name, wrap in (("batch", checked_batch), ("correction", checked_correction)):
+            # A mixin's method is wrapped here too; that of another sampler already is.
+            owner = next(kind for kind in cls.__mro__ if name in vars(kind))
+            if owner is cls or not issubclass(owner, Cursor):
+                setattr(cls, name, wrap(getattr(cls, name)))
+        if cls.batch is not Cursor.batch:
+            cls.draw = Sampler.draw  # type: ignore[method-assign]
 
-    @property
-    def n(self) -> int:
-        """The number of rows."""
-        return self.scheme.n
-
-    @property
-    def batch_size(self) -> Any:
-        """The rows in a batch; for Poisson sampling, their expected number."""
-        return self._batch_size
+    def __init__(self, n: int, batch_size: float, *, rng: Seed = None) -> None:
+        size = as_mean_size(batch_size)
+        super().__init__(Scheme(as_integer(n, "n", 1), as_integer(math.ceil(size), "batch_size")), size, rng)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__}: {self.batch_size:.15g} of {self.n} rows, at batch {self.position}>"
+
+    def batch(self, t: int) -> Indices:
+        """Batch number `t`, counted from 0, without moving."""
+        raise TypeError(f"{type(self).__name__} cannot draw: define batch(t) in a subclass of Sampler")
+
+    def generator(self, t: int) -> "np.random.Generator":
+        """A new NumPy Generator that depends only on the seed and `t`: all the randomness of `batch(t)`."""
+        return np.random.default_rng(np.random.SeedSequence(self.batch_key, spawn_key=[as_integer(t, "t")]))
+
+    def draw(self, k: int | None = None, *, out: Indices | None = None) -> Indices | Batches:  # type: ignore[override]
+        """The next batch as int64 row numbers, or the next `k` batches with shape `(k, batch_size)`.
+
+        Where batches differ in size, `draw(k)` gives `Batches` and takes no `out`. Concurrent calls get different
+        batches.
+        """
+        source = self if self.key == self.batch_key else self.replica(self.key, 0)
+        return self._draw_from(source.batch, k, out)
+
+    @property
+    def is_compiled(self) -> bool:
+        """Whether compiled code can draw and correct these batches, which it can unless a subclass does."""
+        kind = type(self)
+        return kind.batch is Cursor.batch and kind.correction is Cursor.correction
+
+    def outcomes(self) -> Outcomes:
+        """Each possible next batch, up to its order, with its probability. Over 100,000 of them are refused."""
+        return self._listed(self.law())
+
+    def exact_noise(self, g: Gradients) -> Noise:
+        """The noise of the next batch for these gradients, which a subclass may give by a formula of its own."""
+        return self.law().noise(g, False, False)
+
+    def law(self) -> Law:
+        """What is known about the next batch."""
+        formula = self.exact_noise if self._overrides("exact_noise") else None
+        return DeclaredLaw(self, formula, self.outcomes if self._overrides("outcomes") else None)
+
+    def _overrides(self, name: str) -> bool:
+        return getattr(type(self), name) is not getattr(built_in_base(type(self)), name)
+
+    @property
+    def _is_built_in(self) -> bool:
+        return type(self) is built_in_base(type(self))
+
+    def _listed(self, law: Law) -> list[tuple[Indices, float]]:
+        outcomes = law.outcomes(MOST_OUTCOMES)
+        if outcomes is None:
+            cause = "it defines no outcomes() of its own" if isinstance(law, DeclaredLaw) else "they are too many"
+            raise UnknownLawError(f"the batches of this {type(self).__name__} cannot be listed, as {cause}; draw some")
+        return [(np.array(rows, np.int64), probability) for rows, probability in outcomes]
 
     def spawn(self, k: int) -> list[Self]:
         """`k` samplers with these parameters, at position 0, independent of this one and of all others."""
@@ -72,12 +126,12 @@ class Sampler(Cursor):
         require_memory(64.0 * k, f"{k} samplers")
         first = None
         # If another thread spawned meanwhile, these children are its children too.
-        while first != self._spawned:
-            first = self._spawned
+        while first != self.spawned:
+            first = self.spawned
             children = [self.replica(key, 0) for key in self.derived_keys(SPAWN_STREAM, first, k)]
-        self._spawned += k
+        self.spawned += k
         for child in children:
-            child._spawned = 0
+            child.spawned = 0
         return children
 
     def derived_keys(self, stream: int, first: int, count: int) -> list[int]:
@@ -85,29 +139,30 @@ class Sampler(Cursor):
         return keys
 
     def replica(self, key: int, position: int) -> Self:
-        twin = type(self).__new__(type(self))
-        twin.__dict__.update(self.__dict__)
-        # A PyTorch BatchSampler lends this method to its own sampler alone.
-        twin.__dict__.pop("set_epoch", None)
-        twin.scheme, twin.key, twin.renews = self.scheme.shared(), key, self.renews
+        twin = self.__copy__()
+        twin.key = key
         twin.seek(position)
         return twin
 
     def __copy__(self) -> Self:
-        twin = self.replica(self.key, self.position)
-        twin.batch_key = self.batch_key
-        return twin
+        return _copy_as(self, type(self))
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        return self.__copy__()
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
+        memo[id(self)] = twin = copy.copy(self)
+        if not self._is_built_in:
+            vars(twin).update(copy.deepcopy(_attributes(self), memo))
+        return twin
 
     def state_dict(self) -> dict[str, Any]:
         """An independent copy of all that changes as the sampler is used, as plain values and arrays."""
         return {"format": STATE_FORMAT, **self.identity(), **self.counters()}
 
+    def identity(self) -> dict[str, Any]:
+        """The parameters that a state must share with this sampler. A subclass may add plain values."""
+        return {"scheme": self.name, "n": self.n, "batch_size": self.batch_size}
+
     def counters(self) -> dict[str, int]:
-        """The part of the state that is not the scheme's."""
-        return {"key": self.key, "position": self.position, "spawned": self._spawned}
+        return {"key": self.key, "position": self.position, "spawned": self.spawned}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue from `state`, seed included. It must come from a sampler built with the same parameters."""
@@ -116,9 +171,11 @@ class Sampler(Cursor):
         try:
             if state["format"] != STATE_FORMAT:
                 raise ValueError(f"state has format {state['format']}; this fastnoise reads format {STATE_FORMAT}")
-            for name, ours in self.identity().items():
-                if state[name] != ours:
-                    raise ValueError(f"state is another sampler's: its {name} is {state[name]!r}, not {ours!r}")
+            defaults = self._state_defaults
+            for name, ours in {**defaults, **self.identity()}.items():
+                theirs = state.get(name, defaults[name]) if name in defaults else state[name]
+                if theirs != ours:
+                    raise ValueError(f"state is another sampler's: its {name} is {theirs!r}, not {ours!r}")
             key = state["key"]
             if not isinstance(key, (int, np.integer)) or not 0 <= int(key) < 2**64:
                 raise ValueError(f"state has the key {key!r}, which is not a 64-bit integer")
@@ -127,73 +184,56 @@ class Sampler(Cursor):
             scheme = self._scheme_of(state)
         except KeyError as error:
             raise ValueError(f"state is not a sampler's: it lacks {error}") from None
-        self.scheme, self.key, self._spawned = scheme, int(key), spawned
+        self.scheme, self.key, self.spawned = scheme, int(key), spawned
         self.is_seeded, self.renews = True, False
         self.seek(position)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        state = self.state_dict()
-        if self.renews and _is_starting_a_process():
-            state["key"] = as_key(None)
-        attributes = {"renews": self.renews, "batch_key": self.batch_key, "row_labels": storable(self.row_labels)}
-        return restore, (type(self), self._arguments(), state), (None, attributes)
-
-    def identity(self) -> dict[str, Any]:
-        """The parameters that a state must share with this sampler."""
-        return {"scheme": self.name, "n": self.n, "batch_size": self.batch_size}
 
     def _scheme_of(self, state: Mapping[str, Any]) -> Scheme:
         return self.scheme
 
-    def _arguments(self) -> dict[str, Any]:
-        """What builds this sampler again."""
+    def __getstate__(self) -> dict[str, object] | None:
+        """A user's subclass is pickled with its attributes, and is not constructed again."""
+        if self._is_built_in:
+            return None
+        return {name: value for name, value in _attributes(self).items() if name != "row_labels"}
+
+    def __reduce__(self) -> tuple[object, ...]:
+        plain = self if self._is_built_in else _copy_as(self, built_in_base(type(self)))
+        state = plain.state_dict()
+        if self.renews and _is_starting_a_process():
+            state["key"] = as_key(None)
+        fields = {"renews": self.renews, "batch_key": self.batch_key, "row_labels": storable(self.row_labels)}
+        return restore, (type(self), plain.arguments(), state, fields), self.__getstate__()
+
+    def arguments(self) -> dict[str, Any]:
         return {"n": self.n, "batch_size": self.batch_size}
 
     @classmethod
-    def _build(cls, arguments: dict[str, Any]) -> Self:
+    def from_arguments(cls, arguments: Mapping[str, Any]) -> Self:
+        # With `arguments`, this is how a pickle builds a built-in sampler again.
         return cls(**arguments, rng=0)
 
-    @property
-    def is_compiled(self) -> bool:
-        """Whether `scheme` draws and corrects just what `draw`, `batch` and `correction` do."""
-        return all(getattr(type(self), name) is getattr(Cursor, name) for name in ("batch", "draw", "correction"))
 
-    def law(self) -> Any:
-        return _Law(self)
-
-    def noise(self, g: Gradients, covariance: bool, fourth: bool) -> Noise:
-        """The exact noise of the next batch."""
-        return self.noise_from_moments(moments(g, covariance=covariance, fourth=fourth), covariance, fourth)
-
-    def noise_from_moments(self, known: Moments, covariance: bool, fourth: bool) -> Noise:
-        raise TypeError(f"Moments do not determine the noise of this {type(self).__name__}: pass the gradients")
-
-    def check_names(self) -> tuple[str, str]:
-        """What `verify` calls the checks of the noise's mean and of its second moment."""
-        return "unbiased", f"{self.name}-variance"
-
-    def repeats(self) -> Sampler:
-        """A sampler whose next batches all have the law of this one's next batch."""
-        return self.__copy__()
-
-    def largest_corrections(self) -> float | Floats:
-        """The correction of each row, 0 if it cannot be drawn; or one for all."""
-        return 1 / self.repeats().scheme.capacity
-
-    def enumerate(self, limit: int) -> Iterable[tuple[Sequence[int], float]] | None:
-        """Every possible next batch, up to its order, with its probability; None if there are over `limit`."""
-        raise NotImplementedError
+_S = TypeVar("_S", bound=Sampler)
 
 
-class _Law:
-    """The law of a sampler's next batch. `variance_factor` is None if it has none."""
+def built_in_base(kind: type[Sampler]) -> type[Sampler]:
+    """The nearest class that is fastnoise's own."""
+    return next(base for base in kind.__mro__ if base.__module__.startswith("fastnoise."))
 
-    def __init__(self, sampler: Sampler) -> None:
-        self.sampler = sampler
-        self.variance_factor: float | None = getattr(sampler, "variance_factor", None)
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.sampler, name)
+def _attributes(sampler: Sampler) -> dict[str, object]:
+    attributes = vars(sampler).copy()
+    # A PyTorch BatchSampler lends this method to its own sampler alone.
+    attributes.pop("set_epoch", None)
+    return attributes
+
+
+def _copy_as(sampler: Sampler, kind: type[_S]) -> _S:
+    twin = kind.__new__(kind)
+    twin.continue_from(sampler)
+    vars(twin).update(_attributes(sampler))
+    return twin
 
 
 def _is_starting_a_process() -> bool:
@@ -202,17 +242,27 @@ def _is_starting_a_process() -> bool:
     return context is not None and context.get_spawning_popen() is not None
 
 
-def restore(kind: type[Sampler], arguments: dict[str, Any], state: dict[str, Any]) -> Sampler:
+def restore(
+    kind: type[Sampler], arguments: dict[str, Any], state: dict[str, Any], fields: dict[str, object] | None = None
+) -> Sampler:
     """Unpickle a sampler. Stored pickles name this function, so it must stay where it is."""
-    sampler = kind._build(arguments)
+    sampler = built_in_base(kind).from_arguments(arguments)
     sampler.load_state_dict(state)
+    if type(sampler) is not kind:
+        sampler = _copy_as(sampler, kind)
+    for name, value in (fields or {}).items():
+        setattr(sampler, name, value)
     return sampler
+
+
+def as_mean_size(batch_size: float) -> float:
+    """A batch size that may be a fraction. A whole one is an int, and so exact at any size."""
+    size = as_real(batch_size, "batch_size", True)
+    return int(batch_size) if size.is_integer() else size
 
 
 def digest(*arrays: Array) -> str:
     """Stands in a state for parameters that are long and never change."""
-    import hashlib  # OpenSSL is slow to load
-
     state = hashlib.sha256()
     for array in arrays:
         for start in range(0, len(array), BLOCK_NUMBERS):
@@ -233,10 +283,3 @@ def combinations_within(n: int, k: int, limit: int) -> int | None:
         if count > limit:
             return None
     return count
-
-
-def as_batches(drawn: Indices | Batches) -> Batches:
-    """What `draw(k)` returned, in the form that suits batches of any size."""
-    if isinstance(drawn, Batches):
-        return drawn
-    return Batches(drawn.ravel(), np.arange(0, drawn.size + 1, drawn.shape[1]))

@@ -1,8 +1,8 @@
 """A fixed number of rows from each stratum."""
 
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,8 +17,10 @@ from ..gradients.weighted_rows import squared_frobenius
 from ..inputs.axes import row_labels
 from ..inputs.labels import encode_labels
 from .bound_law import Premises, Row, Weighting, weighted_row
+from .compiled import CompiledSampler
+from .law import ROWS_PER_OUTCOME, Law, Outcomes
 from .noise_law import Noise, gaussian_fourth
-from .sampler import Sampler, digest, read_only
+from .sampler import digest, read_only
 from .without_replacement import as_subset_sizes, few_subsets, subset_factor, subset_fourth_gain, subset_noise
 
 
@@ -36,7 +38,7 @@ def apportion(shares: Array, total: int) -> Indices:
     return counts
 
 
-def _given_counts(allocation: Any, strata: Array, sizes: Indices, batch_size: int) -> Indices:
+def _given_counts(allocation: ArrayLike, strata: Array, sizes: Indices, batch_size: int) -> Indices:
     names = strata.tolist()
     # A Series, as from `value_counts`, is a mapping unless its labels only count its places.
     keys = row_labels(allocation)
@@ -57,7 +59,93 @@ def _given_counts(allocation: Any, strata: Array, sizes: Indices, batch_size: in
     return np.array(counts, np.int64)
 
 
-class Stratified(Sampler):
+class Partition(NamedTuple):
+    """Stratum h is `members[bounds[h]:bounds[h + 1]]`, and a batch takes `counts[h]` of those rows."""
+
+    members: Indices
+    bounds: Indices
+    counts: Indices
+    gains: Floats  # what a stratum's variance is multiplied by in that of the noise
+    codes: Array  # each row's stratum
+    corrections: Floats  # and its correction
+
+    def groups(self) -> Iterable[tuple[Indices, int]]:
+        """Each stratum's rows, and how many of them a batch takes."""
+        stretches = itertools.pairwise(self.bounds.tolist())
+        return zip((self.members[start:stop] for start, stop in stretches), self.counts.tolist(), strict=True)
+
+
+class StratifiedLaw(Law):
+    sampler: "Stratified"
+    is_balanced = has_distinct_rows = True
+
+    @property
+    def _partition(self) -> Partition:
+        return self.sampler.partition
+
+    def _second_moment(self, g: Gradients) -> float:
+        spreads = spreads_by_group(g, self._partition.codes, len(self._partition.counts))
+        if spreads is None:
+            return g.deviations(self._partition.members).pooled_variance(self._partition.bounds, self._partition.gains)
+        return sum(
+            gain * variance for gain, (_, _, variance) in zip(self._partition.gains.tolist(), spreads, strict=True)
+        )
+
+    def noise(self, g: Gradients, covariance: bool, fourth: bool) -> Noise:
+        if not (covariance or fourth):
+            return Noise(np.zeros(g.shape[1]), g.require_finite(self._second_moment(g), None))
+        second, excess, parts = 0.0, 0.0, []
+        matrix: Floats | None = None
+        # The strata's noises are independent, so their covariances and fourth cumulants add.
+        for (rows, count), gain in zip(self._partition.groups(), self._partition.gains.tolist(), strict=True):
+            known = measure(g, rows, covariance, fourth)
+            second += gain * known.variance
+            if known.covariance is not None:
+                matrix = gain * known.covariance + (0 if matrix is None else matrix)
+            if known.frobenius is not None:
+                own = (len(rows) / self.sampler.n) ** 4 * (subset_noise(known, count, False, True).fourth_moment or 0.0)
+                excess += own - gain**2 * gaussian_fourth(known.variance, known.frobenius)
+                parts.append(centred_rows(g, rows, known)._replace(weight=gain / len(rows)))
+        fourth_moment = None
+        if fourth:
+            frobenius = squared_frobenius(parts) if matrix is None else squared_norm(matrix)
+            fourth_moment = max(gaussian_fourth(second, frobenius) + excess, 0.0)
+        return Noise(np.zeros(g.shape[1]), second, matrix, fourth_moment)
+
+    def noise_bounds(self, premises: Premises) -> tuple[Row, Row | None]:
+        name, at_minimum = f"{premises.kind}-stratified-bound", self.noise(premises.g, False, False).second_moment
+        return weighted_row(name, premises, self.weighting().rows, at_minimum), None
+
+    def fourth_terms(self, g: Gradients) -> tuple[float, float]:
+        own = sum(
+            (len(rows) / self.sampler.n) ** 4 * subset_fourth_gain(len(rows), count)
+            for rows, count in self._partition.groups()
+        )
+        return 3 * float(np.sum(self.weighting().rows)) ** 2 + own, self.noise(g, False, True).fourth_moment or 0.0
+
+    def weighting(self) -> Weighting:
+        groups = [
+            (rows, gain)
+            for (rows, _), gain in zip(self._partition.groups(), self._partition.gains.tolist(), strict=True)
+        ]
+        return Weighting(
+            (self._partition.gains / np.diff(self._partition.bounds))[self._partition.codes], groups=groups
+        )
+
+    def largest_corrections(self) -> Floats:
+        return self._partition.corrections
+
+    def outcomes(self, limit: int) -> Outcomes | None:
+        total = 1
+        for rows, count in self._partition.groups():
+            total *= few_subsets(len(rows), count, limit) or limit + 1
+            if total > limit or total * self.sampler.batch_size > ROWS_PER_OUTCOME * limit:
+                return None
+        subsets = (itertools.combinations(rows.tolist(), count) for rows, count in self._partition.groups())
+        return ((list(itertools.chain(*parts)), 1 / total) for parts in itertools.product(*subsets))
+
+
+class Stratified(CompiledSampler):
     """Draws without replacement inside each stratum, which is the rows that share a label.
 
     `allocation` is "proportional" (at least one row of each stratum, the rest by largest remainders), or a
@@ -66,29 +154,28 @@ class Stratified(Sampler):
     """
 
     name = "stratified"
+    law_class = StratifiedLaw
 
     def __init__(
-        self, labels: ArrayLike, batch_size: int, *, allocation: Any = "proportional", rng: Seed = None
+        self, labels: ArrayLike, batch_size: int, *, allocation: ArrayLike = "proportional", rng: Seed = None
     ) -> None:
         strata, codes = encode_labels(labels, "labels")
         n, batch_size = as_subset_sizes(len(codes), batch_size)
         self.row_labels = row_labels(labels)
-        self._members, self._bounds = group_rows(codes, len(strata))
-        sizes = np.diff(self._bounds)
+        members, bounds = group_rows(codes, len(strata))
+        sizes = np.diff(bounds)
         if batch_size < len(strata):
             raise ValueError(f"batch_size is {batch_size}, too small for a row of each of the {len(strata)} strata")
         if isinstance(allocation, str) and allocation == "proportional":
             counts = apportion(sizes, batch_size)
         else:
             counts = _given_counts(allocation, strata, sizes, batch_size)
-        self._strata, self._codes, self._counts = read_only(strata), codes, read_only(counts)
-        # What a stratum's variance is multiplied by in that of the noise.
-        self._gains = np.array(
-            [(size / n) ** 2 * subset_factor(size, k) for size, k in zip(sizes.tolist(), counts.tolist(), strict=True)]
-        )
-        self._factors: Floats = (sizes / (float(n) * counts))[codes]
-        self._digest = digest(self._members, self._bounds, counts)
-        super().__init__(Strata(self._members, self._bounds, self._factors, counts), batch_size, rng)
+        pairs = zip(sizes.tolist(), counts.tolist(), strict=True)
+        gains = np.array([(size / n) ** 2 * subset_factor(size, count) for size, count in pairs])
+        corrections = (sizes / (float(n) * counts))[codes]
+        self.partition = Partition(members, bounds, read_only(counts), gains, codes, corrections)
+        self._strata, self._digest = read_only(strata), digest(members, bounds, counts)
+        super().__init__(Strata(members, bounds, corrections, counts), batch_size, rng)
 
     @property
     def strata(self) -> Array:
@@ -98,66 +185,14 @@ class Stratified(Sampler):
     @property
     def allocation(self) -> Indices:
         """The rows that a batch takes from each of the `strata`."""
-        return self._counts
+        return self.partition.counts
 
     def identity(self) -> dict[str, Any]:
         return {**super().identity(), "strata": self._digest}
 
-    def _arguments(self) -> dict[str, Any]:
-        return {"labels": self._strata[self._codes], "batch_size": self.batch_size, "allocation": self._counts}
+    def arguments(self) -> dict[str, Any]:
+        labels = self._strata[self.partition.codes]
+        return {"labels": labels, "batch_size": self.batch_size, "allocation": self.allocation}
 
     def _groups(self) -> Iterable[tuple[Indices, int]]:
-        """Each stratum's rows, and how many of them a batch takes."""
-        stretches = itertools.pairwise(self._bounds.tolist())
-        return zip((self._members[start:stop] for start, stop in stretches), self._counts.tolist(), strict=True)
-
-    def _second_moment(self, g: Gradients) -> float:
-        spreads = spreads_by_group(g, self._codes, len(self._strata))
-        if spreads is None:
-            return g.deviations(self._members).pooled_variance(self._bounds, self._gains)
-        return sum(gain * variance for gain, (_, _, variance) in zip(self._gains.tolist(), spreads, strict=True))
-
-    def noise(self, g: Gradients, covariance: bool, fourth: bool) -> Noise:
-        if not (covariance or fourth):
-            return Noise(np.zeros(g.shape[1]), g.require_finite(self._second_moment(g), None))
-        second, excess, clouds = 0.0, 0.0, []
-        matrix: Floats | None = None
-        # The strata's noises are independent, so their covariances and fourth cumulants add.
-        for (rows, count), gain in zip(self._groups(), self._gains.tolist(), strict=True):
-            known = measure(g, rows, covariance, fourth)
-            second += gain * known.variance
-            if known.covariance is not None:
-                matrix = gain * known.covariance + (0 if matrix is None else matrix)
-            if known._frobenius is not None:
-                own = (len(rows) / self.n) ** 4 * (subset_noise(known, count, False, True).fourth_moment or 0.0)
-                excess += own - gain**2 * gaussian_fourth(known.variance, known._frobenius)
-                clouds.append(centred_rows(g, rows, known)._replace(weight=gain / len(rows)))
-        fourth_moment = None
-        if fourth:
-            frobenius = squared_frobenius(clouds) if matrix is None else squared_norm(matrix)
-            fourth_moment = max(gaussian_fourth(second, frobenius) + excess, 0.0)
-        return Noise(np.zeros(g.shape[1]), second, matrix, fourth_moment)
-
-    def noise_bounds(self, premises: Premises) -> tuple[Row, Row | None]:
-        name, at_minimum = f"{premises.kind}-stratified-bound", self.noise(premises.g, False, False).second_moment
-        return weighted_row(name, premises, self.weighting().rows, at_minimum), None
-
-    def fourth_terms(self, g: Gradients) -> tuple[float, float]:
-        own = sum((len(rows) / self.n) ** 4 * subset_fourth_gain(len(rows), count) for rows, count in self._groups())
-        return 3 * float(np.sum(self.weighting().rows)) ** 2 + own, self.noise(g, False, True).fourth_moment or 0.0
-
-    def weighting(self) -> Weighting:
-        groups = [(rows, gain) for (rows, _), gain in zip(self._groups(), self._gains.tolist(), strict=True)]
-        return Weighting((self._gains / np.diff(self._bounds))[self._codes], groups=groups)
-
-    def largest_corrections(self) -> Floats:
-        return self._factors
-
-    def enumerate(self, limit: int) -> Iterable[tuple[Sequence[int], float]] | None:
-        total = 1
-        for rows, count in self._groups():
-            total *= few_subsets(len(rows), count, limit) or limit + 1
-            if total > limit or total * self.batch_size > 100 * limit:
-                return None
-        subsets = (itertools.combinations(rows.tolist(), count) for rows, count in self._groups())
-        return ((list(itertools.chain(*parts)), 1 / total) for parts in itertools.product(*subsets))
+        return self.partition.groups()

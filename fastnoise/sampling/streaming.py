@@ -21,5 +21,5 @@ class Streaming(WithReplacement):
     def __repr__(self) -> str:
         return f"<Streaming: {self.batch_size} rows a batch, at batch {self.position}>"
 
-    def _arguments(self) -> dict[str, Any]:
+    def arguments(self) -> dict[str, Any]:
         return {"batch_size": self.batch_size}

@@ -1,16 +1,18 @@
 """A fresh uniform subset for each batch."""
 
 import itertools
-from collections.abc import Iterable, Sequence
 
 from .._core.random.schemes import Subsets
 from .._core.runtime.aliases import Seed
 from .._core.runtime.arguments import as_integer
 from ..gradients.lazy import Gradients
-from ..gradients.statistics import Moments
-from .bound_law import CENTRED_FOURTH, Premises, Row, Weighting, batch_fourth_factor, uniform_bounds
+from ..gradients.statistics import Moments, centred_rows
+from .bound_law import CENTRED_FOURTH, batch_fourth_factor
+from .compiled import CompiledSampler
+from .law import ROWS_PER_OUTCOME, Outcomes, Verifier
 from .noise_law import Noise, batch_mean_noise
-from .sampler import Sampler, combinations_within
+from .sampler import combinations_within
+from .with_replacement import UniformLaw
 
 # These work on Python's integers, which do not overflow, and round once.
 
@@ -51,7 +53,7 @@ def subset_noise(known: Moments, b: int, covariance: bool, fourth: bool) -> Nois
 def few_subsets(n: int, b: int, limit: int) -> int | None:
     """The number of subsets, unless they are too many or too long to list."""
     count = combinations_within(n, b, limit)
-    return count if count and count * b <= 100 * limit else None
+    return count if count and count * b <= ROWS_PER_OUTCOME * limit else None
 
 
 def as_subset_sizes(n: int, batch_size: int) -> tuple[int, int]:
@@ -61,14 +63,45 @@ def as_subset_sizes(n: int, batch_size: int) -> tuple[int, int]:
     return n, batch_size
 
 
-class WithoutReplacement(Sampler):
+class WithoutReplacementLaw(UniformLaw):
+    sampler: "WithoutReplacement"
+    has_distinct_rows = True
+
+    @property
+    def variance_factor(self) -> float:
+        return self.sampler.variance_factor
+
+    def noise_from_moments(self, known: Moments, covariance: bool, fourth: bool) -> Noise:
+        fourth_factors = subset_fourth_factors(self.sampler.n, self.sampler.batch_size)
+        return batch_mean_noise(known, self.variance_factor, fourth_factors, covariance, fourth)
+
+    def fourth_terms(self, g: Gradients) -> tuple[float, float]:
+        gain = subset_fourth_gain(self.sampler.n, self.sampler.batch_size)
+        return gain, self.noise(g, False, True).fourth_moment or 0.0
+
+    def outcomes(self, limit: int) -> Outcomes | None:
+        n, size = self.sampler.n, self.sampler.batch_size
+        count = few_subsets(n, size, limit)
+        if count is None:
+            return None
+        return ((batch, 1 / count) for batch in itertools.combinations(range(n), size))
+
+    def check_identities(self, verifier: Verifier) -> None:
+        # E‖sum of B centred gradients‖² = B (N - B) / (N (N - 1)) * sum ‖z‖²
+        n, size = self.sampler.n, self.sampler.batch_size
+        _, squares = centred_rows(verifier.g, None, verifier.known)._replace(weight=1.0).sums()
+        factor = size * (n - size) / (n * (n - 1)) if size < n and verifier.known.variance else 0.0
+        verifier.check_second_moment("without-replacement-lemma", factor * squares, size * size)
+
+
+class WithoutReplacement(CompiledSampler):
     """Each batch is a fresh uniform subset of `batch_size` rows out of `n`, in random order.
 
     A batch takes O(batch_size) time and memory, whatever `n` is.
     """
 
     name = "without-replacement"
-    identities = ("without-replacement-lemma",)
+    law_class = WithoutReplacementLaw
 
     def __init__(self, n: int, batch_size: int, *, rng: Seed = None) -> None:
         n, batch_size = as_subset_sizes(n, batch_size)
@@ -78,22 +111,3 @@ class WithoutReplacement(Sampler):
     def variance_factor(self) -> float:
         """The noise's covariance over that of one gradient: (n - batch_size) / (batch_size (n - 1))."""
         return subset_factor(self.n, self.batch_size)
-
-    def noise_from_moments(self, known: Moments, covariance: bool, fourth: bool) -> Noise:
-        fourth_factors = subset_fourth_factors(self.n, self.batch_size)
-        return batch_mean_noise(known, self.variance_factor, fourth_factors, covariance, fourth)
-
-    def noise_bounds(self, premises: Premises) -> tuple[Row, Row | None]:
-        return uniform_bounds(premises, self.variance_factor)
-
-    def fourth_terms(self, g: Gradients) -> tuple[float, float]:
-        return subset_fourth_gain(self.n, self.batch_size), self.noise(g, False, True).fourth_moment or 0.0
-
-    def weighting(self) -> Weighting:
-        return Weighting(self.variance_factor / self.n, self.variance_factor)
-
-    def enumerate(self, limit: int) -> Iterable[tuple[Sequence[int], float]] | None:
-        count = few_subsets(self.n, self.batch_size, limit)
-        if count is None:
-            return None
-        return ((batch, 1 / count) for batch in itertools.combinations(range(self.n), self.batch_size))

@@ -71,62 +71,65 @@ def test_enumeration_ends_at_5000_batches():
     assert methods[0] == "enumeration of 5000 batches" and methods[1].startswith("simulation")
 
 
-class Replacing(fn.WithoutReplacement):
-    def draw(self, k=None):
-        return np.random.default_rng(super().draw(k).ravel()[:8]).integers(self.n, size=(k, self.batch_size))
+class Claiming:
+    """Insists on the law of the built-in sampler, whatever the subclass does."""
+
+    def law(self):
+        return self.law_class(self)
 
 
-class NeverReplacing(fn.WithReplacement):
-    def draw(self, k=None):
-        return fn.WithoutReplacement(self.n, self.batch_size, rng=super().draw(k).ravel()[:8]).draw(k)
+class Replacing(Claiming, fn.WithoutReplacement):
+    def batch(self, t):
+        return fn.choice(self.n, self.batch_size, rng=self.generator(t))
 
 
-class Skewed(fn.WithReplacement):
+class NeverReplacing(Claiming, fn.WithReplacement):
+    def batch(self, t):
+        return fn.choice(self.n, self.batch_size, replace=False, rng=self.generator(t))
+
+
+class Skewed(Claiming, fn.WithReplacement):
     """The lower of two rows, one time in eight."""
 
-    def draw(self, k=None):
-        rows, rivals, dice = (fn.WithReplacement.draw(self, k) for _ in range(3))
+    def batch(self, t):
+        rows, rivals, dice = (fn.WithReplacement.batch(self, 3 * t + k) for k in range(3))
         return np.where(dice < max(self.n // 8, 1), np.minimum(rows, rivals), rows)
 
 
-class Stuck(fn.WithoutReplacement):
-    def draw(self, k=None):
-        return np.tile(self.batch(0), (k, 1))
+class Stuck(Claiming, fn.WithoutReplacement):
+    def batch(self, t):
+        return super().batch(0)
 
 
-class Stuttering(fn.WithReplacement):
-    """Each row has the right chance, but the second half of a batch repeats the first."""
+class Stuttering(Claiming, fn.WithReplacement):
+    """Each row has the right probability, but the second half of a batch repeats the first."""
 
-    def draw(self, k=None):
-        rows, half = super().draw(k), self.batch_size // 2
-        rows[:, -half:] = rows[:, :half]
+    def batch(self, t):
+        rows, half = super().batch(t), self.batch_size // 2
+        rows[-half:] = rows[:half]
         return rows
 
 
-class Uncorrected(fn.Importance):
+class Uncorrected(Claiming, fn.Importance):
     def __init__(self, n, batch_size, rng):
         super().__init__(np.linspace(1, 3, n), batch_size, rng=rng)
 
     def correction(self, indices):
-        return np.full_like(super().correction(indices), 1 / self.batch_size)
+        return 1 / self.batch_size
 
 
-class SelfNormalised(fn.Poisson):
+class SelfNormalised(Claiming, fn.Poisson):
     """Divides by the rows drawn, and not by their expected number."""
 
     def correction(self, indices):
-        sizes = np.diff(indices.offsets)
-        return 1 / np.repeat(sizes, sizes)
+        return 1 / len(indices)
 
 
-class Forgetful(fn.Reshuffling):
+class Forgetful(Claiming, fn.Reshuffling):
     """Visits row 1 in place of row 0."""
 
-    def draw(self, k=None):
-        batches = super().draw(k)
-        rows = getattr(batches, "indices", batches)
-        rows[rows == 0] = 1
-        return batches
+    def batch(self, t):
+        return np.maximum(super().batch(t), 1)
 
 
 @pytest.mark.parametrize(

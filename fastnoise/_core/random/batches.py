@@ -4,6 +4,8 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import overload
 
+import numpy as np
+
 from ..runtime.aliases import Indices
 
 
@@ -34,3 +36,10 @@ class Batches(Sequence[Indices]):
 
     def __repr__(self) -> str:
         return f"<{len(self)} batches, {len(self.indices)} rows in all>"
+
+
+def as_batches(drawn: Indices | Batches) -> Batches:
+    """What `draw(k)` returned, in the form that suits batches of any size."""
+    if isinstance(drawn, Batches):
+        return drawn
+    return Batches(drawn.ravel(), np.arange(0, drawn.size + 1, drawn.shape[1]))

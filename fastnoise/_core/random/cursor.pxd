@@ -1,25 +1,29 @@
 cimport numpy as cnp
 from libc.stdint cimport int64_t, uint64_t
 
+from .batch_cache cimport BatchCache
 from .history cimport History
-from .schemes cimport Scheme, RandomAccessScheme
+from .schemes cimport Scheme
 
 
 cdef class Cursor:
     cdef public Scheme scheme
+    cdef readonly object batch_size
+    cdef readonly int64_t position
+    cdef public object spawned      # the children made so far
+    cdef public bint is_seeded      # whether another process can have the same key, from the caller or a state
     cdef public uint64_t batch_key  # `key`, except in a child process that draws a stream of its own
     cdef public bint renews         # whether a child process does
     cdef uint64_t given_key, given_salt
     cdef readonly uint64_t updates  # calls that changed the weights
     cdef History history
-    cdef readonly int64_t position
-    # Rows `_stock_start` onward of this scheme's sequence under this key.
-    cdef cnp.ndarray _stock
-    cdef Scheme _stock_scheme
-    cdef uint64_t _stock_key
-    cdef int64_t _stock_start
+    cdef BatchCache* cache          # of this scheme's batches under this key
+    cdef Scheme cached_scheme
+    cdef uint64_t cached_key
 
-    cdef Scheme require_scheme(self)
+    cdef Scheme checked_scheme(self)
     cdef uint64_t present_key(self) noexcept
     cdef object make(self, Scheme scheme, uint64_t key, int64_t first, int64_t count, bint many, object out)
-    cdef cnp.ndarray from_stock(self, RandomAccessScheme scheme, uint64_t key, int64_t t)
+    cdef cnp.ndarray from_cache(self, Scheme scheme, uint64_t key, int64_t t)
+    cdef object gather(self, object batch, int64_t first, int64_t count, bint many, object out)
+    cdef object advance(self, object batch, object k, object out)

@@ -1,28 +1,31 @@
 """A position in a scheme's batches. Samplers inherit these methods, so a small draw runs no Python code."""
 
 cimport numpy as cnp
-from libc.math cimport isfinite
-from libc.stdint cimport INT64_MAX, int64_t, uint64_t
-from libc.string cimport memcpy
+from cpython.mem cimport PyMem_Free, PyMem_Malloc
+from libc.stdint cimport int64_t, uint64_t
 
-from ..runtime.arguments cimport as_floats, as_indices, as_integer, checked_out, doubles, integers, new_array
-from .history cimport History
-from .schemes cimport Scheme, RandomAccessScheme, Weighted, batch_offsets, fill_batches
+from ..runtime.arguments cimport as_floats, as_indices, as_integer, as_key, checked_out, doubles, integers, new_array
 from ..simd.tile_math cimport all_finite
+from .batch_cache cimport CACHE_ROWS, BatchCache, cached_batch
+from .history cimport History
+from .schemes cimport Scheme, Weighted, batch_offsets, fill_batches
 from .weight_tree cimport WeightTree
 
 import os
 
 import numpy as np
 
+from ..runtime.resources import require_memory
 from .batches import Batches
 from .schemes import Epochs
 
 cnp.import_array()
 
 cdef enum:
-    STOCK_ROWS = 1024
-    MOST_STOCKED_SIZE = 256
+    MOST_CACHED_SIZE = CACHE_ROWS // 4  # a refill with fewer batches saves less than copying them costs
+    ARRAY_HEADER = 16                   # the words that a NumPy array takes besides its entries
+
+cdef str NO_OUT = "out cannot be used here, because this sampler's batches can differ in size"
 
 # Differs in every forked process. Mixed into a key, it saves keeping a list of the samplers to renew.
 cdef uint64_t salt = 0
@@ -49,11 +52,45 @@ cdef bint rises_to(cnp.ndarray offsets, int64_t total) noexcept:
     return rises
 
 
+cpdef tuple checked_batches(object indices, int64_t n):
+    """The rows of a batch, of a matrix of batches or of `Batches`; and the offsets of the last kind, else None."""
+    cdef cnp.ndarray offsets = None, rows
+    if type(indices) is Batches:
+        rows = as_indices(indices.indices, n)
+        offsets = as_indices(indices.offsets, cnp.PyArray_SIZE(rows) + 1, "offsets")
+        if not rises_to(offsets, cnp.PyArray_SIZE(rows)):
+            raise ValueError("the offsets of Batches must rise from 0 to the number of indices")
+    else:
+        rows = as_indices(indices, n)
+    if not 1 <= rows.ndim <= 2:
+        raise ValueError(f"indices must be a batch or a matrix of batches, not {rows.ndim}-dimensional")
+    return rows, offsets
+
+
 cdef class Cursor:
-    cdef Scheme require_scheme(self):
+    def __init__(self, Scheme scheme not None, batch_size, rng):
+        self.key = as_key(rng)
+        self.scheme, self.batch_size, self.spawned = scheme, batch_size, 0
+        self.is_seeded, self.renews = rng is not None, rng is None
+
+    def __dealloc__(self):
+        PyMem_Free(self.cache)
+
+    def continue_from(self, Cursor other not None):
+        self.scheme, self.batch_size = other.checked_scheme().shared(), other.batch_size
+        self.key, self.batch_key = other.present_key(), other.batch_key
+        self.position, self.spawned = other.position, other.spawned
+        self.is_seeded, self.renews = other.is_seeded, other.renews
+
+    cdef Scheme checked_scheme(self):
         if self.scheme is None:
-            raise TypeError("this sampler has no scheme: use WithReplacement or another subclass")
+            raise TypeError(f"{type(self).__name__}.__init__ must first call super().__init__")
         return self.scheme
+
+    @property
+    def n(self):
+        """The number of rows."""
+        return self.checked_scheme().n
 
     cdef uint64_t present_key(self) noexcept:
         return self.given_key ^ self.given_salt ^ salt if self.renews else self.given_key
@@ -71,7 +108,7 @@ cdef class Cursor:
         cdef cnp.ndarray rows, offsets = None
         if scheme.ragged:
             if out is not None:
-                raise TypeError("out cannot be used here, because this sampler's batches can differ in size")
+                raise TypeError(NO_OUT)
             offsets = batch_offsets(scheme, key, first, count)
             rows = new_array(cnp.NPY_INT64, integers(offsets)[count])
         elif out is not None:
@@ -88,18 +125,54 @@ cdef class Cursor:
             self.history.record(<Weighted>scheme, key, first, rows, out is None)
         return Batches(rows, offsets) if many and scheme.ragged else rows
 
-    cdef cnp.ndarray from_stock(self, RandomAccessScheme scheme, uint64_t key, int64_t t):
-        """A small batch of an epoch. Setting up the order costs more than its rows, so later rows are made too."""
-        cdef int64_t start = scheme.start(t), size = scheme.size(key, t, NULL), count
-        cdef cnp.ndarray rows = new_array(cnp.NPY_INT64, size), stock = self._stock
-        cdef bint is_current = self._stock_scheme is scheme and self._stock_key == key
-        if not (is_current and 0 <= start - self._stock_start <= stock.shape[0] - size):
-            count = min(<int64_t>STOCK_ROWS, scheme.n, INT64_MAX - start)
-            stock = new_array(cnp.NPY_INT64, count)
-            scheme.fill_span(key, start, count, integers(stock))
-            self._stock, self._stock_scheme, self._stock_key, self._stock_start = stock, scheme, key, start
-        memcpy(integers(rows), integers(stock) + (start - self._stock_start), size * sizeof(int64_t))
+    cdef cnp.ndarray from_cache(self, Scheme scheme, uint64_t key, int64_t t):
+        cdef cnp.ndarray rows = new_array(cnp.NPY_INT64, scheme.size(key, t, NULL))
+        if not self.cache:
+            self.cache = <BatchCache*>PyMem_Malloc(sizeof(BatchCache))
+            if not self.cache:
+                raise MemoryError
+        if self.cached_scheme is not scheme or self.cached_key != key:
+            self.cache.first = self.cache.end = -1
+            self.cached_scheme, self.cached_key = scheme, key
+        cached_batch(self.cache, scheme, key, t, integers(rows))
         return rows
+
+    cdef object gather(self, object batch, int64_t first, int64_t count, bint many, object out):
+        """As `make`, from a function that gives one batch. Batches form a matrix if all have `batch_size` rows."""
+        require_memory(count * (2.0 * self.batch_size + ARRAY_HEADER), f"a result of {count} batches")
+        batches = [batch(t) for t in range(first, first + count)]
+        rows = np.concatenate([np.empty(0, np.int64), *batches]) if many else batches[0]
+        sizes = [len(one) for one in batches]
+        if self.scheme.ragged or self.batch_size % 1 or sizes.count(self.batch_size) < count:
+            if out is not None:
+                raise TypeError(NO_OUT)
+            return Batches(rows, np.cumsum([0, *sizes], dtype=np.int64)) if many else rows
+        if many:
+            rows = rows.reshape(count, self.scheme.capacity)
+        if out is None:
+            return rows
+        checked_out(out, cnp.NPY_INT64, rows.shape)[...] = rows
+        return out
+
+    cdef inline object advance(self, object batch, object k, object out):
+        cdef int64_t count = 1 if k is None else as_integer(k, "k")
+        cdef Scheme scheme = self.checked_scheme()
+        cdef int64_t first = self.position
+        if count > scheme.limit - first:
+            raise ValueError(f"k = {count} at position {first} runs past this sampler's {scheme.limit} batches")
+        # The batches are claimed while the GIL is still held.
+        self.position = first + count
+        try:
+            if batch is not None:
+                return self.gather(batch, first, count, k is not None, out)
+            # Only an epoch's order costs much to set up, beside the price of a call from Python.
+            if k is None and out is None and scheme.capacity <= MOST_CACHED_SIZE and type(scheme) is Epochs:
+                return self.from_cache(scheme, self.present_key(), first)
+            return self.make(scheme, self.present_key(), first, count, k is not None, out)
+        except BaseException:
+            if self.position == first + count:
+                self.position = first
+            raise
 
     def draw(self, k=None, *, out=None):
         """The next batch as int64 row numbers, or the next `k` batches with shape `(k, batch_size)`.
@@ -107,30 +180,20 @@ cdef class Cursor:
         Samplers whose batches can differ in size answer `draw(k)` with `Batches`, and take no `out`.
         Concurrent calls get different batches.
         """
-        cdef int64_t count = 1 if k is None else as_integer(k, "k")
-        cdef Scheme scheme = self.require_scheme()
-        cdef int64_t first = self.position
-        if count > scheme.limit - first:
-            raise ValueError(f"k = {count} at position {first} runs past this sampler's {scheme.limit} batches")
-        # The batches are claimed while the GIL is still held.
-        self.position = first + count
-        try:
-            if k is None and out is None and scheme.capacity <= MOST_STOCKED_SIZE and type(scheme) is Epochs:
-                return self.from_stock(<RandomAccessScheme>scheme, self.present_key(), first)
-            return self.make(scheme, self.present_key(), first, count, k is not None, out)
-        except BaseException:
-            if self.position == first + count:
-                self.position = first
-            raise
+        return self.advance(None, k, out)
+
+    def _draw_from(self, batch not None, k, out):
+        """`draw`, with each batch from `batch(t)`."""
+        return self.advance(batch, k, out)
 
     def batch(self, t):
         """Batch number `t`, counted from 0, without moving."""
-        cdef Scheme scheme = self.require_scheme()
+        cdef Scheme scheme = self.checked_scheme()
         return self.make(scheme, self.batch_key, as_integer(t, "t", 0, scheme.limit - 1), 1, False, None)
 
     def seek(self, t):
         """Make batch number `t` the next one."""
-        self.position = as_integer(t, "t", 0, self.require_scheme().limit)
+        self.position = as_integer(t, "t", 0, self.checked_scheme().limit)
 
     def correction(self, indices):
         """The factors `c` that make `sum(c[b] * q[indices[b]])` the gradient estimate of one batch.
@@ -139,17 +202,9 @@ cdef class Cursor:
         or for `Batches` with one that matches their `indices`. A batch keeps the corrections of the moment when it
         was drawn, even if weights were updated since.
         """
-        cdef Scheme scheme = self.require_scheme()
-        cdef cnp.ndarray offsets = None, rows
-        if type(indices) is Batches:
-            rows = as_indices(indices.indices, scheme.n)
-            offsets = as_indices(indices.offsets, cnp.PyArray_SIZE(rows) + 1, "offsets")
-            if not rises_to(offsets, cnp.PyArray_SIZE(rows)):
-                raise ValueError("the offsets of Batches must rise from 0 to the number of indices")
-        else:
-            rows = as_indices(indices, scheme.n)
-        if not 1 <= rows.ndim <= 2:
-            raise ValueError(f"indices must be a batch or a matrix of batches, not {rows.ndim}-dimensional")
+        cdef Scheme scheme = self.checked_scheme()
+        cdef cnp.ndarray rows, offsets
+        rows, offsets = checked_batches(indices, scheme.n)
         cdef cnp.ndarray factors = cnp.PyArray_EMPTY(rows.ndim, rows.shape, cnp.NPY_DOUBLE, 0)
         cdef const int64_t* bounds = integers(offsets)
         cdef int64_t total = cnp.PyArray_SIZE(rows), start = 0, stop, size, i = 0
@@ -161,14 +216,13 @@ cdef class Cursor:
             start = stop
         if self.history is not None and type(scheme) is Weighted:
             self.history.amend(<Weighted>scheme, indices if offsets is None else indices.indices, rows, factors)
-        for i in range(0 if all_finite(doubles(factors), total) else total):
-            if not isfinite(doubles(factors)[i]):
-                raise ValueError(f"indices holds row {integers(rows)[i]}, which this sampler cannot draw")
+        if not all_finite(doubles(factors), total):
+            raise ValueError(f"indices holds row {rows[~np.isfinite(factors)][0]}, which this sampler cannot draw")
         return factors
 
     def _assign_weights(self, indices, weights):
         """Set the weights of k rows in O(k log n). If a row appears twice, its last weight counts."""
-        cdef cnp.ndarray rows = as_indices(indices, self.require_scheme().n), values = as_floats(weights, "weights")
+        cdef cnp.ndarray rows = as_indices(indices, self.checked_scheme().n), values = as_floats(weights, "weights")
         if values.ndim == 0:
             values = np.full((<object>rows).shape, values)
         if not cnp.PyArray_SAMESHAPE(rows, values):

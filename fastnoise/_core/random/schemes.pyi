@@ -34,7 +34,8 @@ class Weighted(RandomAccessScheme):
 @final
 class Epochs(RandomAccessScheme):
     batches_per_epoch: int
-    def __init__(self, n: int, batch_size: int, drop_last: bool) -> None: ...
+    once: bool
+    def __init__(self, n: int, batch_size: int, drop_last: bool, once: bool) -> None: ...
 
 @disjoint_base
 class Subsets(Scheme):
@@ -42,7 +43,7 @@ class Subsets(Scheme):
 
 @final
 class Unused(Subsets):
-    def __init__(self, n: int, batch_size: int, order_key: int, epoch: int, used: int) -> None: ...
+    def __init__(self, n: int, batch_size: int, order_key: int, epoch: int, used: int, stop: int) -> None: ...
 
 @disjoint_base
 class Grouped(Scheme): ...

@@ -154,14 +154,15 @@ cdef class Weighted(RandomAccessScheme):
 
 @cython.final
 cdef class Epochs(RandomAccessScheme):
-    """A new order of the rows for each epoch."""
+    """A new order of the rows for each epoch, or with `once` the same."""
 
     cdef readonly int64_t batches_per_epoch
+    cdef readonly bint once
     cdef int64_t epoch_rows
 
-    def __init__(self, int64_t n, int64_t batch_size, bint drop_last):
+    def __init__(self, int64_t n, int64_t batch_size, bint drop_last, bint once):
         super().__init__(n, batch_size)
-        self.ragged = not drop_last
+        self.ragged, self.once = not drop_last, once
         self.batches_per_epoch = n // batch_size if drop_last else ceil_div(n, batch_size)
         self.epoch_rows = self.batches_per_epoch * batch_size if drop_last else n
         self.limit = max(self.limit, self.batches_per_epoch)
@@ -179,7 +180,7 @@ cdef class Epochs(RandomAccessScheme):
         cdef int64_t epoch = start // self.epoch_rows, position = start % self.epoch_rows, size
         while count > 0:
             size = min(count, self.epoch_rows - position)
-            fill_permuted(key, epoch, self.n, position, size, out)
+            fill_permuted(key, 0 if self.once else epoch, self.n, position, size, out)
             out += size
             count -= size
             epoch += 1
@@ -196,31 +197,33 @@ cdef class Subsets(Scheme):
         self.first_tries = Independent(n, batch_size)
 
     cdef int64_t fill(self, uint64_t key, int64_t first, int64_t count, int64_t* out, ParallelContext* context) noexcept nogil:
-        cdef int64_t size = self.capacity, i
-        cdef bint dense = size > 1 and is_dense(self.n, size)
+        cdef int64_t n = self.first_tries.n, size = self.capacity, i
+        cdef bint dense = size > 1 and is_dense(n, size)
         cdef Stream stream
         # The first try of all batches is one sequence, which is much cheaper than a stream for each.
         if not dense:
             self.first_tries.fill(key, first, count, out, context)
-        for i in range(count if size > 1 and not context.failure else 0):
+        if size == 1 or context.failure:
+            return count * size
+        for i in range(count):
             open_stream(&stream, key, first + i)
             if dense:
-                fill_shuffled(&stream, self.n, size, out + i * size, context)
+                fill_shuffled(&stream, n, size, out + i * size, context)
             else:
-                redraw_repeats(&stream, self.n, size, out + i * size, context)
+                redraw_repeats(&stream, n, size, out + i * size, context)
         return count * size
 
 
 @cython.final
 cdef class Unused(Subsets):
-    """Fresh subsets of the rows after the first `used` of an epoch's order."""
+    """Fresh subsets of the rows from place `used` to place `stop` of an epoch's order."""
 
     cdef uint64_t order_key
     cdef int64_t epoch, used
 
-    def __init__(self, int64_t n, int64_t batch_size, uint64_t order_key, int64_t epoch, int64_t used):
-        super().__init__(n - used, batch_size)
-        self.order_key, self.epoch, self.used = order_key, epoch, used
+    def __init__(self, int64_t n, int64_t batch_size, uint64_t order_key, int64_t epoch, int64_t used, int64_t stop):
+        super().__init__(stop - used, batch_size)
+        self.n, self.order_key, self.epoch, self.used = n, order_key, epoch, used
 
     cdef int64_t fill(self, uint64_t key, int64_t first, int64_t count, int64_t* out, ParallelContext* context) noexcept nogil:
         cdef int64_t rows = Subsets.fill(self, key, first, count, out, context), done, size, i
@@ -230,7 +233,7 @@ cdef class Unused(Subsets):
             size = min(rows - done, TASK_ROWS)
             for i in range(done, done + size):
                 out[i] += self.used
-            permute(self.order_key, self.epoch, self.n + self.used, out + done, size)
+            permute(self.order_key, self.epoch, self.n, out + done, size)
         return rows
 
 

@@ -1,0 +1,125 @@
+"""What is known about a sampler's next batch."""
+
+import copy
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from typing import Protocol, TypeAlias
+
+import numpy as np
+
+from .._core.random.batches import as_batches
+from .._core.random.cursor import Cursor
+from .._core.runtime.aliases import Floats, Indices
+from ..gradients.lazy import Gradients
+from ..gradients.statistics import Moments, moments
+from ..gradients.weighted_rows import PerRow
+from .bound_law import Premises, Row, Weighting
+from .noise_law import Noise
+
+# Batches, each with its probability.
+Outcomes: TypeAlias = Iterable[tuple[Sequence[int] | Indices, float]]
+# Where a list of outcomes may have so many batches, it may have this many times as many rows.
+ROWS_PER_OUTCOME = 100
+# Corrections without a formula are looked for in about this many drawn rows.
+PILOT_ROWS = 10_000
+
+
+class UnknownLawError(TypeError, ValueError):
+    """The sampler's law does not tell what was asked."""
+
+
+class Verifier(Protocol):
+    """What `verify` lends to `Law.check_identities`. Each method adds a check of that name to the report."""
+
+    g: Gradients
+    known: Moments
+
+    def check_second_moment(self, name: str, expected: float, times: float = 1.0) -> None:
+        """That `times` the second moment of the batches' noise is `expected`."""
+
+    def check_unbiased(self, name: str, position: int) -> None:
+        """That the sampler has no bias at this position."""
+
+    def check_sum_is_zero(self, name: str, blocks: Iterable[Indices], method: str) -> None:
+        """That the centred gradients of these rows add up to zero. `method` says where the rows come from."""
+
+
+class Law:
+    """The law of a sampler's next batch, as `sampler.law()` gives it. Ask again once the sampler has changed.
+
+    This class claims nothing, which is enough for `simulate` and `sgd`. A subclass overrides what it knows:
+    `noise` for `noise` and `verify`, and `noise_bounds`, `fourth_terms` and `weighting` for the theory.
+    """
+
+    # Whether every batch's corrections add up to 1, so that the penalty can be left out of the noise.
+    is_balanced = False
+    # Whether no batch holds a row twice, which `verify` then checks.
+    has_distinct_rows = False
+    # What `verify` calls its check of the second moment, if not "<the sampler's name>-variance".
+    second_moment_name: str | None = None
+
+    def __init__(self, sampler: Cursor) -> None:
+        self.sampler = sampler
+
+    @property
+    def variance_factor(self) -> float | None:
+        """The noise's covariance over that of one gradient, if every batch has the same such factor."""
+        return None
+
+    def noise(self, g: Gradients, covariance: bool, fourth: bool) -> Noise:
+        """The exact noise. By default it is `noise_from_moments`."""
+        return self.noise_from_moments(moments(g, covariance=covariance, fourth=fourth), covariance, fourth)
+
+    def noise_from_moments(self, known: Moments, covariance: bool, fourth: bool) -> Noise:
+        """The exact noise, if the moments of all rows determine it."""
+        raise UnknownLawError(f"Moments do not determine the noise of this {self._kind}: pass the gradients")
+
+    def moments_and_noise(self, g: Gradients) -> tuple[Moments, Noise | None]:
+        """The moments that `simulate` centres batches with, and the exact noise if known, in the fewest passes."""
+        known = moments(g)
+        with suppress(UnknownLawError):
+            return known, self.noise_from_moments(known, False, False)
+        with suppress(UnknownLawError):
+            return known, self.noise(g, False, False)
+        return known, None
+
+    def outcomes(self, limit: int) -> Outcomes | None:
+        """Every possible batch, up to its order, with its probability; None if unknown or more than `limit`."""
+        return None
+
+    def repeats(self) -> Cursor:
+        """A sampler whose next batches all have this law. By default they are taken to be the sampler's own."""
+        return copy.copy(self.sampler)
+
+    def largest_corrections(self) -> PerRow:
+        """The correction of each row, 0 if it cannot be drawn; or one for all. By default, the largest in a sample."""
+        count = int(PILOT_ROWS / max(self.sampler.batch_size, 10)) + 1
+        return float(np.abs(self.sampler.correction(as_batches(self.repeats().draw(count)))).max(initial=0))
+
+    def expected_mean(self, exact: Noise) -> tuple[str, Floats]:
+        """What `verify` calls its check of the noise's mean, and the mean that it requires."""
+        return "bias-of-undrawable-rows" if exact.mean.any() else "unbiased", exact.mean
+
+    def check_identities(self, verifier: Verifier) -> None:
+        """Add the scheme's own checks to a report of `verify`."""
+
+    def noise_bounds(self, premises: Premises) -> tuple[Row, Row | None]:
+        """The tightest bound on E‖noise‖², and the textbook's if it has one."""
+        raise self._no_theory()
+
+    def fourth_terms(self, g: Gradients) -> tuple[float, float]:
+        """The most that E‖noise‖⁴ can be for gradients no longer than 1, and for the gradients `g`."""
+        raise self._no_theory()
+
+    def weighting(self) -> Weighting:
+        """The covariance of the estimate, for batches that are independent of each other."""
+        raise self._no_theory()
+
+    @property
+    def _kind(self) -> str:
+        return type(self.sampler).__name__
+
+    def _no_theory(self) -> UnknownLawError:
+        return UnknownLawError(
+            f"sampler is a {self._kind}, for which no bound or steady state is known; measure it with simulate or sgd"
+        )

@@ -1,0 +1,51 @@
+"""Wrappers that give a user's `batch` and `correction` the checks and the manners of the built-in ones."""
+
+import functools
+from collections.abc import Callable
+
+import numpy as np
+
+from .._core.random.batches import Batches
+from .._core.random.cursor import Cursor, checked_batches
+from .._core.runtime.aliases import ArrayLike, Floats, Indices
+from .._core.runtime.arguments import as_floats, as_indices, as_integer
+
+
+def as_batch(rows: ArrayLike, n: int, name: str) -> Indices:
+    """A copy of one batch, so that whoever gets it cannot change an array of the sampler's."""
+    batch = as_indices(rows, n, name)
+    if batch.ndim != 1:
+        raise ValueError(f"{name} must be one-dimensional, not of shape {batch.shape}")
+    return batch.copy()
+
+
+def checked_batch(method: Callable[[Cursor, int], ArrayLike]) -> Callable[[Cursor, int], Indices]:
+    @functools.wraps(method)
+    def batch(self: Cursor, t: int) -> Indices:
+        n, t = self.n, as_integer(t, "t", 0, self.scheme.limit - 1)
+        return as_batch(method(self, t), n, f"{type(self).__name__}.batch({t})")
+
+    return batch
+
+
+def checked_correction(method: Callable[[Cursor, Indices], ArrayLike]) -> Callable[[Cursor, ArrayLike], Floats]:
+    """`method` is called for one batch at a time, and never for an empty one."""
+
+    def of_one(self: Cursor, rows: Indices) -> Floats:
+        name = f"{type(self).__name__}.correction(indices)"
+        found = as_floats(method(self, rows), name)
+        if found.shape not in (rows.shape, ()):
+            raise ValueError(f"{name} must be one number or have the batch's shape {rows.shape}, not {found.shape}")
+        return found
+
+    @functools.wraps(method)
+    def correction(self: Cursor, indices: ArrayLike) -> Floats:
+        rows, offsets = checked_batches(indices, self.n)
+        corrections = np.empty(rows.shape)
+        batches, targets = (np.atleast_2d(a) if offsets is None else Batches(a, offsets) for a in (rows, corrections))
+        for batch, target in zip(batches, targets, strict=True):
+            if len(batch):
+                target[:] = of_one(self, batch)
+        return corrections
+
+    return correction
