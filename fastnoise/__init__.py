@@ -17,6 +17,7 @@ from .losses.builtin import Huber, Quantile, Tweedie
 from .risks.base import Risk
 from .risks.linear import LinearRisk
 from .sampling.importance import Importance
+from .sampling.law import Law
 from .sampling.noise_law import Noise
 from .sampling.poisson import Poisson
 from .sampling.reshuffling import LazyPermutation, Reshuffling
@@ -123,6 +124,7 @@ __all__ = [
     "Huber",
     "Importance",
     "Interpolation",
+    "Law",
     "LazyPermutation",
     "LinearRisk",
     "Loss",
