@@ -18,7 +18,7 @@ from ...sampling.streaming import Streaming
 from .checkpoints import Progress, join_checkpoints, progress_of, unloaded_state
 from .passes import Batch, Drawn, Pass
 from .ranks import check_agreement, check_group, check_shares
-from .readers import FRAMEWORKS, Reader, called_by_torchdata, caller, epoch_setter, preparing_accelerator
+from .readers import FRAMEWORKS, Reader, called_by_torchdata, epoch_setter, preparing_accelerator, shard_of
 from .states import DeferredState, drawn_fields, drawn_in
 
 
@@ -67,7 +67,7 @@ class BatchSampler(TorchSampler):  # type: ignore[misc]
     def sampler(self) -> Sampler:
         # Reading this is all that Accelerate does with a batch sampler before it can be asked to load a checkpoint.
         if accelerator := preparing_accelerator():
-            join_checkpoints(accelerator, self)
+            join_checkpoints(accelerator, BatchSampler)
         return cast(Sampler, self.__dict__["sampler"])
 
     def _attach(self, sampler: Sampler) -> None:
@@ -75,7 +75,7 @@ class BatchSampler(TorchSampler):  # type: ignore[misc]
         self.__dict__["sampler"] = sampler
         self._running: Pass | None = None
         # Whether a state or an epoch was given; whether a state was; and the prefetched batches that came with it.
-        self._placed = self._restored = False
+        self._placed = self._restored = self._is_chosen = False
         self._loaded: Drawn = {}
         self._parameters: tuple[object, dict[str, Any]] = None, {}
         self._deferred = weakref.WeakValueDictionary[int, DeferredState]()
@@ -91,7 +91,7 @@ class BatchSampler(TorchSampler):  # type: ignore[misc]
         self.__dict__.update({"_knows_ranks": state["world_size"] > 1} | state)
 
     def __len__(self) -> int:
-        shard = caller("BatchSamplerShard")
+        shard = shard_of(self)
         return self._length * (1 if shard is None else int(shard.num_processes))
 
     def __iter__(self) -> Iterator[Batch]:
@@ -99,7 +99,7 @@ class BatchSampler(TorchSampler):  # type: ignore[misc]
             # The loader is about to forget its count.
             self._running.reader.yielded()
         # Accelerate takes one batch in every `num_processes` for this rank.
-        shard, batches = caller("BatchSamplerShard"), Pass(self)
+        shard, batches = shard_of(self), Pass(self)
         return batches if shard is None else (batch for batch in batches for _ in range(shard.num_processes))
 
     def _pass_start(self, position: int) -> int:
@@ -151,7 +151,7 @@ class BatchSampler(TorchSampler):  # type: ignore[misc]
         new.drawn = running.drawn if running and running.start == start else self._loaded
         new.start, new.position, new.stop = min(start + reader.skipped, stop), start, stop
         new.reader, new.rank, new.ranks, new.updates, new.is_open = reader, rank, ranks, sampler.updates, True
-        self._running, self._loaded = new, {}
+        self._running, self._loaded, self._is_chosen = new, {}, False
 
     def _require_counts_suffice(self, resumer: str, other_remedy: str = "", was_moved: bool = False) -> None:
         """Refuse a resume from a count of batches, unless any run that has taken as many must be in the same state."""
@@ -219,7 +219,7 @@ class BatchSampler(TorchSampler):  # type: ignore[misc]
             self.sampler.seek(start)
             self._loaded, self._restored = {}, False
         self._settle()
-        self._running, self._placed = None, True
+        self._running, self._placed, self._is_chosen = None, True, True
 
     def state_dict(self, *, consumed: int | None = None) -> Mapping[str, Any]:
         """What resumes after the last batch that the training loop has had, on any number of ranks.
@@ -286,4 +286,4 @@ class BatchSampler(TorchSampler):  # type: ignore[misc]
         self._settle()
         sampler.load_state_dict(state)
         self._origin, self._length, self._running, self._loaded = origin, length, None, drawn
-        self._placed = self._restored = True
+        self._placed = self._restored = self._is_chosen = True

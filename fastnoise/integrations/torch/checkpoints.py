@@ -9,6 +9,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
+
+_joined = weakref.WeakSet[object]()
+
 
 class Progress(NamedTuple):
     passes: int  # that are over
@@ -63,19 +67,40 @@ def unloaded_state(fit_loop: Any, source: object) -> Any:
     return None
 
 
-def join_checkpoints(accelerator: Any, batches: Any) -> None:
-    """Have Accelerate save and load `batches`. It is registered late, so the user's own objects keep their numbers."""
-    if not accelerator.use_stateful_dataloader:
-        accelerator.register_save_state_pre_hook(partial(_register, accelerator, batches, False))
-        accelerator.register_load_state_pre_hook(partial(_register, accelerator, batches, True))
+def join_checkpoints(accelerator: Any, kind: type) -> None:
+    """Have Accelerate save and load its loaders' batch samplers of class `kind`.
+
+    Each gets a file of its own. A registered object would have to be there whenever the checkpoint is loaded.
+    """
+    if not accelerator.use_stateful_dataloader and accelerator not in _joined:
+        _joined.add(accelerator)
+        accelerator.register_save_state_pre_hook(partial(_save, accelerator, kind))
+        accelerator.register_load_state_pre_hook(partial(_load, accelerator, kind))
 
 
-def _register(accelerator: Any, batches: Any, is_loading: bool, *arguments: Any) -> None:
-    registered, folder = accelerator._custom_objects, Path(arguments[-1])
+def _files(accelerator: Any, kind: type, folder: str) -> list[tuple[Any, Path]]:
     sources = (loader.batch_sampler for loader in accelerator._dataloaders)
-    if batches in registered or batches not in (getattr(source, "batch_sampler", source) for source in sources):
-        return
-    if not is_loading or (folder / f"custom_checkpoint_{len(registered)}.pkl").exists():
-        accelerator.register_for_checkpointing(batches)
-    elif not batches._placed:
-        raise ValueError(f"{folder} holds no BatchSampler: call its set_epoch or load_state_dict before load_state")
+    inner = (source if isinstance(source, kind) else getattr(source, "batch_sampler", None) for source in sources)
+    ours = enumerate(source for source in inner if isinstance(source, kind))
+    return [(b, Path(folder, f"fastnoise_batches_{i}.pt")) for i, b in ours if b not in accelerator._custom_objects]
+
+
+def _save(accelerator: Any, kind: type, models: object, weights: object, folder: str) -> None:
+    for batches, file in _files(accelerator, kind, folder):
+        accelerator.save(batches.state_dict(), file)
+
+
+def _load(accelerator: Any, kind: type, models: object, folder: str) -> None:
+    remedy = "to load the rest of the checkpoint, first call the BatchSampler's set_epoch or load_state_dict"
+    for batches, file in _files(accelerator, kind, folder):
+        if batches._is_chosen:
+            continue
+        if not file.exists():
+            raise ValueError(f"{folder} holds no state for the BatchSampler of {batches.sampler!r}: {remedy}")
+        try:
+            batches.load_state_dict(torch.load(file, weights_only=True))
+        except ValueError as error:
+            raise ValueError(
+                f"{file} does not fit the BatchSampler of {batches.sampler!r} ({error}): {remedy}"
+            ) from None
+        batches._is_chosen = False

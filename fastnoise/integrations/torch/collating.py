@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import itertools
 import random
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any
@@ -18,7 +17,7 @@ from .passes import Batch
 from .readers import caller
 
 Collate = Callable[[list[Any]], Any]
-# Pairs of samples on which a collator is seen to keep their order.
+# Pairs of samples in a batch on which a collator is seen to keep their order.
 ORDER_TRIALS = 16
 
 
@@ -52,7 +51,7 @@ class _PairCollator:
     """Collates `(sample, correction)` pairs with a function that was written for them, or for samples alone."""
 
     def __init__(self, collate: Collate, takes_pairs: bool | None = None) -> None:
-        self._collate, self._takes_pairs, self._trials = collate, takes_pairs, ORDER_TRIALS
+        self._collate, self._takes_pairs, self._uneven = collate, takes_pairs, 0
 
     def __call__(self, pairs: list[tuple[Any, float]]) -> Any:
         if self._takes_pairs is not None:
@@ -66,9 +65,11 @@ class _PairCollator:
 
     def _apart(self, pairs: list[tuple[Any, float]]) -> list[Any]:
         corrections = torch.tensor([correction for _, correction in pairs], dtype=torch.float64)
-        for sample in itertools.islice((sample for sample, c in pairs if c != pairs[0][1]), self._trials):
-            self._trials -= 1
-            self._require_order(pairs[0][0], sample)
+        # Order matters only where corrections differ. Ties can hide a sort at first, so trials recur, ever more rarely.
+        if others := [sample for sample, correction in pairs if correction != pairs[0][1]]:
+            self._uneven += 1
+            for sample in others[:ORDER_TRIALS] if self._uneven.bit_count() == 1 else ():
+                self._require_order(pairs[0][0], sample)
         return [self._collate([sample for sample, _ in pairs]), corrections]
 
     def _require_order(self, a: Any, b: Any) -> None:

@@ -48,6 +48,12 @@ def caller(name: str) -> Any:
     return owner if _is(owner := _owner(*next(_frames())), name) else None
 
 
+def shard_of(source: object) -> Any:
+    """The BatchSamplerShard of Accelerate's, if any, that is reading `source`."""
+    owners = (_owner(*frame) for frame in _frames())
+    return next((owner for owner in owners if _is(owner, "BatchSamplerShard") and owner.batch_sampler is source), None)
+
+
 def preparing_accelerator() -> Any:
     """The Accelerator, if any, whose `prepare` is looking at a batch sampler's attribute."""
     if sys._getframe(2).f_globals.get("__name__") != "accelerate.data_loader":
@@ -93,7 +99,7 @@ class Reader:
     @classmethod
     def of(cls, source: object) -> tuple[Reader, Any]:
         """The reader that is calling `source`, and the loop of Lightning's that it trains for, if any."""
-        self, outermost, fit_loop, has_loader = cls(), source, None, False
+        self, outermost, fit_loop, has_loader, is_hidden = cls(), source, None, False, False
         for module, frame in _frames():
             owner = _owner(module, frame)
             if owner is not None and not _is(owner, *KNOWN.get(module.split(".")[-1], "object").split()):
@@ -104,9 +110,16 @@ class Reader:
                 outermost, self.skipped = owner, self.skipped + owner.skip_batches
             elif _is(owner, "_BaseDataLoaderIter") and not has_loader:
                 has_loader = True
+                is_hidden = owner._index_sampler is not outermost and not _is(owner._dataset, "IterableDataset")
                 self._note_loader(owner, owner._index_sampler is outermost)
-            elif _is(owner, "DataLoaderShard", "DataLoaderDispatcher") and owner._index_sampler is outermost:
-                self._note_accelerate(owner)
+            elif _is(owner, "DataLoaderShard", "DataLoaderDispatcher"):
+                if owner._index_sampler is outermost:
+                    self._note_accelerate(owner)
+                elif is_hidden:
+                    raise ValueError(
+                        "Accelerate can neither save nor share out a BatchSampler inside another batch sampler: give "
+                        "the DataLoader the BatchSampler itself, or a subclass whose __iter__ does the wrapper's work"
+                    )
             elif _is(owner, "_FitLoop") and trains_on(owner, source):
                 fit_loop = owner
         self._is_wrapped = outermost is not source

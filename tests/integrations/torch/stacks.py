@@ -185,21 +185,23 @@ def accelerate_unregistered(folder, workers):
         for rows in loader:
             seen.append(rows.tolist())
             save_state(engine, folder / str(len(seen)))
-    for done, begin in itertools.product((7, 10), (make, prepared)):
-        engine, _, loader = begin(reshuffling(1))
+    engine, batches, loader = make(reshuffling(1))
+    # The second is a return to a checkpoint, in a run that has set its epochs.
+    for done in (10, 7):
+        engine.load_state(folder / "2")
         engine.load_state(folder / str(done))
         assert run(loader, 2) == expected(range(done, done - done % 5 + 10))
+        batches.set_epoch(4)
+        assert run(loader) == expected(range(20, 25))
     # Some loops go back to the epoch that was saved, and skip all of it.
     engine, _, loader = make(reshuffling())
     engine.load_state(folder / "10")
     loader.set_epoch(1)
     assert run(engine.skip_first_batches(loader, 5)) + run(loader) == expected(range(10, 15))
-    with pytest.raises(RuntimeError, match="registered objects"):
-        accelerator().load_state(folder / "7")
 
     engine, batches, loader = make(reshuffling())
     save_state(accelerator(), folder / "without")
-    with pytest.raises(ValueError, match="holds no BatchSampler: call its set_epoch"):
+    with pytest.raises(ValueError, match="holds no state for the BatchSampler.*set_epoch"):
         engine.load_state(folder / "without")
     batches.set_epoch(2)
     engine.load_state(folder / "without")
@@ -216,6 +218,68 @@ def accelerate_unregistered(folder, workers):
     engine, _, loader = make(sampler)
     gathered = [sorted(engine.gather_for_metrics(rows.tolist(), use_gather_object=True)) for rows in loader]
     assert gathered == [sorted(sampler.batch(t)) for t in range(6)]
+
+
+def accelerate_for_another_stage(folder, workers):
+    def make(*loaders):
+        engine, model = accelerator(), torch.nn.Linear(1, 1)
+        engine.prepare_model(model, evaluation_mode=True)
+        return engine, model, [engine.prepare(loader) for loader in loaders]
+
+    def loader_of(sampler):
+        return DataLoader(range(sampler.n), batch_sampler=BatchSampler(sampler), num_workers=workers)
+
+    engine, trained, (loader,) = make(loader_of(reshuffling()))
+    torch.nn.init.constant_(trained.weight, 7)
+    run(loader, 2)
+    save_state(engine, folder)
+    plain = DataLoader(ROWS, batch_size=8)
+    for given in ([], [plain], [plain, loader_of(reshuffling(1))]):
+        engine, model, ready = make(*given)
+        engine.load_state(folder)
+        assert model.weight == 7
+    assert run(ready[1]) == expected(range(10, 15))
+
+    rank, ranks = group()
+    for n, size in [(38, 16), (38, 9), (80, 8), (38, 8)]:
+        engine, model, (loader,) = make(given := loader_of(sampler := fn.Reshuffling(n, size, rng=1)))
+        if (n, size) != (38, 8):
+            with pytest.raises(ValueError, match="does not fit the BatchSampler.*set_epoch"):
+                engine.load_state(folder)
+        epoch = [sampler.batch(t)[rank::ranks].tolist() for t in range(sampler.batches_per_epoch)]
+        given.batch_sampler.set_epoch(0)
+        engine.load_state(folder)
+        assert model.weight == 7 and run(loader) == epoch
+
+
+def accelerate_with_a_wrapper(folder, workers):
+    class Wrapper:
+        def __init__(self, batches):
+            self.batches = batches
+
+        def __len__(self):
+            return len(self.batches)
+
+        def __iter__(self):
+            return (rows[::-1] for rows in self.batches)
+
+    class Subclass(BatchSampler):
+        def __iter__(self):
+            return (rows[::-1] for rows in super().__iter__())
+
+    def loader_of(source):
+        return DataLoader(ROWS, batch_sampler=source, num_workers=workers)
+
+    with pytest.raises(ValueError, match="inside another batch sampler.*subclass"):
+        run(accelerator().prepare(loader_of(Wrapper(shared(reshuffling())))))
+    engine = accelerator()
+    loader = engine.prepare(loader_of(Subclass(reshuffling())))
+    seen = run(loader) + run(itertools.islice(loader, 2))
+    save_state(engine, folder)
+    engine = accelerator()
+    loader = engine.prepare(loader_of(Subclass(reshuffling(1))))
+    engine.load_state(folder)
+    assert [rows[::-1] for rows in seen + run(loader, 2)] == expected(range(15))
 
 
 def accelerate_with_updated_weights(folder, workers):
@@ -430,6 +494,8 @@ SCENARIOS = [
     updated_weights,
     accelerate,
     accelerate_unregistered,
+    accelerate_for_another_stage,
+    accelerate_with_a_wrapper,
     accelerate_with_updated_weights,
     transformers_trainer,
     fabric,

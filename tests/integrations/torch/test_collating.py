@@ -16,7 +16,7 @@ torch = pytest.importorskip("torch")
 from torch.nn.utils.rnn import pad_sequence  # noqa: E402
 from torch.utils.data import DataLoader  # noqa: E402
 
-from fastnoise.integrations.torch import BatchSampler, Corrected, KeepEmpty  # noqa: E402
+from fastnoise.integrations.torch import Batch, BatchSampler, Corrected, KeepEmpty  # noqa: E402
 
 RAGGED = [torch.full((3 + row % 4,), row) for row in range(10)]
 
@@ -114,6 +114,17 @@ def test_a_collator_that_sorts_must_take_the_corrections_along():
     for collate in (padded, lambda pairs: of_pairs(sorted(pairs, key=lambda pair: len(pair[0])))):
         ids, corrections = first_batch(collate)
         np.testing.assert_allclose(corrections, 55 / (ids[:, 0].double() + 1) / 60)
+
+
+@pytest.mark.parametrize(("place", "earlier"), [(2, 0), (9, 0), (9, 1), (9, 31)])
+def test_a_swap_is_seen_late_in_a_batch_or_in_a_late_batch(place, earlier):
+    # A stable sort keeps samples of one length in order, and only row `place` is shorter.
+    data = Corrected([torch.full((1 if row == place else 2,), row) for row in range(10)])
+    batches = [Batch(range(size), np.arange(1.0, size + 1)) for size in [9] * earlier + [10]]
+    loader = iter(DataLoader(data, batch_sampler=batches, collate_fn=lambda samples: padded(sorted(samples, key=len))))
+    assert [next(loader)[0][:, 0].tolist() for _ in range(earlier)] == batches[:-1]
+    with pytest.raises(ValueError, match="reorders its samples"):
+        next(loader)
 
 
 def test_trying_a_collator_does_not_move_its_random_state():

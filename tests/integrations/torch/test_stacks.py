@@ -121,7 +121,7 @@ def test_training_follows_a_search_for_the_learning_rate(kind, workers, tmp_path
     assert fit(loaders(workers, kind), tmp_path, 5, max_epochs=2) == expected(range(5, 10))
 
 
-def test_accelerate_saves_each_loader_that_it_still_has_after_the_users_own_objects(tmp_path):
+def test_accelerate_saves_each_loader_that_it_still_has_beside_the_users_own_objects(tmp_path):
     def make(*seeds):
         engine, counter = accelerator(), torch.nn.Linear(1, 1)
         for seed in seeds:
