@@ -4,8 +4,10 @@ Pass a handle to a jitted function as an argument. It is borrowed for that call,
 jitclass or a typed container. Unlike in Cython, buffers are checked and failures raise, also inside `prange`.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, TypeVar, cast
 
 import llvmlite.binding  # type: ignore[import-untyped]
 from llvmlite import ir
@@ -16,6 +18,10 @@ from numba.extending import NativeValue, get_cython_function_address, models, re
 from .._core.runtime.aliases import Floats, Indices
 from ..api import Error, LossHandle, SamplerHandle
 from .numba_errors import ERRORS
+
+if TYPE_CHECKING:
+    from numba.core.pythonapi import _UnboxContext
+    from numba.core.typing import Signature
 
 __all__ = [
     "LossHandle",
@@ -28,6 +34,7 @@ __all__ = [
 ]
 
 _Function = TypeVar("_Function")
+_Refusal = Callable[[object], None]
 _OUT_OF_RANGE, _OUT_OF_MEMORY = int(Error.OUT_OF_RANGE), int(Error.OUT_OF_MEMORY)
 
 
@@ -46,10 +53,10 @@ _NOTE_ERROR, _COUNT_DROPPED, _RAISE_DROPPED = (
 )
 
 
-def _unboxed(kind: _HandleType, handle: Any, context: Any) -> Any:
+def _unboxed(kind: _HandleType, handle: ir.Value, context: _UnboxContext) -> NativeValue:
     builder = context.builder
 
-    def call(symbol: str, bits: int, *arguments: Any) -> Any:
+    def call(symbol: str, bits: int, *arguments: ir.Value) -> ir.Value:
         signature = ir.FunctionType(ir.IntType(bits), [argument.type for argument in arguments])
         return builder.call(cgutils.get_or_insert_function(builder.module, signature, symbol), arguments)
 
@@ -64,24 +71,24 @@ typeof_impl.register(SamplerHandle)(lambda handle, context: _SAMPLER)
 typeof_impl.register(LossHandle)(lambda handle, context: _LOSS)
 
 
-def _linked(name: str, signature: Any) -> Any:
+def _linked(name: str, signature: Signature) -> types.ExternalFunction:
     return types.ExternalFunction(_symbol("fastnoise.api", name), signature)
 
 
-def _compiled(signature: Any) -> Callable[[_Function], _Function]:
+def _compiled(signature: Signature) -> Callable[[_Function], _Function]:
     return cast(Callable[[_Function], _Function], njit(signature, nogil=True))
 
 
-def _refusal(handle_type: _HandleType, message: str, kind: type[Exception] = ValueError) -> Callable[[Any], None]:
+def _refusal(handle_type: _HandleType, message: str, kind: type[Exception] = ValueError) -> _Refusal:
     """A jitted function of a handle that raises this error, on whichever thread."""
     note_error, number = types.ExternalFunction(_NOTE_ERROR, types.void(handle_type, types.int64)), len(ERRORS)
     ERRORS.append((kind, message))
 
-    def refuse(handle: Any) -> None:
+    def refuse(handle: object) -> None:
         note_error(handle, number)
         raise kind(message)
 
-    return cast(Callable[[Any], None], njit(inline="always")(refuse))
+    return cast(_Refusal, njit(inline="always")(refuse))
 
 
 _INT, _INTS, _REALS = types.int64, types.CPointer(types.int64), types.CPointer(types.float64)

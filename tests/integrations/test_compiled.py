@@ -2,6 +2,7 @@
 
 import gc
 import importlib.util
+import math
 import os
 import pickle
 import shutil
@@ -13,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from numba import njit, prange
+from numba import cfunc, njit, prange
 
 import fastnoise as fn
 from fastnoise.integrations import numba as api
@@ -218,6 +219,62 @@ def test_derivatives_match_explicit_gradients(loss, classes):
     assert_close(derivatives, expected)
     if loss != "softmax":
         assert_close([api.loss_derivative(handle, row, margins[0]) for row in range(70)], expected[:, 0])
+
+
+@njit(parallel=True)
+def both_derivatives(loss, margins):
+    singly, together = np.empty(len(margins)), margins.copy()
+    for row in prange(len(margins)):
+        singly[row] = api.loss_derivative(loss, row, margins[row])
+        api.loss_derivatives(loss, row, together[row : row + 1], together[row : row + 1])
+    return singly, together
+
+
+def log_cosh():
+    compiled = cfunc("float64(float64, float64)")
+    return fn.Loss(compiled(lambda m, y: math.log(math.cosh(m - y))), compiled(lambda m, y: math.tanh(m - y)))
+
+
+@pytest.mark.parametrize("with_offset", [False, True])
+@pytest.mark.parametrize(
+    ("make", "derivative"),
+    [
+        (lambda: "poisson", lambda m, y: np.exp(m) - y),
+        (lambda: fn.Tweedie(1.3), lambda m, y: np.exp(0.7 * m) - y * np.exp(-0.3 * m)),
+        (lambda: fn.Tweedie(2), lambda m, y: 1 - y * np.exp(-m)),
+        (lambda: fn.Quantile(0.2), lambda m, y: (m > y) - 0.2),
+        (log_cosh, lambda m, y: np.tanh(m - y)),
+    ],
+    ids=["poisson", "tweedie", "gamma", "quantile", "cfuncs"],
+)
+def test_a_handle_adds_offsets_and_takes_any_compiled_loss(make, derivative, with_offset):
+    rng, weights = np.random.default_rng(0), uneven(70) + 0.5
+    margins, y, offset = rng.normal(size=70), rng.gamma(2, size=70), rng.normal(size=70) * with_offset
+    options = {"sample_weight": weights, "offset": offset if with_offset else None}
+    # The handle is all that keeps the risk and its functions alive.
+    handle = api.LossHandle(fn.LinearRisk(np.ones((70, 1)), y, make(), **options))
+    gc.collect()
+    for found in both_derivatives(handle, margins):
+        assert_close(found, weights / weights.mean() * derivative(margins + offset, y))
+
+
+def test_a_nan_from_a_compiled_loss_is_refused():
+    root = cfunc("float64(float64, float64)")(lambda m, y: math.sqrt(m))
+    handle = api.LossHandle(fn.LinearRisk([[1.0]], [1.0], fn.Loss(derivative=root)))
+    assert api.loss_derivative(handle, 0, 4.0) == 2
+    with pytest.raises(ValueError, match="derivative is not finite"):
+        api.loss_derivative(handle, 0, -1.0)
+
+
+def test_a_loss_that_needs_python_is_refused():
+    class Squares(fn.Loss):
+        def derivative(self, margin, y):
+            return 2 * (margin - y)
+
+    for loss in (fn.Loss(lambda m, y: (m - y) ** 2, lambda m, y: 2 * (m - y)), Squares()):
+        risk = fn.LinearRisk([[1.0], [2.0]], [1.0, 0.0], loss)
+        with pytest.raises(TypeError, match="cannot call this loss's derivative: make it a Numba cfunc"):
+            api.LossHandle(risk)
 
 
 def test_bad_input_is_refused():

@@ -6,7 +6,7 @@ import copy
 import dataclasses
 import random
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -14,9 +14,10 @@ from torch.utils.data import Dataset, default_collate
 
 from ...sweeps.fingerprints import fingerprint
 from .passes import Batch
-from .readers import caller
+from .readers import calling_fetcher
 
-Collate = Callable[[list[Any]], Any]
+Collate = Callable[[list[Any]], object]
+Pairs = list[tuple[object, float]]
 # Pairs of samples in a batch on which a collator is seen to keep their order.
 ORDER_TRIALS = 16
 
@@ -28,19 +29,19 @@ class Corrected(Dataset):  # type: ignore[misc]
     A `collate_fn` is offered `(sample, correction)` pairs. If it cannot take them, it collates the samples alone.
     """
 
-    def __init__(self, dataset: Any) -> None:
+    def __init__(self, dataset: Dataset) -> None:
         self.dataset = dataset
 
     def __len__(self) -> int:
         return len(self.dataset)
 
-    def __getitem__(self, row: int) -> Any:
+    def __getitem__(self, row: int) -> NoReturn:
         raise TypeError("Corrected is read a batch at a time: give the DataLoader batch_sampler=BatchSampler(...)")
 
-    def __getitems__(self, rows: Sequence[int]) -> list[tuple[Any, float]]:
+    def __getitems__(self, rows: Sequence[int]) -> Pairs:
         if not isinstance(rows, Batch):
             raise TypeError("these rows carry no corrections: give the DataLoader batch_sampler=BatchSampler(...)")
-        if (fetcher := caller("_MapDatasetFetcher")) is not None:
+        if (fetcher := calling_fetcher()) is not None:
             fetcher.collate_fn = _for_pairs(fetcher.collate_fn)
         fetch = getattr(self.dataset, "__getitems__", None)
         samples = fetch(rows) if fetch and rows else [self.dataset[row] for row in rows]
@@ -53,7 +54,7 @@ class _PairCollator:
     def __init__(self, collate: Collate, takes_pairs: bool | None = None) -> None:
         self._collate, self._takes_pairs, self._uneven = collate, takes_pairs, 0
 
-    def __call__(self, pairs: list[tuple[Any, float]]) -> Any:
+    def __call__(self, pairs: Pairs) -> object:
         if self._takes_pairs is not None:
             return self._collate(pairs) if self._takes_pairs else self._apart(pairs)
         try:
@@ -63,7 +64,7 @@ class _PairCollator:
         self._takes_pairs = takes_pairs if pairs else None
         return batch
 
-    def _apart(self, pairs: list[tuple[Any, float]]) -> list[Any]:
+    def _apart(self, pairs: Pairs) -> list[object]:
         corrections = torch.tensor([correction for _, correction in pairs], dtype=torch.float64)
         # Order matters only where corrections differ. Ties can hide a sort at first, so trials recur, ever more rarely.
         if others := [sample for sample, correction in pairs if correction != pairs[0][1]]:
@@ -72,7 +73,7 @@ class _PairCollator:
                 self._require_order(pairs[0][0], sample)
         return [self._collate([sample for sample, _ in pairs]), corrections]
 
-    def _require_order(self, a: Any, b: Any) -> None:
+    def _require_order(self, a: object, b: object) -> None:
         """A collator that sorts, as by length, gives the same batch for two samples in either order."""
         try:
             ab, ba, aa = (fingerprint(self._tried(two)) for two in ((a, b), (b, a), (a, a)))
@@ -85,7 +86,7 @@ class _PairCollator:
                 "let it take (sample, correction) pairs, and reorder those"
             )
 
-    def _tried(self, samples: tuple[Any, ...]) -> Any:
+    def _tried(self, samples: tuple[object, ...]) -> object:
         """A trial leaves the samples and the random states as they were."""
         states = random.getstate(), np.random.get_state()  # noqa: NPY002
         try:
@@ -98,7 +99,7 @@ class _PairCollator:
 
 def _for_pairs(collate: Collate) -> Collate:
     if isinstance(collate, KeepEmpty):
-        return collate if collate._is_for_pairs else _PairCollator(collate, False)
+        return collate if collate.takes_pairs else _PairCollator(collate, False)
     return collate if collate is default_collate or isinstance(collate, _PairCollator) else _PairCollator(collate)
 
 
@@ -108,15 +109,15 @@ class KeepEmpty:
     Its other lengths, and its types, are those of `dataset`'s first row, collated by `collate_fn`.
     """
 
-    # For stored pickles that do not say.
-    _is_for_pairs = True
+    # Whether `dataset` is Corrected. Stored pickles do not say.
+    takes_pairs = True
 
-    def __init__(self, dataset: Any, collate_fn: Collate = default_collate) -> None:
-        self._is_for_pairs = isinstance(dataset, Corrected)
-        self._collate = _for_pairs(collate_fn) if self._is_for_pairs else collate_fn
-        self._first = (dataset.dataset[0], 0.0) if self._is_for_pairs else dataset[0]
+    def __init__(self, dataset: Dataset, collate_fn: Collate = default_collate) -> None:
+        self.takes_pairs = isinstance(dataset, Corrected)
+        self._collate = _for_pairs(collate_fn) if self.takes_pairs else collate_fn
+        self._first = (dataset.dataset[0], 0.0) if self.takes_pairs else dataset[0]
 
-    def __call__(self, samples: list[Any]) -> Any:
+    def __call__(self, samples: list[object]) -> object:
         if samples:
             return self._collate(samples)
         # Collators may change their samples, and may squeeze a batch of one.
@@ -128,15 +129,15 @@ def _at_zero(two: int, three: int) -> int:
     return max(3 * two - 2 * three, 0)
 
 
-def _emptied(two: Any, three: Any) -> Any:
+def _emptied(two: object, three: object) -> object:
     """The batch of no rows that goes with these of two and three. Whatever grows with the batch holds its rows."""
-    if isinstance(two, (torch.Tensor, np.ndarray)):
+    if isinstance(two, (torch.Tensor, np.ndarray)) and isinstance(three, type(two)):
         if two.ndim == 0:
             return two if two == three else two * 0
         return two[tuple(slice(_at_zero(*lengths)) for lengths in zip(two.shape, three.shape, strict=True))]
-    if type(two) is int:
+    if type(two) is int and type(three) is int:
         return _at_zero(two, three)
-    if isinstance(two, (list, tuple)):
+    if isinstance(two, (list, tuple)) and isinstance(three, (list, tuple)):
         items = [_emptied(two[i], three[i]) for i in range(_at_zero(len(two), len(three)))]
         return getattr(two, "_make", type(two))(items)
     if two is three or isinstance(two, (str, bytes, float, np.generic)):
@@ -146,10 +147,11 @@ def _emptied(two: Any, three: Any) -> Any:
     names = names or list(getattr(two, "__dict__", getattr(two, "__slots__", ())))
     for name in names:
         object.__setattr__(empty, name, _emptied(getattr(two, name), getattr(three, name)))
-    if isinstance(two, Mapping):
-        empty = empty if isinstance(two, MutableMapping) else {}
+    if isinstance(two, Mapping) and isinstance(three, Mapping):
+        mapping = empty if isinstance(empty, MutableMapping) else {}
         for key in two:
-            empty[key] = _emptied(two[key], three[key])
-    elif not names and two != three:
+            mapping[key] = _emptied(two[key], three[key])
+        return mapping
+    if not names and two != three:
         raise TypeError(f"KeepEmpty cannot make an empty batch of {type(two).__name__}: collate into tensors or lists")
     return empty

@@ -6,6 +6,7 @@ import os
 
 from torch import distributed
 
+from ...sampling.reshuffling import Reshuffling
 from ...sampling.sampler import Sampler
 
 # For each kind of sampler, the keys and first batches that this rank has shared, in order of first use.
@@ -19,9 +20,8 @@ def check_shares(sampler: Sampler, ranks: int) -> None:
         raise ValueError(f"{ranks} ranks need an explicit seed: give the sampler the same rng= on each")
     if min(sampler.batch_size, sampler.scheme.capacity) < ranks:
         raise ValueError(f"batch_size is global, and {sampler!r} cannot give a row to each of {ranks} ranks")
-    epoch = getattr(sampler, "batches_per_epoch", None)
-    tail = sampler.n - (epoch - 1) * sampler.batch_size if epoch else ranks
-    if tail < ranks:
+    tail = sampler.n % sampler.batch_size if isinstance(sampler, Reshuffling) and not sampler.drop_last else 0
+    if 0 < tail < ranks:
         raise ValueError(
             f"an epoch's last batch has {tail} rows, too few for {ranks} ranks: "
             "build the sampler with drop_last=True, or with another batch_size"
@@ -48,7 +48,7 @@ def check_agreement(sampler: Sampler, start: int) -> None:
     if ours in shared:
         return
     # Unlike a collective call, the store never waits for a rank that is doing something else.
-    store = distributed.distributed_c10d._get_default_store()
+    store = distributed.distributed_c10d._get_default_store()  # noqa: SLF001  (PyTorch has no public way)
     # Under torchrun, it outlives the workers that it restarts.
     attempt = f"{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{distributed.get_world_size()}"
     theirs = store.compare_set(f"fastnoise/{attempt}/{kind}/{len(shared)}", "", ours).decode()

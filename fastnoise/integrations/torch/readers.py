@@ -11,9 +11,16 @@ import sys
 import weakref
 from collections.abc import Iterator
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from .checkpoints import trains_on
+from .lightning import trains_on
+
+if TYPE_CHECKING:
+    from accelerate import Accelerator
+    from lightning.pytorch.loops import _FitLoop
+    from torch.utils.data import DataLoader
+    from torch.utils.data._utils.fetch import _MapDatasetFetcher
+    from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 FRAMEWORKS = ("torch.utils.data.", "torchdata.", "accelerate.data_loader", "lightning.", "pytorch_lightning.")
 # The classes of the modules that drive a pass. With any other, we could not tell what happens to the batches.
@@ -33,9 +40,10 @@ def _frames() -> Iterator[tuple[str, FrameType]]:
         frame = frame.f_back
 
 
-def _owner(module: str, frame: FrameType) -> Any:
+def _callers() -> Iterator[tuple[str, Any]]:
+    """The frameworks' objects whose methods are running, with their modules' names."""
     # Reading a frame's locals prolongs their lives, so the user's frames are left alone.
-    return frame.f_locals.get("self") if module.startswith(FRAMEWORKS) else None
+    return ((module, frame.f_locals.get("self")) for module, frame in _frames() if module.startswith(FRAMEWORKS))
 
 
 def _is(thing: object, *names: str) -> bool:
@@ -43,22 +51,35 @@ def _is(thing: object, *names: str) -> bool:
     return any(kind.__name__ in names for kind in type(thing).__mro__)
 
 
-def caller(name: str) -> Any:
-    """The object whose method called into this package, if it is a framework's, of a class with that name."""
-    return owner if _is(owner := _owner(*next(_frames())), name) else None
+def calling_fetcher() -> _MapDatasetFetcher | None:
+    """The part of a DataLoader that will collate the samples, if it is what called into this package."""
+    module, frame = next(_frames())
+    owner = frame.f_locals.get("self") if module.startswith(FRAMEWORKS) else None
+    return owner if _is(owner, "_MapDatasetFetcher") else None
 
 
-def shard_of(source: object) -> Any:
-    """The BatchSamplerShard of Accelerate's, if any, that is reading `source`."""
-    owners = (_owner(*frame) for frame in _frames())
-    return next((owner for owner in owners if _is(owner, "BatchSamplerShard") and owner.batch_sampler is source), None)
+def accelerate_ranks(source: object) -> int:
+    """The number of ranks among which Accelerate is dealing out `source`'s batches, or 1."""
+    shards = (owner for _, owner in _callers() if _is(owner, "BatchSamplerShard") and owner.batch_sampler is source)
+    return next((int(shard.num_processes) for shard in shards), 1)
 
 
-def preparing_accelerator() -> Any:
-    """The Accelerator, if any, whose `prepare` is looking at a batch sampler's attribute."""
-    if sys._getframe(2).f_globals.get("__name__") != "accelerate.data_loader":
-        return None
+def asked_by_accelerate() -> bool:
+    """Whether the property that calls this is being read by Accelerate's loaders."""
+    return bool(sys._getframe(2).f_globals.get("__name__") == "accelerate.data_loader")
+
+
+def preparing_accelerator() -> Accelerator | None:
     return next((frame.f_locals["self"] for module, frame in _frames() if module == "accelerate.accelerator"), None)
+
+
+def prepared_batch_samplers(accelerator: Accelerator) -> list[object]:
+    sources = (loader.batch_sampler for loader in accelerator._dataloaders)
+    return [source.batch_sampler if _is(source, "BatchSamplerShard") else source for source in sources]
+
+
+def is_registered(accelerator: Accelerator, source: object) -> bool:
+    return source in accelerator._custom_objects
 
 
 def called_by_torchdata() -> bool:
@@ -91,42 +112,36 @@ class Reader:
     skipped = epoch = 0  # Accelerate's
     shard: tuple[int, int] | None = None  # Accelerate's rank and number of ranks
     rows: int | None = None
+    is_hidden = False  # whether the loader was given a wrapper of the user's
     snapshots_are_rare = _is_wrapped = _is_countable = False
     _yielded: _Watched | None = None
     _ended: _Watched | None = None
     _most_yielded = 0
 
     @classmethod
-    def of(cls, source: object) -> tuple[Reader, Any]:
+    def of(cls, source: object) -> tuple[Reader, _FitLoop | None]:
         """The reader that is calling `source`, and the loop of Lightning's that it trains for, if any."""
-        self, outermost, fit_loop, has_loader, is_hidden = cls(), source, None, False, False
-        for module, frame in _frames():
-            owner = _owner(module, frame)
+        self, outermost, given, fit_loop = cls(), source, None, None
+        for module, owner in _callers():
             if owner is not None and not _is(owner, *KNOWN.get(module.split(".")[-1], "object").split()):
                 raise RuntimeError(f"fastnoise cannot follow {module}.{type(owner).__name__}: use an earlier release")
             if _is(owner, "BatchSamplerShard") and owner.batch_sampler is outermost:
                 outermost, self.shard = owner, (owner.process_index, owner.num_processes)
             elif _is(owner, "SkipBatchSampler") and owner.batch_sampler is outermost:
                 outermost, self.skipped = owner, self.skipped + owner.skip_batches
-            elif _is(owner, "_BaseDataLoaderIter") and not has_loader:
-                has_loader = True
-                is_hidden = owner._index_sampler is not outermost and not _is(owner._dataset, "IterableDataset")
-                self._note_loader(owner, owner._index_sampler is outermost)
+            elif _is(owner, "_BaseDataLoaderIter") and given is None:
+                given = owner._index_sampler
+                self._note_loader(owner, given is outermost)
             elif _is(owner, "DataLoaderShard", "DataLoaderDispatcher"):
-                if owner._index_sampler is outermost:
-                    self._note_accelerate(owner)
-                elif is_hidden:
-                    raise ValueError(
-                        "Accelerate can neither save nor share out a BatchSampler inside another batch sampler: give "
-                        "the DataLoader the BatchSampler itself, or a subclass whose __iter__ does the wrapper's work"
-                    )
-            elif _is(owner, "_FitLoop") and trains_on(owner, source):
+                self._note_accelerate(owner, owner._index_sampler is outermost)
+            elif _is(owner, "_FitLoop") and trains_on(owner, given if self.is_hidden else source):
                 fit_loop = owner
         self._is_wrapped = outermost is not source
         return self, fit_loop
 
-    def _note_loader(self, iterator: Any, is_direct: bool) -> None:
+    def _note_loader(self, iterator: _BaseDataLoaderIter, is_direct: bool) -> None:
         self.ahead = iterator._num_workers and iterator._num_workers * iterator._prefetch_factor
+        self.is_hidden = not is_direct and not _is(iterator._dataset, "IterableDataset")
         if is_direct:
             self._yielded = _Watched(iterator, "_num_yielded")
             self._is_countable = getattr(iterator, "_in_order", True)
@@ -135,7 +150,14 @@ class Reader:
             with contextlib.suppress(TypeError, NotImplementedError):
                 self.rows = len(iterator._dataset)
 
-    def _note_accelerate(self, loader: Any) -> None:
+    def _note_accelerate(self, loader: DataLoader, is_direct: bool) -> None:
+        if self.is_hidden:
+            raise ValueError(
+                "Accelerate can neither save nor share out a BatchSampler inside another batch sampler: give the "
+                "DataLoader the BatchSampler itself, or a subclass whose __iter__ does the wrapper's work"
+            )
+        if not is_direct:
+            return
         if _is(loader, "DataLoaderDispatcher") and "state" in vars(loader) and loader.state.num_processes > 1:
             raise ValueError("dispatch_batches pads and cuts up a BatchSampler's batches: set it to False")
         if self.shard and loader.use_stateful_dataloader:

@@ -1,71 +1,118 @@
-"""The weights and prefetched batches in a BatchSampler's state."""
+"""A BatchSampler's state: the sampler's own, and the batches that were drawn ahead with it."""
 
 from __future__ import annotations
 
+import copy
 import itertools
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, ItemsView, Iterator, Mapping
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
 import torch
 
-from ..._core.random.schemes import Scheme, Weighted
+from ..._core.random.schemes import Weighted
+from ..._core.runtime.aliases import Floats, Indices
 from ..._core.runtime.arguments import as_floats, as_indices
 from ...api import SamplerHandle
+from ...sampling.importance import Importance
 from ...sampling.sampler import Sampler
-from .passes import Drawn
+from ...sweeps.fingerprints import fingerprint
+
+State = dict[str, Any]
+# Whole batches by number, with their corrections.
+Drawn = dict[int, tuple[Indices, Floats]]
+# The fields that a BatchSampler adds to its sampler's state.
+OURS = ("pass_origin", "pass_length", "pass_arrays", "pass_drawn")
 
 
-def drawn_fields(drawn: Drawn, position: int) -> dict[str, Any]:
-    """The batches from `position` on that have been drawn already."""
-    batches = [drawn[t] for t in itertools.takewhile(drawn.__contains__, itertools.count(position))]
-    columns = (torch.from_numpy(np.stack(column)) for column in zip(*batches, strict=True))
-    return dict(zip(("drawn_rows", "drawn_corrections"), columns, strict=False))
+def is_adaptive(sampler: Sampler) -> bool:
+    """Whether its state holds more than a seed and a position, so that a batch may differ if it is drawn again."""
+    return type(sampler).state_dict is not Sampler.state_dict
 
 
-def drawn_in(state: Mapping[str, Any], sampler: Sampler) -> Drawn:
-    if "drawn_rows" not in state:
-        return {}
-    rows = as_indices(state["drawn_rows"], sampler.n, "state's drawn_rows").copy()
-    corrections = as_floats(state.get("drawn_corrections"), "state's drawn_corrections", True)
-    if rows.shape != corrections.shape or rows.shape[1:] != (sampler.batch_size,):
-        raise ValueError(f"state's drawn_rows and drawn_corrections must each hold batches of {sampler.batch_size}")
-    return dict(enumerate(zip(rows, corrections, strict=True), state["position"]))
+def _has_only_weights(sampler: Sampler) -> bool:
+    return type(sampler).state_dict is Importance.state_dict and sampler.is_compiled
 
 
-class DeferredState(Mapping[str, Any]):
-    """A state that copies the weights only if it is read or pickled.
+def version(sampler: Sampler) -> object:
+    """Changes whenever the sampler adapts."""
+    if is_adaptive(sampler) and not _has_only_weights(sampler):
+        return fingerprint(sampler.state_dict() | {"position": 0})
+    return sampler.updates
 
-    StatefulDataLoader asks for a state with each batch that it draws, and discards nearly all. One that it asks for
-    ahead of the training loop follows the sampler until `settle`, at the end of that batch's step.
+
+def state_of(sampler: Sampler) -> State:
+    """The sampler's state, sharing no array with it."""
+    state = sampler.state_dict()
+    return copy.deepcopy(state) if is_adaptive(sampler) and not _has_only_weights(sampler) else state
+
+
+def packed(state: State, drawn: Drawn) -> State:
+    """With the batches drawn from its position on, and with tensors for arrays, which `weights_only` would refuse."""
+    arrays = [name for name, value in state.items() if isinstance(value, np.ndarray) and value.dtype.kind in "biuf"]
+    tensors = {name: torch.from_numpy(state[name]) for name in arrays}
+    numbers = itertools.takewhile(drawn.__contains__, itertools.count(state["position"]))
+    ahead = [[torch.tensor(array) for array in drawn[t]] for t in numbers]
+    return state | tensors | {"pass_arrays": arrays, "pass_drawn": ahead}
+
+
+def unpacked(state: State, sampler: Sampler) -> tuple[State, Drawn]:
+    """What the sampler loads, and the batches that were drawn ahead. Tensors may have been moved to a device."""
+    drawn = {}
+    try:
+        arrays = {name: state[name].cpu().numpy().copy() for name in state.get("pass_arrays", ())}
+        for t, (rows, corrections) in enumerate(state.get("pass_drawn", ())):
+            rows = as_indices(rows, sampler.n).copy()
+            drawn[state["position"] + t] = rows, as_floats(corrections, "corrections", True).reshape(len(rows)).copy()
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"state's pass_arrays or pass_drawn are not this BatchSampler's: {error}") from None
+    return {name: value for name, value in state.items() if name not in OURS} | arrays, drawn
+
+
+class _KeptWeights:
+    """Gives the state that an Importance has now. While a handle lives, an update goes to a copy of the weights."""
+
+    def __init__(self, sampler: Sampler) -> None:
+        self._handle, self._scheme = SamplerHandle(sampler), cast(Weighted, sampler.scheme)
+        self._rest = Sampler.state_dict(sampler)
+
+    def __call__(self) -> State:
+        return self._rest | {"weights": self._scheme.read(lambda tree: tree.weights.copy())}
+
+
+class DeferredState(Mapping[str, object]):
+    """The state of an adaptive sampler, for StatefulDataLoader.
+
+    That asks for a state with each batch that it draws, and discards nearly all. One that it asks for ahead of the
+    training loop follows the sampler until `settle`, at the end of that batch's step. Weights are copied only if read.
     """
 
-    def __init__(self, fields: dict[str, Any], sampler: Sampler, drawn: Drawn) -> None:
-        self.position: int = fields["position"]
-        self._fields, self._sampler, self._drawn = fields, sampler, drawn
-        self._settled: Scheme | None = None
+    def __init__(self, sampler: Sampler, fields: dict[str, int], drawn: Drawn) -> None:
+        self.position = fields["position"]
+        self._sampler, self._fields, self._drawn = sampler, fields, drawn
+        self._read: Callable[[], State] = partial(state_of, sampler)
 
     def settle(self) -> None:
-        # While a handle lives, an update goes to a copy of the weights.
-        self._handle, self._settled = SamplerHandle(self._sampler), self._sampler.scheme
-        self._drawn = dict(self._drawn)
+        sampler, self._drawn = self._sampler, dict(self._drawn)
+        self._read = _KeptWeights(sampler) if _has_only_weights(sampler) else state_of(sampler).copy
 
-    def _small_fields(self) -> dict[str, Any]:
-        return self._fields | drawn_fields(self._drawn, self.position)
+    def _whole(self) -> State:
+        return packed(self._read() | self._fields, self._drawn)
 
-    def __getitem__(self, name: str) -> Any:
-        if name != "weights":
-            return self._small_fields()[name]
-        scheme = cast(Weighted, self._settled or self._sampler.scheme)
-        return torch.from_numpy(scheme.read(lambda tree: tree.weights.copy()))
+    def __getitem__(self, name: str) -> object:
+        return self._whole()[name]
 
     def __iter__(self) -> Iterator[str]:
-        return iter([*self._small_fields(), "weights"])
+        return iter(self._whole())
 
     def __len__(self) -> int:
-        return len(self._small_fields()) + 1
+        return len(self._whole())
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def items(self) -> ItemsView[str, object]:
+        return self._whole().items()
+
+    def __reduce__(self) -> tuple[object, ...]:
         # The one mapping that `torch.load(weights_only=True)` will build.
         return OrderedDict, (), None, None, iter(self.items())

@@ -1,6 +1,6 @@
-"""One of two ranks, which train a linear model: `python torch_rank.py FOLDER RANK [stacks]`.
+"""One of two ranks, which train a linear model: `python rank.py FOLDER RANK [stacks]`.
 
-With `stacks` they go on through the scenarios of torch_stacks.py.
+With `stacks` they go on through the scenarios of stacks.py.
 """
 
 import copy

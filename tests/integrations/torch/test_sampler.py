@@ -160,7 +160,6 @@ def test_states_and_pickles_hold_the_weights_of_their_moment():
         if step % 2:
             batches.sampler.update(rows, step + 1.0)
         checkpoints.append((batches.state_dict(), pickle.dumps(batches), batches.sampler.batch(step + 1).tolist()))
-    assert checkpoints[1][0]["weights"] is checkpoints[2][0]["weights"]
     for state, pickled, following in checkpoints:
         resumed = BatchSampler(SMALL["importance"](None))
         resumed.load_state_dict(saved(state))
@@ -235,8 +234,8 @@ def test_a_sampler_must_have_the_rows_of_its_dataset(wrap, n):
 def test_an_epoch_set_after_iter_takes_effect_or_is_refused():
     batches = BatchSampler(reshuffling())
     iterator = iter(DataLoader(range(17), batch_sampler=batches))
-    batches.sampler.set_epoch(1)
-    assert listed(iterator) == EPOCHS[1] and not hasattr(batches.sampler.spawn(1)[0], "set_epoch")
+    batches.set_epoch(1)
+    assert listed(iterator) == EPOCHS[1]
     state, iterator = batches.state_dict(), iter(DataLoader(range(17), batch_sampler=batches, num_workers=1))
     batches.set_epoch(2)
     for call in (lambda: batches.set_epoch(0), lambda: batches.load_state_dict(state)):

@@ -170,11 +170,34 @@ def test_lightning_is_refused_what_would_make_a_stateful_resume_inexact(tmp_path
         fit(make, tmp_path, 5, hooks=[hook])
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+def test_lightning_resumes_a_wrapped_batch_sampler_only_once_it_is_loaded(workers, tmp_path):
+    class Wrapper:
+        def __init__(self, batches):
+            self.batches = batches
+
+        def __len__(self):
+            return len(self.batches)
+
+        def __iter__(self):
+            yield from self.batches
+
+    def wrapped(batches):
+        return lambda: DataLoader(ROWS, batch_sampler=Wrapper(batches), num_workers=workers)
+
+    first, second = BatchSampler(reshuffling()), BatchSampler(reshuffling())
+    assert fit(wrapped(first), tmp_path, max_epochs=2) == expected(range(10))
+    with pytest.raises(ValueError, match="inside another batch sampler.*load_state_dict"):
+        fit(wrapped(second), tmp_path, 10)
+    second.load_state_dict(first.state_dict(consumed=5))
+    assert fit(wrapped(second), tmp_path, 10) == expected(range(10, 20))
+
+
 def test_a_copy_knows_what_was_consumed_and_a_second_wrapper_takes_nothing_away():
     batches = BatchSampler(reshuffling())
     iterator = iter(DataLoader(ROWS, batch_sampler=batches, num_workers=1))
     next(iterator)
     assert copy.deepcopy(batches).state_dict()["position"] == 1 < batches.sampler.position
     BatchSampler(batches.sampler)
-    batches.sampler.set_epoch(2)
+    batches.set_epoch(2)
     assert list(batches) == expected(range(10, 15))
