@@ -36,6 +36,8 @@ _LAZY = {
     "ConvergenceError": "solvers.minimization",
     "Runs": "training.runs",
     "sgd": "training.descent",
+    "PlainStep": "training.rules",
+    "UpdateRule": "training.rules",
     "NoiseScaleEstimate": "analysis.estimators",
     "NoiseScaleEstimator": "analysis.estimators",
     "estimate_noise_scale": "analysis.estimators",
@@ -95,6 +97,7 @@ if TYPE_CHECKING:
     from .theory.interpolation import Interpolation, interpolation_step
     from .theory.steady import SteadyState, steady_state
     from .training.descent import sgd
+    from .training.rules import PlainStep, UpdateRule
     from .training.runs import Runs
     from .training.schedules import Decaying, EpochDoubling
 else:
@@ -132,6 +135,7 @@ __all__ = [
     "Noise",
     "NoiseScaleEstimate",
     "NoiseScaleEstimator",
+    "PlainStep",
     "Poisson",
     "Quantile",
     "Report",
@@ -147,6 +151,7 @@ __all__ = [
     "Table",
     "TooLargeError",
     "Tweedie",
+    "UpdateRule",
     "WithReplacement",
     "WithoutReplacement",
     "__version__",

@@ -1,38 +1,74 @@
 """Tells the runs of SGD that diverged from those that are only noisy."""
 
 import math
+import sys
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
-from .._core.runtime.aliases import Array, Floats, Indices
-from .._core.simd.small_sums import squared_norm
+from .._core.runtime.aliases import Array, ArrayLike, Floats, Indices
+from .._core.runtime.arguments import as_numbers
+from .._core.runtime.resources import NonFiniteError
+from .._core.simd.small_sums import is_finite, squared_norm
+from ..gradients.lazy import as_gradients
 from ..gradients.statistics import moments
 from ..gradients.weighted_rows import WeightedRows
+from ..risks.base import Risk
 
-# A run has diverged if its steps averaged this many times the length that the first gradients suggest.
+# A run has run away if its steps averaged this many times the length that the first gradients suggest.
 RUNAWAY = 1e4
-# So has one whose gradients and weights both grew this many times, however slowly.
+# It has blown up if its gradients and weights both grew this many times, however slowly.
 GRADIENT_GROWTH, WEIGHT_GROWTH = 1e3, 1e2
+# Code outside NumPy overflows unseen. A NaN is put down to that if the cube of a weight could overflow.
+HUGE_WEIGHT = 1e100
 # For a run, the rows whose gradients would show a blow-up; None for all rows.
-Suspects = Callable[[int], Indices | None]
+RowsToCheck = Callable[[int], Indices | None]
 
 
-def _mean_square(risk: Any, w: Floats, rows: Indices | None = None) -> float:
+class OverflowWatch:
+    """Tells a NaN that an overflow left in the result of a user's function from one that is a mistake."""
+
+    has_overflowed = False
+
+    def watching(self) -> np.errstate:
+        return np.errstate(over="call", invalid="ignore", call=lambda *_: setattr(self, "has_overflowed", True))
+
+    def checked(self, values: ArrayLike, name: str, shape: tuple[int, ...], w: Floats) -> Floats:
+        """A finite copy of the result at `w`, since the function may use its array again."""
+        array = np.array(as_numbers(values, name), np.float64, order="C")
+        if array.shape != shape:
+            raise ValueError(f"{name} must have shape {shape}, not {array.shape}")
+        if is_finite(array):
+            return array
+        if self.has_overflowed or np.abs(w).max() > HUGE_WEIGHT or not np.isnan(array).any():
+            raise NonFiniteError(f"{name} overflows float64")
+        raise ValueError(f"{name} has NaN where no weight is larger than {np.abs(w).max():g}")
+
+
+def value_or_infinity(risk: Risk, w: Floats) -> float:
+    try:
+        if risk.model is not None:
+            return risk.value(w) if is_finite(w) else math.inf
+        with (watch := OverflowWatch()).watching():
+            value = risk.value(w.reshape(risk.w_shape)) if is_finite(w) else math.inf
+        return float(watch.checked(value, "the risk's value", (), w))
+    except NonFiniteError:
+        return math.inf
+
+
+def _mean_square(risk: Risk, w: Floats, rows: Indices | None = None) -> float:
     """The mean of ‖gradient‖² over some or all rows; infinite if it overflows."""
     try:
-        g = risk.gradients(w)
+        g = as_gradients(risk.gradients(w.reshape(risk.w_shape)))
         if rows is not None:
             return WeightedRows(g, rows, 1 / len(rows), penalty_coef=1.0, penalty_grad=g.penalty_grad).sums()[1]
         known = moments(g)
-    except ValueError:
+    except NonFiniteError:
         return math.inf
     return known.variance + squared_norm(known.mean)
 
 
-@np.errstate(over="ignore", invalid="ignore")
-def _blew_up(risk: Any, w0: Floats, w: Floats, settled: Array, suspects: Suspects) -> Array:
+def _blew_up(risk: Risk, w0: Floats, w: Floats, settled: Array, rows_to_check: RowsToCheck) -> Array:
     """Which of the runs that seem `settled` ended among far larger gradients than they began with."""
     lengths = np.where(settled, np.einsum("ij,ij->i", w, w), 0)
     grown: Array = lengths > WEIGHT_GROWTH**2 * squared_norm(w0)
@@ -40,7 +76,7 @@ def _blew_up(risk: Any, w0: Floats, w: Floats, settled: Array, suspects: Suspect
         return grown
     # The run with the longest w settles the usual case, for little beside the steps themselves.
     longest = int(lengths.argmax())
-    rows = suspects(longest)
+    rows = rows_to_check(longest)
     if _mean_square(risk, w[longest], rows) <= GRADIENT_GROWTH * _mean_square(risk, w0, rows):
         return np.zeros(len(w), bool)
     limit = GRADIENT_GROWTH**2 * _mean_square(risk, w0)
@@ -48,23 +84,28 @@ def _blew_up(risk: Any, w0: Floats, w: Floats, settled: Array, suspects: Suspect
     return grown
 
 
-@np.errstate(over="ignore", invalid="ignore")
-def _ran_away(risk: Any, w0: Floats, w: Floats, travel: float) -> Array:
+def _ran_away(risk: Risk, w0: Floats, w: Floats, travel: float) -> Array:
     moves = w - w0.ravel()
     distances = np.sqrt(np.einsum("ij,ij->i", moves, moves))
     # Gradients at a good start can be nearly zero, so a move no longer than w0 itself shows nothing.
     distances -= math.sqrt(squared_norm(w0))
-    g = risk.gradients(w0)
+    reach = np.where(np.isfinite(distances), min(RUNAWAY * travel, sys.float_info.max), np.nan)
     # One row settles the usual case. The full pass also names a bad row of X, which is no divergence.
-    if (distances <= RUNAWAY * travel * math.sqrt(squared_norm(g.toarray([0])))).all():
+    if (distances <= reach * math.sqrt(squared_norm(risk.gradient(w0, np.zeros(1, np.int64))))).all():
         return np.zeros(len(w), bool)
-    start = moments(g)
-    within: Array = distances <= RUNAWAY * travel * math.sqrt(start.variance + squared_norm(start.mean))
+    start = moments(risk.gradients(w0))
+    within: Array = distances <= reach * math.sqrt(start.variance + squared_norm(start.mean))
     return ~within
 
 
-def have_diverged(risk: Any, w0: Floats, w: Floats, travel: float, suspects: Suspects) -> Array:
+@np.errstate(over="ignore", invalid="ignore")
+def have_diverged(risk: Risk, w0: Floats, w: Floats, travel: float, rows_to_check: RowsToCheck) -> Array:
     """For runs from `w0` to the rows of `w`, whose step sizes add up to `travel`."""
+    w0 = w0.reshape(risk.w_shape)
     ran_away = _ran_away(risk, w0, w, travel)
-    diverged: Array = ran_away | _blew_up(risk, w0, w, ~ran_away, suspects)
+    diverged: Array = ran_away | _blew_up(risk, w0, w, ~ran_away, rows_to_check)
+    # A rule that rescales its gradients, or a run that leaves a saddle, can go as far and do well.
+    if (doubtful := diverged & np.isfinite(np.einsum("ij,ij->i", w, w))).any():
+        start = value_or_infinity(risk, w0)
+        diverged[doubtful] = [value_or_infinity(risk, end) >= start for end in w[doubtful]]
     return diverged

@@ -5,15 +5,21 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
 from .._core.runtime.aliases import Array, Floats, Indices
 from ..results import Result
+from ..risks.additive import AdditiveNoise
+from ..risks.base import Risk
+from ..risks.linear import LinearRisk
 from ..sampling.sampler import read_only
+from .divergence import value_or_infinity
+
+# The share by which rounding and a solver's tolerance may put a run's risk below the minimum.
+BELOW_MINIMUM = 1e-6
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -22,7 +28,7 @@ class Runs(Result):
 
     `path` has the shape (runs, len(steps), M), and `averages`, under `EpochDoubling`, (runs, epochs, M). Weights
     that overflowed are infinite, never NaN. The curves need the risk's minimiser; where the iterates were kept,
-    it is computed when a curve is first read.
+    it is computed when a curve is first read. For a risk of your own, w* is what its `minimize` gives.
     """
 
     w: Floats
@@ -30,21 +36,21 @@ class Runs(Result):
     steps: Indices
     path: Floats | None = None
     averages: Floats | None = None
-    _risk: Any = None
+    _risk: Risk = field(kw_only=True)
     _iterates: Floats | None = None
     # Why there are no distances, if the iterates were not kept.
     _refusal: str | None = None
+    _is_plain: bool = True
 
     @cached_property
     def _minimizer(self) -> Floats:
-        best: Floats = self._risk.minimize()
-        return best
+        return self._risk.check_point(self._risk.minimize(), "minimize()")
 
     @cached_property
     def _distances(self) -> Floats:
         if self._iterates is None:
             raise ValueError(self._refusal)
-        measure = _measure(self._risk, self._minimizer, self._iterates)
+        measure = _measure(self._risk, self._minimizer, self._iterates, self._is_plain)
         return read_only(_distances(measure, self._iterates))
 
     @property
@@ -60,25 +66,23 @@ class Runs(Result):
     @cached_property
     def excess_risk(self) -> Floats:
         """The mean over runs of the risk less its minimum, at each recorded step."""
-        return read_only(self._excess_risk_at(np.arange(len(self.steps))))
+        return read_only(self.excess_risk_at(np.arange(len(self.steps))))
 
-    def _excess_risk_at(self, records: Indices) -> Floats:
-        """Each record costs a reading of the data for each run, unless the curve is known already."""
+    def excess_risk_at(self, records: Indices) -> Floats:
+        """`excess_risk[records]`. Each record costs a reading of the data for each run, unless the curve is known already."""
         if self._iterates is None:
             return self.excess_risk[records]
         return _excess_risks(self._risk, self._minimizer, self._iterates[:, records])
 
-
-def _value_or_infinity(risk: Any, w: Floats) -> float:
-    try:
-        return float(risk.value(w))
-    except ValueError:
-        return math.inf
+    _excess_risk_at = excess_risk_at
 
 
-def _measure(risk: Any, best: Floats, iterates: Floats) -> Callable[[Floats], Floats]:
+def _measure(risk: Risk, best: Floats, iterates: Floats, is_plain: bool) -> Callable[[Floats], Floats]:
     from ..solvers.minimizer_set import distances_to_minimizers
 
+    # Another rule may move where the risk is flat, as additive noise does.
+    if not is_plain and isinstance(risk, LinearRisk):
+        risk = AdditiveNoise(risk, 0.0)
     return distances_to_minimizers(risk, best, iterates[0, 0])
 
 
@@ -91,17 +95,19 @@ def _distances(measure: Callable[[Floats], Floats], iterates: Floats) -> Floats:
 
 
 @np.errstate(over="ignore", invalid="ignore")
-def _excess_risks(risk: Any, best: Floats, iterates: Floats) -> Floats:
-    values = np.array([[_value_or_infinity(risk, w) for w in run] for run in iterates])
-    return without_nan(np.maximum(values.mean(0) - risk.value(best), 0))
+def _excess_risks(risk: Risk, best: Floats, iterates: Floats) -> Floats:
+    values, least = np.array([[value_or_infinity(risk, w) for w in run] for run in iterates]), risk.value(best)
+    if risk.model is None and values.min() < least - BELOW_MINIMUM * (abs(least) + BELOW_MINIMUM):
+        raise ValueError(f"a run reached the risk {values.min():g}, so the {least:g} of minimize() is not the least")
+    return without_nan(np.maximum(values.mean(0) - least, 0))
 
 
-def curves_of_blocks(risk: Any, blocks: Iterator[Floats]) -> dict[str, Any]:
+def curves_of_blocks(risk: Risk, blocks: Iterator[Floats], is_plain: bool) -> dict[str, object]:
     """What `Runs` would compute from the iterates, from blocks of them that are not kept."""
-    best, first = risk.minimize(), next(blocks)
-    curves: dict[str, Any] = {}
+    best, first = risk.check_point(risk.minimize(), "minimize()"), next(blocks)
+    curves: dict[str, object] = {}
     try:
-        measure = _measure(risk, best, first)
+        measure = _measure(risk, best, first, is_plain)
     except ValueError as error:
         # The runs are worth having without their distances.
         measure, curves["_refusal"] = None, str(error)

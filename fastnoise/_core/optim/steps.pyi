@@ -1,15 +1,13 @@
 from typing import final
 
-from ..passes.model import Model
 from ..random.schemes import Scheme
 from ..runtime.aliases import Floats
+from .rules import RuleKernel
 
 @final
-class Descent:
+class CompiledDescent:
+    w: Floats
+    iterate_sums: Floats
     step_nanoseconds: float
-    def __init__(self, model: Model, scheme: Scheme, keys: list[int], w0: Floats, average: bool) -> None: ...
-    @property
-    def w(self) -> Floats: ...
-    @property
-    def iterate_sums(self) -> Floats: ...
+    def __init__(self, rule: RuleKernel, scheme: Scheme, keys: list[int], w0: Floats, average: bool) -> None: ...
     def advance(self, first: int, sizes: Floats, record_every: int) -> Floats: ...

@@ -1,0 +1,28 @@
+from libc.stdint cimport int64_t
+
+from ..passes.model cimport Model, Worker
+
+cdef enum:
+    MOST_GROUPED = 16  # runs that advance in step
+
+# The weights are `scale * v`, but intercepts stand in v as they are. A settled run has a scale of 1.
+cdef struct Run:
+    double* v
+    double* state        # the rule's `state_size` numbers, at first 0
+    double* iterate_sum  # short of `scale_sum * v`; NULL if nobody asked for it
+    double scale, inverse_scale, scale_sum
+
+
+cdef class RuleKernel:
+    cdef readonly Model model
+    cdef int64_t state_size
+    cdef bint has_row_steps
+
+    cdef void margins(self, Worker* worker, Run* run, int64_t begin, int64_t end) noexcept nogil
+    cdef void add_iterate(self, Run* run) noexcept nogil
+    cdef void start_step(self, Run* run, double step, double total_correction) noexcept nogil
+    cdef void add_rows(self, Worker* worker, Run* run, int64_t begin, int64_t end, const double* corrections,
+                       double step) noexcept nogil
+    cdef void settle(self, Run* run) noexcept nogil
+    cdef void row_steps(self, Worker* worker, Run* runs, int64_t n_runs, int64_t begin, int64_t end,
+                        const double* steps) noexcept nogil

@@ -1,0 +1,208 @@
+"""The compiled update rules of SGD. The top of `steps.pyx` shows when each method is called."""
+
+cimport cython
+cimport numpy as cnp
+from libc.math cimport fabs
+from libc.stdint cimport int64_t
+
+from ..matrix.row_major cimport add_paired, paired_margins
+from ..matrix.tile cimport Tile, Vectors, one
+from ..passes.losses cimport SLOPE
+from ..passes.model cimport Model, Worker, row_slope
+from ..runtime.arguments cimport doubles
+from ..simd.tile_math cimport add_scaled, weighted_sum
+
+cnp.import_array()
+
+# A run is settled before v could overflow, and much sooner if `scale_sum * v` would cancel in its iterates' sum.
+cdef double LEAST_SCALE = 1e-50, LEAST_AVERAGED_SCALE = 1e-3
+
+
+cdef class RuleKernel:
+    """A rule defines `start_step` and `add_rows`. One that leaves some of a step for later extends `settle` too."""
+
+    def __init__(self, Model model not None):
+        self.model = model
+
+    cdef void margins(self, Worker* worker, Run* run, int64_t begin, int64_t end) noexcept nogil:
+        """Put the margins of the tile's rows `begin` to `end` in `worker.residuals`."""
+        cdef double* out = worker.residuals
+        cdef const double* v = run.v
+        cdef double scale = run.scale, bias
+        cdef int64_t _, i
+        for _ in range(self.model.classes):
+            bias = v[self.model.n_coef - 1] if self.model.intercept else 0
+            if end - begin == 1:
+                out[begin] = scale * worker.tile.kernels.margin(&worker.tile, begin, v) + bias
+            else:
+                worker.tile.kernels.margins(&worker.tile, begin, end, one(v), one(out))
+                for i in range(begin, end):
+                    out[i] = scale * out[i] + bias
+            v += self.model.n_coef
+            out += worker.stride
+
+    cdef void add_iterate(self, Run* run) noexcept nogil:
+        """Add the weights to their sum."""
+        self.settle(run)
+        add_scaled(run.iterate_sum, 1, run.v, 1, self.model.n_params)
+
+    cdef void start_step(self, Run* run, double step, double total_correction) noexcept nogil:
+        """Take the part of a step that reads no row. The penalty's gradient counts `total_correction` times."""
+
+    cdef void add_rows(self, Worker* worker, Run* run, int64_t begin, int64_t end, const double* corrections,
+                       double step) noexcept nogil:
+        """Take the part of rows `begin` to `end`, whose slopes are in `worker.residuals` and may be overwritten."""
+
+    cdef void settle(self, Run* run) noexcept nogil:
+        """Make v the weights themselves, and `iterate_sum` the whole sum."""
+        cdef int64_t n_features = self.model.rows.n_features, at
+        for at from 0 <= at < self.model.n_params by self.model.n_coef:
+            if run.scale_sum:
+                add_scaled(run.iterate_sum + at, 1, run.v + at, run.scale_sum, n_features)
+            if run.scale != 1:
+                add_scaled(run.v + at, 0, run.v + at, run.scale, n_features)
+        run.scale, run.inverse_scale, run.scale_sum = 1, 1, 0
+
+    cdef void row_steps(self, Worker* worker, Run* runs, int64_t n_runs, int64_t begin, int64_t end,
+                        const double* steps) noexcept nogil:
+        """With `has_row_steps`: a whole step on each row, for the runs in turn. `steps` include the corrections."""
+
+
+cdef class PlainKernel(RuleKernel):
+    """w -= step * gradient. The ridge penalty changes only the scale, so a sparse step costs its stored entries."""
+
+    def __init__(self, Model model not None):
+        self.model, self.has_row_steps = model, model.classes == 1 and not model.l1
+
+    cdef void add_iterate(self, Run* run) noexcept nogil:
+        cdef int64_t last
+        run.scale_sum += run.scale
+        if self.model.intercept:
+            for last from self.model.n_coef - 1 <= last < self.model.n_params by self.model.n_coef:
+                run.iterate_sum[last] += run.v[last]
+
+    cdef void start_step(self, Run* run, double step, double total_correction) noexcept nogil:
+        if self.model.l1:
+            self.settle(run)
+            self.model.add_penalty(run.v, -step * total_correction, run.v)
+        else:
+            self.shrink(run, step * total_correction)
+
+    @cython.final
+    cdef inline void shrink(self, Run* run, double step) noexcept nogil:
+        if self.model.l2:
+            run.scale *= 1 - 2 * self.model.l2 * step
+            run.inverse_scale = 1 / run.scale
+            if not (LEAST_AVERAGED_SCALE if run.iterate_sum else LEAST_SCALE) < fabs(run.scale) < 1 / LEAST_SCALE:
+                self.settle(run)
+
+    cdef void add_rows(self, Worker* worker, Run* run, int64_t begin, int64_t end, const double* corrections,
+                       double step) noexcept nogil:
+        cdef Tile* tile = &worker.tile
+        cdef double* moves = worker.residuals
+        cdef double factor = -step * run.inverse_scale, total
+        cdef int64_t at, i
+        for at from 0 <= at < self.model.n_params by self.model.n_coef:
+            if end - begin == 1:
+                total = moves[begin] = moves[begin] * (factor * corrections[begin])
+                tile.kernels.add_row(tile, begin, total, run.v + at)
+            else:
+                for i in range(begin, end):
+                    moves[i] *= factor * corrections[i]
+                total = weighted_sum(moves + begin, NULL, end - begin) if self.model.intercept else 0
+                tile.kernels.add_rows(tile, begin, end, one(moves), one(run.v + at))
+            if self.model.intercept:
+                run.v[at + self.model.n_coef - 1] += run.scale * total
+            if run.scale_sum:  # earlier iterates must not see this move of v
+                for i in range(begin, end):
+                    moves[i] *= -run.scale_sum
+                tile.kernels.add_rows(tile, begin, end, one(moves), one(run.iterate_sum + at))
+            moves += worker.stride
+
+    cdef void row_steps(self, Worker* worker, Run* runs, int64_t n_runs, int64_t begin, int64_t end,
+                        const double* steps) noexcept nogil:
+        if n_runs == 1:
+            self.step_alone(worker, runs, begin, end, steps)
+        else:
+            self.step_together(worker, runs, n_runs, begin, end, steps)
+
+    cdef void step_alone(self, Worker* worker, Run* run, int64_t begin, int64_t end,
+                         const double* steps) noexcept nogil:
+        """Each step waits for the last, so what matters is the latency from one slope to the next.
+
+        For float64 rows, the next row's product is taken before this step moves v, and corrected afterwards.
+        """
+        cdef Tile* tile = &worker.tile
+        cdef bint early = tile.rows != NULL and not tile.is_float32
+        cdef double bias = run.v[self.model.n_coef - 1] if self.model.intercept else 0
+        cdef double product = tile.kernels.margin(tile, begin, run.v), overlap = 0, slope, move
+        cdef int64_t row
+        for row in range(begin, end):
+            slope = row_slope(self.model, worker, row, run.scale * product + bias)
+            move = -steps[row]
+            self.shrink(run, steps[row])
+            if self.model.intercept:
+                bias += slope * move
+            move *= run.inverse_scale
+            if early and row + 1 < end:
+                product = tile.kernels.margin(tile, row + 1, run.v)
+                overlap = tile.kernels.margin(tile, row + 1, <const double*>tile.rows[row])
+                product += slope * (move * overlap)
+            tile.kernels.add_row(tile, row, slope * move, run.v)
+            if not early and row + 1 < end:
+                product = tile.kernels.margin(tile, row + 1, run.v)
+        if self.model.intercept:
+            run.v[self.model.n_coef - 1] = bias
+
+    cdef void step_together(self, Worker* worker, Run* runs, int64_t n_runs, int64_t begin, int64_t end,
+                            const double* steps) noexcept nogil:
+        """Dense steps of several runs, which have a lane each."""
+        cdef double[MOST_GROUPED] scales, biases, moves
+        cdef Vectors weights = Vectors(runs[0].v, runs[1].v - runs[0].v, n_runs)
+        cdef double ridge = 2 * self.model.l2
+        cdef double* slopes
+        cdef int64_t row, r, extreme
+        for r in range(n_runs):
+            scales[r], biases[r] = runs[r].scale, runs[r].v[self.model.n_coef - 1] if self.model.intercept else 0
+        for row from begin <= row < end by n_runs:
+            slopes, extreme = worker.residuals + row, 0
+            paired_margins(&worker.tile, row, weights, worker.residuals)
+            for r in range(n_runs):
+                slopes[r] = scales[r] * slopes[r] + biases[r]
+                scales[r] *= 1 - ridge * steps[row + r]
+                extreme |= (fabs(scales[r]) <= LEAST_SCALE) | (fabs(scales[r]) >= 1 / LEAST_SCALE)
+            if extreme:
+                for r in range(n_runs):
+                    add_scaled(runs[r].v, 0, runs[r].v, scales[r], self.model.rows.n_features)
+                    scales[r] = 1
+            self.model.apply_loss(worker, SLOPE, row, row + n_runs, worker.residuals)
+            for r in range(n_runs):
+                moves[r] = slopes[r] * (-steps[row + r] / scales[r])
+            add_paired(&worker.tile, row, moves, weights)
+            if self.model.intercept:
+                for r in range(n_runs):
+                    biases[r] -= steps[row + r] * slopes[r]
+        for r in range(n_runs):
+            runs[r].scale, runs[r].inverse_scale = scales[r], 1 / scales[r]
+            if self.model.intercept:
+                runs[r].v[self.model.n_coef - 1] = biases[r]
+
+
+@cython.final
+cdef class QuadraticKernel(PlainKernel):
+    """The plain step on a quadratic risk with additive noise. The model has no loss, and its rows are the noise."""
+
+    cdef cnp.ndarray hessian, gradient_at_zero
+
+    def __init__(self, Model model not None, cnp.ndarray hessian not None, cnp.ndarray gradient_at_zero not None):
+        self.model, self.state_size = model, model.n_params
+        self.hessian, self.gradient_at_zero = hessian, gradient_at_zero
+
+    cdef void start_step(self, Run* run, double step, double total_correction) noexcept nogil:
+        cdef int64_t size = self.model.n_params, j
+        cdef const double* hessian = <const double*>cnp.PyArray_DATA(self.hessian)
+        cdef const double* at_zero = <const double*>cnp.PyArray_DATA(self.gradient_at_zero)
+        self.settle(run)
+        for j in range(size):
+            run.state[j] = at_zero[j] + weighted_sum(hessian + j * size, run.v, size)
+        add_scaled(run.v, 1, run.state, -step * total_correction, size)

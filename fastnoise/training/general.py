@@ -1,0 +1,70 @@
+"""SGD through the methods of a risk, a sampler and a rule, whoever wrote them."""
+
+from __future__ import annotations
+
+from typing import Generic
+
+import numpy as np
+
+from .._core.runtime.aliases import Floats
+from .._core.runtime.resources import NonFiniteError, require_memory
+from .._core.simd.small_sums import is_finite
+from ..risks.base import Risk
+from ..sampling.sampler import Sampler
+from .divergence import OverflowWatch
+from .rules import State, UpdateRule
+
+
+class GeneralDescent(Generic[State]):
+    """What `CompiledDescent` does. The runs take turns, and one that overflows stops, with infinite weights."""
+
+    step_nanoseconds = 1e4
+
+    def __init__(
+        self, risk: Risk, sampler: Sampler, rule: UpdateRule[State], keys: list[int], w0: Floats, average: bool
+    ) -> None:
+        require_memory(2.0 * sampler.batch_size, "one batch")
+        self.risk, self.sampler, self.rule, self.keys, self.average = risk, sampler.__copy__(), rule, keys, average
+        self.w = np.tile(w0.ravel(), (len(keys), 1))
+        self.iterate_sums = np.zeros(self.w.shape)
+        self.states = [rule.init(self._point(run)) for run in range(len(keys))]
+        self.watch = OverflowWatch()
+
+    def advance(self, first: int, sizes: Floats, record_every: int) -> Floats:
+        path = np.empty((len(self.keys), len(sizes) // record_every, self.w.shape[1]))
+        with self.watch.watching():
+            for run, key in enumerate(self.keys):
+                sampler, w = self.sampler.replica(key, first), self._point(run)
+                is_alive = is_finite(w)
+                for done, size in enumerate(sizes.tolist(), 1):
+                    if self.average:
+                        self.iterate_sums[run] += w.ravel()
+                    try:
+                        w = self._step(run, sampler, w, size) if is_alive else w
+                    except NonFiniteError:
+                        w, is_alive = np.full(w.shape, np.inf), False
+                    if done % record_every == 0:
+                        path[run, done // record_every - 1] = w.ravel()
+                self.w[run] = w.ravel()
+        return path
+
+    def _point(self, run: int) -> Floats:
+        w = self.w[run].reshape(self.risk.w_shape).copy()
+        w.setflags(False)
+        return w
+
+    def _step(self, run: int, sampler: Sampler, w: Floats, size: float) -> Floats:
+        self.watch.has_overflowed = False
+        rows = sampler.draw()
+        gradient = self.risk.gradient(w, rows, correction=sampler.correction(rows))
+        if self.risk.model is None:
+            gradient = self.watch.checked(gradient, "the risk's gradient", w.shape, w)
+        result = self.rule.update(gradient, self.states[run], w, size)
+        if not (isinstance(result, tuple) and len(result) == 2):
+            raise TypeError(f"the method's update must return the pair (change, state), not {result!r:.60}")
+        after, self.states[run] = self.watch.checked(result[0], "the method's change", w.shape, w), result[1]
+        after += w
+        if self.watch.has_overflowed and not is_finite(after):
+            raise NonFiniteError
+        after.setflags(False)
+        return after
