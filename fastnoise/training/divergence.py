@@ -19,8 +19,6 @@ from ..risks.base import Risk
 RUNAWAY = 1e4
 # It has blown up if its gradients and weights both grew this many times, however slowly.
 GRADIENT_GROWTH, WEIGHT_GROWTH = 1e3, 1e2
-# Code outside NumPy overflows unseen. A NaN is put down to that if the cube of a weight could overflow.
-HUGE_WEIGHT = 1e100
 # For a run, the rows whose gradients would show a blow-up; None for all rows.
 RowsToCheck = Callable[[int], Indices | None]
 
@@ -33,25 +31,22 @@ class OverflowWatch:
     def watching(self) -> np.errstate:
         return np.errstate(over="call", invalid="ignore", call=lambda *_: setattr(self, "has_overflowed", True))
 
-    def checked(self, values: ArrayLike, name: str, shape: tuple[int, ...], w: Floats) -> Floats:
-        """A finite copy of the result at `w`, since the function may use its array again."""
-        array = np.array(as_numbers(values, name), np.float64, order="C")
+    def checked(self, values: ArrayLike, name: str, shape: tuple[int, ...]) -> Floats:
+        array = np.asarray(as_numbers(values, name), np.float64)
         if array.shape != shape:
             raise ValueError(f"{name} must have shape {shape}, not {array.shape}")
         if is_finite(array):
             return array
-        if self.has_overflowed or np.abs(w).max() > HUGE_WEIGHT or not np.isnan(array).any():
+        if self.has_overflowed or not np.isnan(array).any():
             raise NonFiniteError(f"{name} overflows float64")
-        raise ValueError(f"{name} has NaN where no weight is larger than {np.abs(w).max():g}")
+        raise ValueError(f"{name} has NaN, although w is finite and NumPy saw no overflow")
 
 
 def value_or_infinity(risk: Risk, w: Floats) -> float:
     try:
-        if risk.model is not None:
-            return risk.value(w) if is_finite(w) else math.inf
         with (watch := OverflowWatch()).watching():
             value = risk.value(w.reshape(risk.w_shape)) if is_finite(w) else math.inf
-        return float(watch.checked(value, "the risk's value", (), w))
+        return float(watch.checked(value, "the risk's value", ()))
     except NonFiniteError:
         return math.inf
 

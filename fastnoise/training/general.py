@@ -1,41 +1,42 @@
 """SGD through the methods of a risk, a sampler and a rule, whoever wrote them."""
 
-from __future__ import annotations
-
-from typing import Generic
+from typing import Any
 
 import numpy as np
 
 from .._core.runtime.aliases import Floats
 from .._core.runtime.resources import NonFiniteError, require_memory
-from .._core.simd.small_sums import is_finite
+from .._core.simd.small_sums import is_finite, squared_norm
 from ..risks.base import Risk
 from ..sampling.sampler import Sampler
 from .divergence import OverflowWatch
-from .rules import State, UpdateRule
+from .rules import UpdateRule
+
+# A user's risk may not tell overflow from bad data, so its runs count as overflowed while ‖w‖³ is still finite.
+LONGEST_W = 1e100
 
 
-class GeneralDescent(Generic[State]):
+class GeneralDescent:
     """What `CompiledDescent` does. The runs take turns, and one that overflows stops, with infinite weights."""
 
     step_nanoseconds = 1e4
 
     def __init__(
-        self, risk: Risk, sampler: Sampler, rule: UpdateRule[State], keys: list[int], w0: Floats, average: bool
+        self, risk: Risk, sampler: Sampler, rule: UpdateRule[Any], keys: list[int], w0: Floats, average: bool
     ) -> None:
         require_memory(2.0 * sampler.batch_size, "one batch")
         self.risk, self.sampler, self.rule, self.keys, self.average = risk, sampler.__copy__(), rule, keys, average
+        self.is_built_in, self.watch = risk.noiseless.model is not None, OverflowWatch()
         self.w = np.tile(w0.ravel(), (len(keys), 1))
         self.iterate_sums = np.zeros(self.w.shape)
         self.states = [rule.init(self._point(run)) for run in range(len(keys))]
-        self.watch = OverflowWatch()
 
     def advance(self, first: int, sizes: Floats, record_every: int) -> Floats:
         path = np.empty((len(self.keys), len(sizes) // record_every, self.w.shape[1]))
-        with self.watch.watching():
-            for run, key in enumerate(self.keys):
-                sampler, w = self.sampler.replica(key, first), self._point(run)
-                is_alive = is_finite(w)
+        for run, key in enumerate(self.keys):
+            sampler, w = self.sampler.replica(key, first), self._point(run)
+            is_alive = is_finite(w)
+            with self.watch.watching():
                 for done, size in enumerate(sizes.tolist(), 1):
                     if self.average:
                         self.iterate_sums[run] += w.ravel()
@@ -45,7 +46,7 @@ class GeneralDescent(Generic[State]):
                         w, is_alive = np.full(w.shape, np.inf), False
                     if done % record_every == 0:
                         path[run, done // record_every - 1] = w.ravel()
-                self.w[run] = w.ravel()
+            self.w[run] = w.ravel()
         return path
 
     def _point(self, run: int) -> Floats:
@@ -57,14 +58,14 @@ class GeneralDescent(Generic[State]):
         self.watch.has_overflowed = False
         rows = sampler.draw()
         gradient = self.risk.gradient(w, rows, correction=sampler.correction(rows))
-        if self.risk.model is None:
-            gradient = self.watch.checked(gradient, "the risk's gradient", w.shape, w)
+        if not self.is_built_in:
+            gradient = self.watch.checked(gradient, "the risk's gradient", w.shape).copy()  # the rule may keep it
         result = self.rule.update(gradient, self.states[run], w, size)
         if not (isinstance(result, tuple) and len(result) == 2):
             raise TypeError(f"the method's update must return the pair (change, state), not {result!r:.60}")
-        after, self.states[run] = self.watch.checked(result[0], "the method's change", w.shape, w), result[1]
-        after += w
-        if self.watch.has_overflowed and not is_finite(after):
-            raise NonFiniteError
-        after.setflags(False)
-        return after
+        change, self.states[run] = result
+        w = w + self.watch.checked(change, "the method's change", w.shape)
+        if not (is_finite(w) if self.is_built_in else squared_norm(w) < LONGEST_W**2):
+            raise NonFiniteError("the weights overflow")
+        w.setflags(False)
+        return w
