@@ -61,7 +61,7 @@ class SGDDriver:
         self.epochs = step if isinstance(step, EpochDoubling) else None
         self.risk, self.sampler, self.keys = risk, sampler, keys
         self.averages: list[Floats] = []
-        self.descent: CompiledDescent | GeneralDescent[Any]
+        self.descent: CompiledDescent | GeneralDescent
         if kernel := _kernel(risk, sampler, rule):
             self.descent = CompiledDescent(kernel, sampler.scheme, keys, w0, self.epochs is not None)
         else:

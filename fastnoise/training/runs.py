@@ -69,7 +69,7 @@ class Runs(Result):
         return read_only(self.excess_risk_at(np.arange(len(self.steps))))
 
     def excess_risk_at(self, records: Indices) -> Floats:
-        """`excess_risk[records]`. Each record costs a reading of the data for each run, unless the curve is known already."""
+        """`excess_risk[records]`. Unless the curve is known, each record costs a reading of the data for each run."""
         if self._iterates is None:
             return self.excess_risk[records]
         return _excess_risks(self._risk, self._minimizer, self._iterates[:, records])

@@ -9,7 +9,6 @@ from ..matrix.row_major cimport add_paired, paired_margins
 from ..matrix.tile cimport Tile, Vectors, one
 from ..passes.losses cimport SLOPE
 from ..passes.model cimport Model, Worker, row_slope
-from ..runtime.arguments cimport doubles
 from ..simd.tile_math cimport add_scaled, weighted_sum
 
 cnp.import_array()

@@ -270,6 +270,7 @@ cdef class CompiledDescent:
         """A step on rows `start` to `stop` of the chunk's `total`."""
         cdef Worker* worker = &group.worker
         cdef bint sparse = self.model.rows.sparse
+        cdef double* held = group.held_slopes - start
         cdef int64_t[2] tile  # its first row and its end
         tile[1] = start
         if self.average:
@@ -277,7 +278,7 @@ cdef class CompiledDescent:
         if sparse:
             while self.next_tile(group, tile, stop, total):
                 self.find_slopes(worker, run, 1, tile, tile[0])
-                self.copy_slopes(worker, group.held_slopes + tile[0] - start, stop - start, worker.residuals, worker.stride)
+                self.copy_slopes(worker, held + tile[0], stop - start, worker.residuals, worker.stride)
             tile[1] = start
         else:
             self.rule.settle(run)
@@ -285,7 +286,7 @@ cdef class CompiledDescent:
         self.rule.start_step(run, size, sum_of(group.chunk.corrections, start, stop))
         while self.next_tile(group, tile, stop, stop if sparse else total):
             if sparse:
-                self.copy_slopes(worker, worker.residuals, worker.stride, group.held_slopes + tile[0] - start, stop - start)
+                self.copy_slopes(worker, worker.residuals, worker.stride, held + tile[0], stop - start)
             else:
                 self.model.residuals(worker, worker.extra, NULL)
             self.rule.add_rows(worker, run, 0, worker.tile.count, group.chunk.corrections + tile[0], size)
