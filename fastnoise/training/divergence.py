@@ -10,7 +10,6 @@ from .._core.runtime.aliases import Array, ArrayLike, Floats, Indices
 from .._core.runtime.arguments import as_numbers
 from .._core.runtime.resources import NonFiniteError
 from .._core.simd.small_sums import is_finite, squared_norm
-from ..gradients.lazy import as_gradients
 from ..gradients.statistics import moments
 from ..gradients.weighted_rows import WeightedRows
 from ..risks.base import Risk
@@ -54,7 +53,7 @@ def value_or_infinity(risk: Risk, w: Floats) -> float:
 def _mean_square(risk: Risk, w: Floats, rows: Indices | None = None) -> float:
     """The mean of ‖gradient‖² over some or all rows; infinite if it overflows."""
     try:
-        g = as_gradients(risk.gradients(w.reshape(risk.w_shape)))
+        g = risk.checked_gradients(w)
         if rows is not None:
             return WeightedRows(g, rows, 1 / len(rows), penalty_coef=1.0, penalty_grad=g.penalty_grad).sums()[1]
         known = moments(g)
@@ -88,7 +87,7 @@ def _ran_away(risk: Risk, w0: Floats, w: Floats, travel: float) -> Array:
     # One row settles the usual case. The full pass also names a bad row of X, which is no divergence.
     if (distances <= reach * math.sqrt(squared_norm(risk.gradient(w0, np.zeros(1, np.int64))))).all():
         return np.zeros(len(w), bool)
-    start = moments(risk.gradients(w0))
+    start = moments(risk.checked_gradients(w0))
     within: Array = distances <= reach * math.sqrt(start.variance + squared_norm(start.mean))
     return ~within
 

@@ -157,7 +157,7 @@ LONG_LOOPS = {
     "run_batches": lambda sampler: fn.simulate(STREAM.gradients(W), sampler, batches=ENDLESS),
     "_simulate": lambda sampler: fn.verify(STREAM.gradients(W), sampler, batches=ENDLESS),
     "records": lambda sampler: fn.sgd(STREAM, W, sampler, 0.01, steps=ENDLESS, runs=3),
-    "advance": lambda sampler: fn.sgd(fn.AdditiveNoise(generated(9), 1), W, sampler, 0.01, steps=ENDLESS),
+    "advance": lambda sampler: fn.sgd(fn.AdditiveNoise(generated(9, 300), 1), [0] * 300, sampler, 1e-4, steps=ENDLESS),
     "linear_constants": lambda _: generated(ENDLESS).constants(),
     "_evaluate": lambda _: fn.sweep(lambda n: {"value": generated(n).value(W)}, {"n": [ENDLESS, ENDLESS + 1]}),
     "moments": lambda _: fn.noise_sweep(generated(ENDLESS), W, batch_sizes=[1, 2]),

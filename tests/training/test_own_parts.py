@@ -67,9 +67,21 @@ class Squares(fn.Risk):
         return np.linalg.lstsq(self.X, Y, rcond=None)[0]
 
 
+class BareSquares(Squares):
+    gradient = fn.Risk.gradient
+
+
 class Doubled(fn.WithReplacement):
     def correction(self, indices):
         return 2 * super().correction(indices)
+
+
+class Windows(fn.Sampler):
+    """Runs of neighbouring rows, of any length up to the batch size."""
+
+    def batch(self, t):
+        start, length = self.generator(t).integers([self.n, self.batch_size + 1])
+        return (start + np.arange(length)) % self.n
 
 
 def numpy_paths(gradients, w0, sampler, sizes, runs, beta=0.0):
@@ -107,6 +119,7 @@ SAMPLERS = {
     "importance": lambda: fn.Importance(np.linspace(1, 3, N), 5, rng=1),
     "often-empty": lambda: fn.Poisson(N, 1, rng=1),
     "reshuffling": lambda: fn.Reshuffling(N, 57, rng=1),
+    "own": lambda: Windows(N, 4, rng=1),
     "overridden": lambda: Doubled(N, 2, rng=1),
 }
 
@@ -125,8 +138,9 @@ def test_momentum_and_the_plain_step_with_each_sampler(beta, loss, layout, schem
 
 @pytest.mark.parametrize("scheme", SAMPLERS)
 @pytest.mark.parametrize("beta", [None, 0.9])
-def test_a_users_risk(beta, scheme):
-    assert_follows(Squares(), squares, W, SAMPLERS[scheme](), 2, beta)
+@pytest.mark.parametrize("kind", [Squares, BareSquares])
+def test_a_users_risk(kind, beta, scheme):
+    assert_follows(kind(), squares, W, SAMPLERS[scheme](), 2, beta)
 
 
 def test_a_rule_may_keep_the_gradient_and_w():
@@ -201,6 +215,12 @@ def test_additive_noise_follows_the_sampler(loss, beta, size, runs):
     assert_follows(risk, lambda w, rows: risk.gradients(w).toarray(rows), W, fn.Streaming(size, rng=0), runs, beta)
 
 
+def test_additive_noise_on_a_users_risk():
+    own, built_in = (fn.AdditiveNoise(risk, 2.0) for risk in (BareSquares(), RISK))
+    assert_follows(own, lambda w, rows: built_in.gradients(w).toarray(rows), W, fn.Streaming(3, rng=0), 2)
+    assert fn.sgd(own, W, fn.Streaming(3, rng=0), 3.0, steps=1500).diverged.all()
+
+
 class Failure(ValueError):
     pass
 
@@ -238,7 +258,7 @@ def test_an_exception_of_a_loss_reaches_the_caller(path, layout):
 def test_an_exception_of_a_rule_risk_or_sampler_reaches_the_caller():
     assert_fails(RISK, SAMPLERS["one-row"](), method=Rule(failing(SIGNS.change)))
     assert_fails(type("Own", (Squares,), {"gradient": failing(Squares.gradient)})(), SAMPLERS["one-row"]())
-    assert_fails(RISK, type("Own", (Doubled,), {"correction": failing(Doubled.correction)})(N, 2, rng=0))
+    assert_fails(RISK, type("Own", (Windows,), {"batch": failing(Windows.batch)})(N, 2, rng=0))
 
 
 class NoState(fn.PlainStep):
@@ -288,7 +308,13 @@ class Counts(Squares):
 @pytest.mark.parametrize("steps", [30, 1500])
 @pytest.mark.parametrize(
     ("risk", "step", "method"),
-    [(Squares(), 3.0, None), (Counts(), 3.0, None), (RISK, 3.0, Momentum(0.5)), (RISK, 0.01, Momentum(2.0))],
+    [
+        (Squares(), 3.0, None),
+        (BareSquares(), 3.0, None),
+        (Counts(), 3.0, None),
+        (RISK, 3.0, Momentum(0.5)),
+        (RISK, 0.01, Momentum(2.0)),
+    ],
 )
 def test_divergence_is_flagged_and_never_nan(risk, step, method, steps):
     found = fn.sgd(risk, W, SAMPLERS["importance"](), step, steps=steps, runs=2, method=method, record_every=100)
