@@ -14,6 +14,7 @@ from .._core.runtime.aliases import ArrayLike, Floats, Indices
 from .._core.runtime.arguments import as_integer
 from .._core.runtime.resources import require_memory
 from ..analysis.exact import require_sampler
+from ..risks.additive import AdditiveNoise
 from ..risks.base import Risk, require_risk
 from ..sampling.sampler import RUN_STREAM, Sampler, as_batches
 from .divergence import have_diverged
@@ -39,9 +40,8 @@ def _kernel(risk: Risk, sampler: Sampler, rule: UpdateRule[Any]) -> RuleKernel |
     model, exact = risk.model, risk.noiseless
     if model is None or not sampler.is_compiled or type(rule) not in KERNELS:
         return None
-    if exact is not risk:
-        is_quadratic = exact.model and exact.loss_function and exact.loss_function.is_quadratic and not exact.l1
-        if not (is_quadratic and model.n_params <= HESSIAN_SIZE and type(rule) is PlainStep):
+    if isinstance(risk, AdditiveNoise):
+        if not (exact.model and risk.is_quadratic and model.n_params <= HESSIAN_SIZE and type(rule) is PlainStep):
             return None
         zero = np.zeros(model.n_params)
         return QuadraticKernel(model, np.ascontiguousarray(exact.hessian_matrix(zero)), exact.gradient(zero))

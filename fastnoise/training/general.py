@@ -10,7 +10,7 @@ from .._core.simd.small_sums import is_finite, squared_norm
 from ..risks.base import Risk
 from ..sampling.sampler import Sampler
 from .divergence import OverflowWatch
-from .rules import UpdateRule
+from .rules import KERNELS, UpdateRule
 
 # A user's risk may not tell overflow from bad data, so its runs count as overflowed while ‖w‖³ is still finite.
 LONGEST_W = 1e100
@@ -26,7 +26,8 @@ class GeneralDescent:
     ) -> None:
         require_memory(2.0 * sampler.batch_size, "one batch")
         self.risk, self.sampler, self.rule, self.keys, self.average = risk, sampler.__copy__(), rule, keys, average
-        self.is_built_in, self.watch = risk.noiseless.model is not None, OverflowWatch()
+        self.is_users_risk, self.is_users_rule = risk.noiseless.model is None, type(rule) not in KERNELS
+        self.watch = OverflowWatch()
         self.w = np.tile(w0.ravel(), (len(keys), 1))
         self.iterate_sums = np.zeros(self.w.shape)
         self.states = [rule.init(self._point(run)) for run in range(len(keys))]
@@ -58,14 +59,15 @@ class GeneralDescent:
         self.watch.has_overflowed = False
         rows = sampler.draw()
         gradient = self.risk.gradient(w, rows, correction=sampler.correction(rows))
-        if not self.is_built_in:
+        if self.is_users_risk:
             gradient = self.watch.checked(gradient, "the risk's gradient", w.shape).copy()  # the rule may keep it
         result = self.rule.update(gradient, self.states[run], w, size)
-        if not (isinstance(result, tuple) and len(result) == 2):
-            raise TypeError(f"the method's update must return the pair (change, state), not {result!r:.60}")
-        change, self.states[run] = result
-        w = w + self.watch.checked(change, "the method's change", w.shape)
-        if not (is_finite(w) if self.is_built_in else squared_norm(w) < LONGEST_W**2):
+        if self.is_users_rule:
+            if not (isinstance(result, tuple) and len(result) == 2):
+                raise TypeError(f"the method's update must return the pair (change, state), not {result!r:.60}")
+            result = self.watch.checked(result[0], "the method's change", w.shape), result[1]
+        w, self.states[run] = w + result[0], result[1]
+        if not (squared_norm(w) < LONGEST_W**2 if self.is_users_risk else is_finite(w)):
             raise NonFiniteError("the weights overflow")
         w.setflags(False)
         return w

@@ -24,5 +24,6 @@ cdef class RuleKernel:
     cdef void add_rows(self, Worker* worker, Run* run, int64_t begin, int64_t end, const double* corrections,
                        double step) noexcept nogil
     cdef void settle(self, Run* run) noexcept nogil
+    cdef void write_weights(self, Run* run, double* out) noexcept nogil
     cdef void row_steps(self, Worker* worker, Run* runs, int64_t n_runs, int64_t begin, int64_t end,
                         const double* steps) noexcept nogil

@@ -18,7 +18,10 @@ cdef double LEAST_SCALE = 1e-50, LEAST_AVERAGED_SCALE = 1e-3
 
 
 cdef class RuleKernel:
-    """A rule defines `start_step` and `add_rows`. One that leaves some of a step for later extends `settle` too."""
+    """A rule defines `start_step` and `add_rows`.
+
+    If it puts off part of a step, other than by the scale, it catches up in `margins`, `settle` and `write_weights`.
+    """
 
     def __init__(self, Model model not None):
         self.model = model
@@ -61,6 +64,13 @@ cdef class RuleKernel:
             if run.scale != 1:
                 add_scaled(run.v + at, 0, run.v + at, run.scale, n_features)
         run.scale, run.inverse_scale, run.scale_sum = 1, 1, 0
+
+    cdef void write_weights(self, Run* run, double* out) noexcept nogil:
+        cdef int64_t last
+        add_scaled(out, 0, run.v, run.scale, self.model.n_params)
+        if self.model.intercept:
+            for last from self.model.n_coef - 1 <= last < self.model.n_params by self.model.n_coef:
+                out[last] = run.v[last]
 
     cdef void row_steps(self, Worker* worker, Run* runs, int64_t n_runs, int64_t begin, int64_t end,
                         const double* steps) noexcept nogil:

@@ -281,8 +281,8 @@ cdef class CompiledDescent:
                 self.copy_slopes(worker, held + tile[0], stop - start, worker.residuals, worker.stride)
             tile[1] = start
         else:
-            self.rule.settle(run)
-            memcpy(worker.extra, run.v, self.model.n_params * sizeof(double))
+            self.rule.settle(run)  # so that the rows are not added to the sum of the iterates too
+            self.rule.write_weights(run, worker.extra)
         self.rule.start_step(run, size, sum_of(group.chunk.corrections, start, stop))
         while self.next_tile(group, tile, stop, stop if sparse else total):
             if sparse:
@@ -311,8 +311,7 @@ cdef class CompiledDescent:
     cdef void record(self, Group* group, int64_t steps_done) noexcept nogil:
         cdef int64_t size = self.model.n_params, record = steps_done // self.record_every - 1, r
         for r in range(group.n_runs):
-            self.rule.settle(&group.runs[r])
-            memcpy(self.path + ((group.first_run + r) * self.records + record) * size, group.runs[r].v, 8 * size)
+            self.rule.write_weights(&group.runs[r], self.path + ((group.first_run + r) * self.records + record) * size)
 
 
 cdef void advance_group(void* descent, int64_t index) noexcept nogil:
