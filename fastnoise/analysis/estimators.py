@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from .._core.runtime.aliases import ArrayLike
+from .._core.runtime.aliases import ArrayLike, Floats
 from .._core.runtime.arguments import as_integer, as_real
 from .._core.simd.small_sums import squared_norm
 from ..gradients.lazy import Gradients
@@ -16,9 +16,10 @@ from ..results import Result
 from ..sampling.without_replacement import subset_factor
 from .groups import Groups, random_groups
 
+Scatter = TypeVar("Scatter", float, Floats)
 FEWEST_ROWS = 4
 # Norms are impossible if they are out of order by this share, and so steadily that chance would do it this rarely.
-DISORDER, CHANCE, FEWEST_UPDATES = 0.01, 1e-9, 5
+DISORDER, FALSE_ALARM, FEWEST_UPDATES = 0.01, 1e-9, 5
 # The least that an update's weight in that test is multiplied by with each later one, and the same for their size.
 TEST_DECAY, SIZE_DECAY = 0.99, 0.5
 # A smaller share of the squared mean is the rounding of float32 norms.
@@ -62,9 +63,9 @@ def _student(degrees: float, level: float) -> float:
     return float(stdtrit(degrees, (1 + level) / 2))
 
 
-def _unbiased_variance(n: Any, scatter: Any, population: int | None) -> Any:
+def _unbiased_variance(n: Scatter, scatter: Scatter, population: int | None) -> Scatter:
     """The population's variance, from the sum of squared deviations of a subsample of n rows."""
-    return np.maximum(scatter, 0) / (n - 1) * (1 if population is None else (population - 1) / population)
+    return scatter / (n - 1) * (1 if population is None else (population - 1) / population)
 
 
 def _jackknife_error(groups: Groups, variance: float, signal: float, population: int | None) -> float:
@@ -72,8 +73,8 @@ def _jackknife_error(groups: Groups, variance: float, signal: float, population:
     n, counts = groups.n, groups.counts
     rests, floor = n - counts, _factor(population, n)
     gaps, pulls = np.einsum("kj,kj->k", groups.gaps, groups.gaps), np.einsum("kj,j->k", groups.gaps, groups.mean)
-    scatters = groups.scatter - groups.scatters - counts * n / rests * gaps
-    variances = _unbiased_variance(rests, scatters, population) / variance
+    scatters = np.maximum(groups.scatter - groups.scatters - counts * n / rests * gaps, 0)
+    variances = _unbiased_variance(rests.astype(np.float64), scatters, population) / variance
     floors = np.array([_factor(population, rest) for rest in rests.tolist()])
     signal_changes = counts / rests * (counts / rests * gaps - 2 * pulls) / variance - floors * variances + floor
     influences = rests / n * (signal_changes - signal * (variances - 1))
@@ -87,16 +88,18 @@ def _signal_interval(observed: float, floor: float, spread: float, tail: float) 
 
     x, degrees = observed / spread, floor / spread
 
-    def chance_below(signal: float) -> float:
+    def probability_below(signal: float) -> float:
         # SciPy's series is slow for large arguments, where the law is normal.
         if x > 1e6:
             return float(ndtr((x - degrees - signal) / math.sqrt(2 * degrees + 4 * signal + 1)))
         return float(chndtr(x, degrees, signal))
 
-    def solve(chance: float) -> float:
-        if chance_below(0) <= chance:
+    def solve(probability: float) -> float:
+        if probability_below(0) <= probability:
             return 0.0
-        return spread * float(brentq(lambda signal: chance_below(signal) - chance, 0, (math.sqrt(x) + 40) ** 2))
+        return spread * float(
+            brentq(lambda signal: probability_below(signal) - probability, 0, (math.sqrt(x) + 40) ** 2)
+        )
 
     return solve(1 - tail), solve(tail)
 
@@ -144,7 +147,7 @@ def estimate_noise_scale(
     if n == population or groups.scatter == 0:
         exact = _ratio(groups.scatter / n, observed)
         return NoiseScaleEstimate(exact, exact, exact, level, groups.scatter / n, observed, n)
-    variance = float(_unbiased_variance(n, groups.scatter, population))
+    variance = _unbiased_variance(n, groups.scatter, population)
     squared_mean = observed - _factor(population, n) * variance
     value = _ratio(variance, squared_mean)
     low, high = _scale_interval(groups, variance, squared_mean, population, level)
@@ -182,7 +185,7 @@ class _Order(NamedTuple):
         if self.updates < FEWEST_UPDATES or self.mean <= DISORDER:
             return False
         degrees = self.weight**2 / self.squared_weight - 1
-        return self.mean > _student(degrees, 1 - CHANCE) * math.sqrt(self.scatter / (self.weight * degrees))
+        return self.mean > _student(degrees, 1 - FALSE_ALARM) * math.sqrt(self.scatter / (self.weight * degrees))
 
 
 class NoiseScaleEstimator:

@@ -11,6 +11,7 @@ from .._core.simd.small_sums import is_finite, squared_norm
 from ..gradients.chunk_stream import is_chunked, use_chunks
 from ..gradients.lazy import BLOCK_NUMBERS, Gradients, as_gradients, blocks
 from ..gradients.statistics import measure
+from ..gradients.weighted_rows import WeightedRows
 
 GROUPS = 32
 # A chunk costs a pass for every group, so even fairly large ones are worth joining.
@@ -34,23 +35,26 @@ class _Sums:
     def __init__(self, size: int) -> None:
         require_memory((GROUPS + 8.0) * size, f"the means of {GROUPS} groups of gradients")
         self.counts, self.totals, self.squares = np.zeros(GROUPS, np.int64), np.zeros((GROUPS, size)), np.zeros(GROUPS)
-        self.rng, self.seen, self.shift = np.random.default_rng(0), 0, np.zeros(size)
+        self.rng, self.seen, self.center = np.random.default_rng(0), 0, np.zeros(size)
 
+    @np.errstate(over="ignore", invalid="ignore")
     def add(self, g: Gradients) -> None:
-        if g.shape[1] != len(self.shift):
-            raise ValueError(f"the gradients have {g.shape[1]} entries, but earlier ones had {len(self.shift)}")
+        if g.shape[1] != len(self.center):
+            raise ValueError(f"the gradients have {g.shape[1]} entries, but earlier ones had {len(self.center)}")
         if not self.seen:
-            self.shift = measure(g, range(min(g.shape[0], GROUPS))).mean
+            self.center = measure(g, range(min(g.shape[0], GROUPS))).mean
         for place, rows in blocks(None, g.shape[0], BLOCK_NUMBERS):
             # Random groups, since the rows may be sorted; but first one row for each.
             homes, first = (self.rng.random(len(rows)) * GROUPS).astype(np.int8), range(self.seen, GROUPS)[: len(rows)]
             homes[: len(first)] = first
             members, bounds = group_rows(homes, GROUPS)
             members += place.start
-            walk = g.deviations(
-                members, penalty_coef=float(g.penalty_grad is not None), penalty_grad=g.penalty_grad
-            ).about(self.shift)
-            walk.add_sums_by_group(bounds, self.totals, self.squares)
+            penalty_coef = float(g.penalty_grad is not None)
+            deviations = WeightedRows(g, members, 1.0, 1.0, penalty_coef, g.penalty_grad, self.center).deviations()
+            for group in np.flatnonzero(np.diff(bounds)).tolist():
+                total, squares = deviations.part(bounds[group], bounds[group + 1]).sums()
+                self.totals[group] += total
+                self.squares[group] += squares
             g.require_finite(self.squares, None)
             self.counts += np.diff(bounds)
             self.seen += len(rows)
@@ -64,7 +68,7 @@ class _Sums:
         means /= counts[:, None]
         scatters = squares - counts * np.einsum("kj,kj->k", means, means)
         means -= drift
-        return Groups(self.seen, self.shift + drift, max(scatter, 0.0), counts, means, scatters)
+        return Groups(self.seen, self.center + drift, max(scatter, 0.0), counts, means, scatters)
 
 
 def random_groups(chunks: ArrayLike) -> Groups:

@@ -1,20 +1,22 @@
-"""A weighted cloud of deviations, whose moments every scheme's noise is made of."""
+"""Weighted deviations of gradients from a center, whose moments every scheme's noise is made of."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import reduce
+from functools import partial, reduce
 from operator import add
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from .._core.passes.dense_deviations import DenseDeviations
+from .._core.passes.dense_deviations import matrix_of, scatter_of
 from .._core.passes.deviations import Deviations
 from .._core.runtime.aliases import Floats, Indices
+from .._core.runtime.config import threads
 from .._core.runtime.resources import require_memory
 from .._core.simd.small_sums import squared_norm
 from .lazy import BLOCK_NUMBERS, Gradients, Selection, blocks
+from .outer_products import DenseGram, SparseGram
 
 # One number for all chosen rows, or one for each.
 PerRow: TypeAlias = float | Floats
@@ -22,6 +24,8 @@ PerRow: TypeAlias = float | Floats
 NARROW = 1536
 # A matrix of this order is quick to form by any route.
 SMALL_MATRIX = 320
+# Sparse products win for rows that store under one column in so many.
+MOSTLY_ZERO = 16
 
 
 def part(values: PerRow, place: slice) -> PerRow:
@@ -33,7 +37,10 @@ def weighted_total(values: Floats, weights: PerRow) -> float:
 
 
 class WeightedRows(NamedTuple):
-    """The vectors `u[i] = data_coef[i] * data_term[i] + penalty_coef[i] * penalty_grad - center` of `rows`, with weights."""
+    """The vectors `u[i] = data_coef[i] * data_term[i] + penalty_coef[i] * penalty_grad - center` of `rows`.
+
+    Each has a weight. A statistic that is not finite raises the error that `g` finds for it.
+    """
 
     g: Gradients
     rows: Selection = None
@@ -47,41 +54,40 @@ class WeightedRows(NamedTuple):
     def n_rows(self) -> int:
         return self.g.shape[0] if self.rows is None else len(self.rows)
 
-    def _pass(self, kind: type[Deviations]) -> Any:
+    def deviations(self) -> Deviations:
         g, rows, weight, data_coef, penalty_coef, penalty_grad, center = self
-        return kind(g.model, g.point, g.anchor, rows, data_coef, penalty_coef, weight, penalty_grad).about(center)
+        uncentered = Deviations(g.model, g.point, g.anchor, rows, data_coef, penalty_coef, weight, penalty_grad)
+        return uncentered if center is None else uncentered.about(center)
 
-    def pieces(self, height: int) -> Iterator[tuple[slice, WeightedRows]]:
-        if self.n_rows <= height:
+    def pieces(self, n_rows: int) -> Iterator[tuple[slice, WeightedRows]]:
+        if self.n_rows <= n_rows:
             yield slice(None), self
             return
-        for place, rows in blocks(self.rows, self.g.shape[0], height):
+        for place, rows in blocks(self.rows, self.g.shape[0], n_rows):
             weight, data_coef, penalty_coef = (
                 part(values, place) for values in (self.weight, self.data_coef, self.penalty_coef)
             )
             yield place, self._replace(rows=rows, weight=weight, data_coef=data_coef, penalty_coef=penalty_coef)
 
     def centred(self) -> tuple[WeightedRows, float]:
-        """The cloud about its own weighted mean, and its variance. It must have no center yet."""
-        ((center, drift, variance),) = self._pass(Deviations).mean_and_variance()
+        """The rows about their weighted mean, and their variance. They must have no center yet."""
+        ((center, drift, variance),) = self.deviations().mean_and_variance()
         self.g.require_finite(variance, self.rows)
         return WeightedRows(*self[:-1], center + drift), variance
 
     def sums(self) -> tuple[Floats, float]:
         """The weighted sums of u and of ‖u‖²."""
-        total, squares = self._pass(Deviations).sums()
+        total, squares = self.deviations().sums()
         self.g.require_finite(squares, self.rows)
         return total, squares
 
     def squares(self) -> Floats:
         """Each ‖u‖², unweighted."""
-        squares: Floats = self._pass(Deviations).squares()
-        return self.g.require_finite(squares, self.rows)
+        return self.g.require_finite(self.deviations().squares(), self.rows)
 
     def matrix(self, out: Floats | None = None) -> Floats:
         """The vectors as rows, each times the root of its weight."""
-        matrix: Floats = self._pass(DenseDeviations).matrix(out)
-        return matrix
+        return matrix_of(self.deviations(), out)[0]
 
     def fourth(self) -> float:
         """The weighted sum of ‖u‖⁴."""
@@ -95,8 +101,8 @@ class WeightedRows(NamedTuple):
                     total += weighted_total(squares * squares, piece.weight)
         return self.g.require_finite(total, self.rows)
 
-    def _moved(self, step: Floats) -> WeightedRows:
-        """Every vector plus `step`. A large center would round the step, so the penalty_grad takes it where it can."""
+    def moved(self, step: Floats) -> WeightedRows:
+        """Every vector plus `step`. A large center would round the step, so `penalty_grad` takes it where it can."""
         if self.penalty_grad is not None and isinstance(self.penalty_coef, float) and self.penalty_coef:
             return self._replace(penalty_grad=self.penalty_grad + step / self.penalty_coef)
         return self._replace(center=-step if self.center is None else self.center - step)
@@ -111,7 +117,7 @@ class WeightedRows(NamedTuple):
             if not typical:
                 continue
             stretch = (typical / squared_norm(direction)) ** 0.5
-            moved = piece._moved(stretch * direction).squares()
+            moved = piece.moved(stretch * direction).squares()
             # If u is itself only rounding, the difference is too, and can break Cauchy and Schwarz's bound.
             most = np.sqrt(squares * squared_norm(direction))
             projections = np.clip((moved - squares - typical) / (2 * stretch), -most, most)
@@ -124,34 +130,57 @@ class WeightedRows(NamedTuple):
         size = self.g.shape[1]
         require_covariance(size)
         if size <= NARROW and not self.is_mostly_zero():
-            total: Floats = self._pass(DenseDeviations).scatter()
-            return self.g.require_finite(total, self.rows)
-        from .outer_products import wide_scatter
-
+            return self.g.require_finite(scatter_of(self.deviations()), self.rows)
         with np.errstate(over="ignore", invalid="ignore"):
-            return self.g.require_finite(wide_scatter(self), self.rows)
+            return self.g.require_finite(_wide_gram([self]).toarray(), self.rows)
 
     def is_mostly_zero(self) -> bool:
         """Whether sparse products would beat dense ones."""
         rows = self.g.model.rows
-        return rows.sparse and 16 * rows.entries_per_row < rows.n_features
+        return rows.sparse and MOSTLY_ZERO * rows.entries_per_row < rows.n_features
 
 
 def require_covariance(size: int) -> None:
     require_memory(3.0 * size * size, f"a {size} x {size} covariance and its working copies")
 
 
-def squared_frobenius(clouds: list[WeightedRows]) -> float:
-    """‖sum of the clouds' scatters‖², without forming that matrix if it is large."""
-    g = clouds[0].g
-    # The products of rows with each other have the same norm, and are fewer if the rows are.
-    most = SMALL_MATRIX if clouds[0].is_mostly_zero() else max(SMALL_MATRIX, sum(cloud.n_rows for cloud in clouds))
-    if g.shape[1] <= min(most, NARROW):
-        return g.require_finite(squared_norm(reduce(add, (cloud.scatter() for cloud in clouds))), None)
-    from .outer_products import wide_frobenius
+def _dense_blocks(groups: list[WeightedRows], n_rows: int) -> Iterator[Floats]:
+    buffer = np.empty((min(n_rows, max(group.n_rows for group in groups)), groups[0].g.shape[1]))
+    for group in groups:
+        for _, piece in group.pieces(n_rows):
+            # Idle threads spin for a while, so ours and those of BLAS would only slow each other down.
+            with threads(1):
+                block = piece.matrix(buffer[: piece.n_rows])
+            yield block
 
+
+def _sparse_gram(group: WeightedRows) -> SparseGram:
+    weight, data_coef, penalty_coef, minus_one = (
+        np.broadcast_to(values, group.n_rows) for values in (group.weight, group.data_coef, group.penalty_coef, -1.0)
+    )
+    vectors = np.array([np.zeros(group.g.shape[1]) if v is None else v for v in (group.center, group.penalty_grad)])
+    terms = group.g.sparse_terms(group.rows, data_coef)
+    return SparseGram.of(terms, np.column_stack([minus_one, penalty_coef]), vectors, weight)
+
+
+def _wide_gram(groups: list[WeightedRows]) -> DenseGram | SparseGram:
+    """The sum of the groups' scatters, not yet formed."""
+    size = groups[0].g.shape[1]
+    if not groups[0].is_mostly_zero():
+        return DenseGram(partial(_dense_blocks, groups), sum(group.n_rows for group in groups), size)
+    require_memory(6.0 * size * len(groups), f"the centres of {len(groups)} groups of width {size}")
+    return SparseGram.sum_of([_sparse_gram(group) for group in groups])
+
+
+def squared_frobenius(groups: list[WeightedRows]) -> float:
+    """‖sum of the groups' scatters‖², without forming that matrix if it is large."""
+    g = groups[0].g
+    # The products of rows with each other have the same norm, and are fewer if the rows are.
+    most = SMALL_MATRIX if groups[0].is_mostly_zero() else max(SMALL_MATRIX, sum(group.n_rows for group in groups))
+    if g.shape[1] <= min(most, NARROW):
+        return g.require_finite(squared_norm(reduce(add, (group.scatter() for group in groups))), None)
     with np.errstate(over="ignore", invalid="ignore"):
-        return g.require_finite(wide_frobenius(clouds), None)
+        return g.require_finite(_wide_gram(groups).squared_frobenius(), None)
 
 
 def left_out(g: Gradients, rows: Indices) -> Floats:

@@ -5,7 +5,9 @@ import pytest
 from scipy import sparse
 
 import fastnoise as fn
+from fastnoise._core.passes.deviations import Deviations
 from fastnoise._core.random.grouping import group_rows
+from fastnoise.gradients.lazy import as_gradients
 
 from ..support.reference import LAYOUTS, assert_close, explicit_gradients, problem, with_wide_indices
 
@@ -203,3 +205,18 @@ def test_simulating_wide_sparse_rows_with_an_offset_column(make):
     dense, found = (fn.simulate(risk.gradients(w), sampler, batches=300) for risk in risks)
     np.testing.assert_allclose(found.mean_error, dense.mean_error, 1e-6, 1e-9)
     np.testing.assert_allclose(found.mean, dense.mean, 1e-5, 1e-12)
+
+
+@pytest.mark.parametrize("layout", ["c", "fortran", "csr"])
+def test_deviations_answer_alike_whatever_was_asked_before(layout):
+    q, weight = problem("quadratic", 2500, 7)[0] + 1e3, np.random.default_rng(0).random(2500)
+    deviations = Deviations(as_gradients(LAYOUTS[layout](q)).model, None, weight=weight)
+    for _ in range(2):
+        assert_close(deviations.sums()[0], weight @ q)
+        assert_close(deviations.about(q[0]).part(10, 99).sums()[0], weight[10:99] @ (q - q[0])[10:99])
+        assert_close(deviations.squares(), (q * q).sum(1))
+        assert_close(deviations.mean_and_variance()[0][2], np.trace(np.cov(q.T, aweights=weight, ddof=0)))
+    with pytest.raises(ValueError, match="no part from 0 to 2501"):
+        deviations.part(0, 2501)
+    with pytest.raises(ValueError, match="7 and of 6 entries"):
+        deviations.about(np.zeros(6))

@@ -1,13 +1,21 @@
-"""Gaussian rows and their targets, generated from their row numbers and never stored."""
+"""Gaussian rows and their targets, generated from their row numbers and never stored.
+
+A tile is made in place, in columns, so that each stage is a vector loop down the rows:
+
+    row numbers --Philox--> random words --Box-Muller--> normals z --factor--> x --w_true, noise--> target
+
+Philox's counter is the row's number and the number of a group of four columns. It gives two words, and each word two
+normals. A row therefore depends on the key and its number alone, however rows are cut into tiles. These bits are a
+stored format: changing a stage changes every seeded result.
+"""
 
 cimport cython
 cimport numpy as cnp
 from libc.stdint cimport int64_t, uint64_t
 
-from ..runtime.arguments cimport doubles
-from .column_major cimport COLUMN_MAJOR
 from ..random.philox cimport philox
-from .rows cimport Request, Rows, copy_rows, copy_size, row_number
+from ..runtime.arguments cimport doubles
+from ..simd.vector_math cimport exp, log
 from ..simd.vectors cimport (
     LANES,
     MAX_LANES,
@@ -27,17 +35,27 @@ from ..simd.vectors cimport (
     vec,
     where,
 )
+from .column_major cimport COLUMN_MAJOR, Strided
+from .rows cimport Request, Rows, copy_rows, copy_size, row_number
 from .tile cimport Tile
-from ..simd.vector_math cimport exp, log
 
 import numpy as np
 
 cnp.import_array()
 
 cdef enum:
-    VECTORS = 4
-    BLOCK = 32  # VECTORS of the widest vectors
-    TILE_NUMBERS = 2048
+    VECTORS = 4          # at a time, to cover the latency of Philox's multiplications
+    BLOCK = 32           # rows: VECTORS of the widest vectors
+    TILE_NUMBERS = 2048  # half of L1
+    MOST_ROWS = 256
+
+# One tile's working space. Each column has `step` rows.
+cdef struct Scratch:
+    int64_t step
+    double* columns
+    uint64_t* row_numbers
+    double* margins
+    char* row_major  # for `copy_rows`
 
 
 cdef inline vec open_fraction(uvec word) noexcept nogil:
@@ -100,7 +118,7 @@ cdef class GaussianRows(Rows):
     cdef const double* factor
     cdef const double* target_weights
     cdef uint64_t key, first
-    cdef int64_t columns
+    cdef int64_t n_columns
     cdef bint diagonal, labelled
 
     def __init__(self, uint64_t key, int64_t first, int64_t n, factor, w_true, noise_std=None):
@@ -110,49 +128,65 @@ cdef class GaussianRows(Rows):
         self.factor, self.target_weights = doubles(self.factor_array), doubles(self.target_array)
         self.n_features, self.diagonal = len(w_true), self.factor_array.ndim == 1
         # A word makes two columns. The noise takes one more column, and a label one more word.
-        self.columns = round_up(round_up(self.n_features, 2) + 1 if self.labelled else self.n_features + 1, 4)
+        self.n_columns = round_up(round_up(self.n_features, 2) + 1 if self.labelled else self.n_features + 1, 4)
         self.entries_per_row = self.n_features * (8 if self.diagonal else 8 + self.n_features / 8)
-        self.tile_rows = self.gather_rows = min(max(TILE_NUMBERS // self.columns & -BLOCK, BLOCK), 256)
+        self.tile_rows = self.gather_rows = min(max(TILE_NUMBERS // self.n_columns & -BLOCK, BLOCK), MOST_ROWS)
 
     cdef size_t scratch_size(self, int64_t rows, bint gather) noexcept nogil:
-        return (self.columns + 1) * round_up(rows, BLOCK) * sizeof(double) + copy_size(rows, self.n_features)
+        return (self.n_columns + 2) * round_up(rows, BLOCK) * sizeof(double) + copy_size(rows, self.n_features)
 
-    cdef void load(self, Tile* tile, Request* request, char* scratch, double* targets) noexcept nogil:
-        cdef int64_t step = round_up(request.count, BLOCK), width = self.n_features, i, j
-        cdef double* columns = <double*>scratch
-        cdef double* spare = columns + self.columns * step
+    cdef inline Scratch divide(self, char* memory, int64_t rows) noexcept nogil:
+        cdef Scratch scratch
+        scratch.step, scratch.columns = round_up(rows, BLOCK), <double*>memory
+        scratch.row_numbers = <uint64_t*>(scratch.columns + self.n_columns * scratch.step)
+        scratch.margins = <double*>(scratch.row_numbers + scratch.step)
+        scratch.row_major = <char*>(scratch.margins + scratch.step)
+        return scratch
+
+    cdef inline void draw_words(self, Scratch scratch, Request* request) noexcept nogil:
+        """Fill every other column."""
         cdef uvec[VECTORS] low, high
-        cdef vec margin
+        cdef int64_t i, j
         cdef int v
         for i in range(request.count):
-            (<uint64_t*>spare)[i] = self.first + row_number(request, i)
-        for i in range(request.count, step):
-            spare[i] = 0
-        for j in range(0, self.columns, 4):
-            for i from 0 <= i < step by VECTORS * LANES:
+            scratch.row_numbers[i] = self.first + row_number(request, i)
+        for i in range(request.count, scratch.step):
+            scratch.row_numbers[i] = 0
+        for j in range(0, self.n_columns, 4):
+            for i from 0 <= i < scratch.step by VECTORS * LANES:
                 for v in range(VECTORS):
-                    low[v], high[v] = load_words(spare + i + v * LANES), splat_word(j // 4)
+                    low[v], high[v] = load_words(scratch.row_numbers + i + v * LANES), splat_word(j // 4)
                 philox(self.key, low, high, VECTORS)
                 for v in range(VECTORS):
-                    store_words(columns + j * step + i + v * LANES, low[v])
-                    store_words(columns + (j + 2) * step + i + v * LANES, high[v])
-        for j in range(0, width + (not self.labelled), 2):
+                    store_words(scratch.columns + j * scratch.step + i + v * LANES, low[v])
+                    store_words(scratch.columns + (j + 2) * scratch.step + i + v * LANES, high[v])
+
+    cdef void load(self, Tile* tile, Request* request, char* memory, double* targets) noexcept nogil:
+        cdef Scratch scratch = self.divide(memory, request.count)
+        cdef int64_t step = scratch.step, n_features = self.n_features, i, j
+        cdef int64_t n_normals = n_features + (not self.labelled)
+        cdef double* columns = scratch.columns
+        cdef const double* label_words = columns + round_up(n_features, 2) * step
+        cdef vec target
+        self.draw_words(scratch, request)
+        for j in range(0, n_normals, 2):
             box_muller(columns + j * step, columns + (j + 1) * step, step)
-        for j in range(width - 1, -1, -1):
+        # The last column first, since each needs the normals of those before it.
+        for j in reversed(range(n_features)):
             if self.diagonal:
                 combine(columns, step, self.factor, j, j + 1, columns + j * step)
             else:
-                combine(columns, step, self.factor + j * width, 0, j + 1, columns + j * step)
-        combine(columns, step, self.target_weights, 0, width + (not self.labelled), spare)
+                combine(columns, step, self.factor + j * n_features, 0, j + 1, columns + j * step)
+        combine(columns, step, self.target_weights, 0, n_normals, scratch.margins)
         for i from 0 <= i < request.count by LANES:
-            margin = load_doubles(spare + i)
+            target = load_doubles(scratch.margins + i)
             if self.labelled:
-                margin = open_fraction(load_words(columns + round_up(width, 2) * step + i)) * (1.0 + exp(-margin))
-                margin = where(less(margin, splat(1)), splat(1), splat(-1))
-            store(targets + i, margin)
+                target = open_fraction(load_words(label_words + i)) * (1.0 + exp(-target))
+                target = where(less(target, splat(1)), splat(1), splat(-1))
+            store(targets + i, target)
+        cdef Strided made = Strided(<const char*>columns, sizeof(double), step * sizeof(double), False)
         if request.indices or request.count % MAX_LANES:
-            request.first, request.indices = 0, NULL
-            copy_rows(tile, scratch, sizeof(double), step * sizeof(double), False, request, <char*>(spare + step))
+            copy_rows(tile, &made, NULL, request.count, scratch.row_major)
         else:
             tile.kernels, tile.count, tile.is_float32 = &COLUMN_MAJOR, request.count, False
-            tile.first_column, tile.column_step, tile.ahead_step = scratch, step * sizeof(double), 0
+            tile.first_column, tile.column_step, tile.prefetches = made.first, made.column_step, False

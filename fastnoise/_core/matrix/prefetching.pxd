@@ -19,7 +19,8 @@ cdef struct Prefetcher:
 
 cdef inline Prefetcher paced(Tile* tile, bint gathered, int64_t readings) noexcept nogil:
     """For a kernel that reads each row so many times."""
-    return Prefetcher(not gathered, gathered, tile.ahead, 512 * tile.ahead_step // readings, tile.later_rows)
+    cdef int64_t pace = (1024 if tile.read_once else 512) if tile.prefetches else 0
+    return Prefetcher(not gathered, gathered, tile.ahead, pace // readings, tile.later_rows)
 
 
 cdef inline Prefetcher no_prefetching() noexcept nogil:
@@ -35,11 +36,13 @@ cdef inline void look_ahead(Prefetcher* ahead, int size, int64_t used) noexcept 
         ahead.line += ahead.pace * used >> 10
 
 
-cdef inline void fetch_alternate(Prefetcher* ahead, int64_t first, int count, int parity, int64_t offset) noexcept nogil:
+cdef inline void fetch_alternate(Prefetcher* ahead, int64_t first, int count, int parity,
+                                 int64_t offset) noexcept nogil:
     """Gathered rows: prefetch the byte at `offset` for every other one of `count` rows."""
     cdef int i
-    for i from parity <= i < (count if ahead.gathered else 0) by 2:
-        prefetch(ahead.rows[first + i] + offset)
+    if ahead.gathered:
+        for i from parity <= i < count by 2:
+            prefetch(ahead.rows[first + i] + offset)
 
 
 cdef inline void fetch_row(Tile* tile, int64_t row) noexcept nogil:

@@ -1,7 +1,18 @@
-"""Kernels for rows that are contiguous. They take LANES rows at a time, so one vector holds their row sums.
+"""Kernels for rows that are contiguous. Vectors run along a row, and there are two ways to cover a tile:
 
-The inline functions are specialised by constant arguments: how many rows, vectors of weights or columns they
-hold in registers, and how many lanes `n` of a vector are columns.
+    across, for a number per row (dot_rows)         down, for a number per column (add_block)
+        row 0  ====>====>====>                          ||||  ||||     CHAINS vectors of columns stay in
+        row 1  ====>====>====>   LANES rows at once,    ||||  ||||     registers while all the rows pass,
+        ...                      so that one vector     vvvv  vvvv     and are then added to the total
+        row 7  ====>====>====>   takes their sums
+
+`accumulate_rows` needs both kinds of sum, so it goes across and adds to the total as it goes. A last, partial vector
+of columns is read by a masked load, so X needs no padding.
+
+The inline functions are templates. Their counts and flags (`n`, the lanes of a vector that are columns, `vectors`,
+`together`, `partner`, `gathered`) are constants at each call, so the compiler unrolls the loops, drops the branches and
+keeps the small arrays in registers. The `any_` functions at the end choose among those copies, once a tile. Passing
+a variable for such a constant stays correct, but is slower.
 """
 
 from libc.stdint cimport int64_t
@@ -23,13 +34,13 @@ from ..simd.vectors cimport (
     vec,
 )
 from .prefetching cimport Prefetcher, fetch_alternate, fetch_row, look_ahead, no_prefetching, paced
-from .tile cimport Kernels, Terms, Tile, Vectors, one
+from .tile cimport Kernels, Terms, Tile, Vectors, fetches_whole_tile, one
 
 
 cdef enum:
     CHAINS = 4  # independent sums, to cover the latency of an addition
-    MOST_TOGETHER = 3
     TOGETHER = 2 + LANES // 8  # vectors of weights that share each load, as registers allow
+    MOST_TOGETHER = 3  # on any instruction set
 
 
 cdef inline int64_t readings(int64_t vectors) noexcept nogil:
@@ -41,22 +52,22 @@ cdef inline Vectors some(Vectors vectors, int64_t first, int64_t count) noexcept
     return Vectors(vectors.first + first * vectors.step, vectors.step, count)
 
 
-cdef inline double dot(const real* row, const double* w, int64_t width) noexcept nogil:
+cdef inline double dot(const real* row, const double* w, int64_t n_features) noexcept nogil:
     cdef vec[CHAINS] sums
     cdef int64_t j = 0
-    cdef int i
+    cdef int rest = n_features & (LANES - 1), i
     for i in range(CHAINS):
         sums[i] = splat(-0.0)
-    while j + CHAINS * LANES <= width:
+    while j + CHAINS * LANES <= n_features:
         for i in range(CHAINS):
             sums[i] += load_some(row + j + i * LANES, LANES) * load_doubles(w + j + i * LANES)
         j += CHAINS * LANES
     for i in range(CHAINS - 1):
-        if j + LANES <= width:
+        if j + LANES <= n_features:
             sums[i] += load_some(row + j, LANES) * load_doubles(w + j)
             j += LANES
-    if j < width:
-        sums[CHAINS - 1] += load_some(row + j, width & (LANES - 1)) * load_some(w + j, width & (LANES - 1))
+    if j < n_features:
+        sums[CHAINS - 1] += load_some(row + j, rest) * load_some(w + j, rest)
     return sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]))
 
 
@@ -81,11 +92,11 @@ cdef inline void dot_block(const real** rows, int64_t j, int n, Partner partner,
                 dots[k * MAX_LANES + i] += values * load_some(w.first + k * w.step + j, n)
 
 
-cdef inline void dot_rows(const real** table, int64_t first, int64_t width, Partner partner, Vectors w, Vectors out,
-                          Prefetcher* ahead) noexcept nogil:
+cdef inline void dot_rows(const real** table, int64_t first, int64_t n_features, Partner partner, Vectors w,
+                          Vectors out, Prefetcher* ahead) noexcept nogil:
     cdef const real* rows[MAX_LANES]
     cdef vec[MOST_TOGETHER * MAX_LANES] dots
-    cdef int64_t whole = width & -LANES, j
+    cdef int64_t whole = n_features & -LANES, j
     cdef int size = LANES * LANES * sizeof(real), i, k
     for i in range(LANES):
         rows[i] = table[first + i]
@@ -96,9 +107,9 @@ cdef inline void dot_rows(const real** table, int64_t first, int64_t width, Part
         dot_block(rows, j, LANES, partner, w, dots)
         look_ahead(ahead, size, size)
         fetch_alternate(ahead, first, LANES, 0, (j + LANES) * sizeof(real) - 1)
-    if whole < width:
-        dot_block(rows, whole, width & (LANES - 1), partner, w, dots)
-        look_ahead(ahead, size, (width - whole) * (size // LANES))
+    if whole < n_features:
+        dot_block(rows, whole, n_features & (LANES - 1), partner, w, dots)
+        look_ahead(ahead, size, (n_features - whole) * (size // LANES))
         fetch_alternate(ahead, first, LANES, 0, (whole + LANES) * sizeof(real) - 1)
     for k in range(out.count):
         store(out.first + k * out.step + first, sum_each(dots + k * MAX_LANES))
@@ -107,21 +118,21 @@ cdef inline void dot_rows(const real** table, int64_t first, int64_t width, Part
 cdef inline void margins(const real** table, Tile* tile, bint gathered, int64_t begin, int64_t end, Vectors w,
                          Vectors out) noexcept nogil:
     cdef Prefetcher ahead = paced(tile, gathered, readings(w.count))
-    cdef int64_t width = tile.n_features, i, k
+    cdef int64_t n_features = tile.n_features, i, k
     while begin + LANES <= end:
         for k in range(w.count % TOGETHER):
-            dot_rows(table, begin, width, EVERY_VECTOR, some(w, k, 1), some(out, k, 1), &ahead)
+            dot_rows(table, begin, n_features, EVERY_VECTOR, some(w, k, 1), some(out, k, 1), &ahead)
         for k from w.count % TOGETHER <= k < w.count by TOGETHER:
-            dot_rows(table, begin, width, EVERY_VECTOR, some(w, k, TOGETHER), some(out, k, TOGETHER), &ahead)
+            dot_rows(table, begin, n_features, EVERY_VECTOR, some(w, k, TOGETHER), some(out, k, TOGETHER), &ahead)
         begin += LANES
     for i in range(begin, end):
         fetch_row(tile, i)
         for k in range(w.count):
-            out.first[k * out.step + i] = dot(table[i], w.first + k * w.step, width)
+            out.first[k * out.step + i] = dot(table[i], w.first + k * w.step, n_features)
     tile.ahead = ahead.line
 
 
-cdef inline void lengths(const real** table, Tile* tile, double* out) noexcept nogil:
+cdef inline void squared_row_norms(const real** table, Tile* tile, double* out) noexcept nogil:
     cdef Prefetcher idle = no_prefetching()
     cdef const real* last[MAX_LANES]
     cdef int64_t whole = tile.count & -LANES, i
@@ -140,16 +151,16 @@ cdef inline void own_margins(const real** table, Tile* tile, int64_t begin, Vect
         out[begin + i] = dot(table[begin + i], w.first + i * w.step, tile.n_features)
 
 
-# Adds scaled rows to `together` totals. With a shift, it adds their deviations from it, and their squares.
+# Adds scaled rows to `together` totals. With a center, it adds their deviations from it, and their squares.
 cdef struct Summing:
     Vectors scales, totals
     int together
-    bint shifted, only_reading
-    const double* shift
+    bint centered, read_once
+    const double* center
     vec squares
 
 
-cdef inline void add_one(const real* row, int64_t i, int vectors, int n, const Summing* job, const vec* shifts,
+cdef inline void add_one(const real* row, int64_t i, int vectors, int n, const Summing* job, const vec* centers,
                          vec* sums, vec* squares) noexcept nogil:
     cdef vec values
     cdef int v, k
@@ -157,55 +168,59 @@ cdef inline void add_one(const real* row, int64_t i, int vectors, int n, const S
         values = load_some(row + v * LANES, n if v == vectors - 1 else LANES)
         if job.together > 1:
             values = held(values)
-        if job.shifted:
-            values = job.scales.first[i] * values - shifts[v]
+        if job.centered:
+            values = job.scales.first[i] * values - centers[v]
             sums[v] += values
             squares[v] += values * values
-        for k in range(0 if job.shifted else job.together):
-            sums[k * CHAINS + v] += job.scales.first[k * job.scales.step + i] * values
+        else:
+            for k in range(job.together):
+                sums[k * CHAINS + v] += job.scales.first[k * job.scales.step + i] * values
 
 
 cdef inline void add_block(const real** table, int64_t begin, int64_t end, int64_t j, int vectors, int n,
                            Summing* job, Prefetcher* ahead) noexcept nogil:
     """A few vectors of columns, down the rows. Narrow blocks take several rows at a time, to fill the chains."""
     cdef vec[MOST_TOGETHER * CHAINS] sums
-    cdef vec[CHAINS] shifts, squares
-    cdef int height = CHAINS // vectors, size = height * vectors * LANES * sizeof(real), v, k, r
-    cdef int64_t used = height * ((vectors - 1) * LANES + n) * sizeof(real)
+    cdef vec[CHAINS] centers, squares
+    cdef int n_rows = CHAINS // vectors, size = n_rows * vectors * LANES * sizeof(real), v, k, r
+    cdef int64_t used = n_rows * ((vectors - 1) * LANES + n) * sizeof(real)
     for v in range(CHAINS):
-        squares[v] = shifts[v] = splat(0)
-        if job.shifted and v < vectors:
-            shifts[v] = load_some(job.shift + j + v * LANES, n if v == vectors - 1 else LANES)
+        squares[v] = centers[v] = splat(0)
+        if job.centered and v < vectors:
+            centers[v] = load_some(job.center + j + v * LANES, n if v == vectors - 1 else LANES)
         for k in range(MOST_TOGETHER):
             sums[k * CHAINS + v] = splat(-0.0)
-    while begin + height <= end:
-        for r in range(height):
-            add_one(table[begin + r] + j, begin + r, vectors, n, job, shifts, sums + r * vectors, squares + r * vectors)
-        look_ahead(ahead, size * (1 + job.only_reading), used)
-        for r in range(height if ahead.gathered else 0):
-            if job.only_reading or (begin + r) & 1:
-                for v in range(vectors + 1):
-                    prefetch(ahead.rows[begin + r] + (j + v * LANES) * sizeof(real) - (v > 0))
-        begin += height
-    while height > 1 and begin < end:
-        add_one(table[begin] + j, begin, vectors, n, job, shifts, sums, squares)
+    while begin + n_rows <= end:
+        for r in range(n_rows):
+            add_one(
+                table[begin + r] + j, begin + r, vectors, n, job, centers, sums + r * vectors, squares + r * vectors
+            )
+        look_ahead(ahead, size * (1 + job.read_once), used)
+        if ahead.gathered:
+            for r in range(n_rows):
+                if job.read_once or (begin + r) & 1:
+                    for v in range(vectors + 1):
+                        prefetch(ahead.rows[begin + r] + (j + v * LANES) * sizeof(real) - (v > 0))
+        begin += n_rows
+    while n_rows > 1 and begin < end:
+        add_one(table[begin] + j, begin, vectors, n, job, centers, sums, squares)
         begin += 1
     for k in range(job.together):
         for v in range(vectors):
-            for r in range(1, height):
+            for r in range(1, n_rows):
                 sums[k * CHAINS + v] += sums[k * CHAINS + r * vectors + v]
             add_to(job.totals.first + k * job.totals.step + j + v * LANES, sums[k * CHAINS + v])
-    if job.shifted:
+    if job.centered:
         job.squares += (squares[0] + squares[1]) + (squares[2] + squares[3])
 
 
-cdef inline vec add_some(const real** table, int64_t begin, int64_t end, int64_t width, Summing job,
+cdef inline vec add_some(const real** table, int64_t begin, int64_t end, int64_t n_features, Summing job,
                          Prefetcher* ahead) noexcept nogil:
     cdef int64_t j = 0
-    while j + CHAINS * LANES <= width:
+    while j + CHAINS * LANES <= n_features:
         add_block(table, begin, end, j, CHAINS, LANES, &job, ahead)
         j += CHAINS * LANES
-    cdef int rest = width - j, last = (rest - 1) % LANES + 1
+    cdef int rest = n_features - j, last = (rest - 1) % LANES + 1
     if rest > 3 * LANES:
         add_block(table, begin, end, j, 4, last, &job, ahead)
     elif rest > 2 * LANES:
@@ -224,94 +239,96 @@ cdef inline Summing plain_sums(Vectors scales, Vectors totals, int64_t k, int to
 cdef inline void add_rows(const real** table, Tile* tile, bint gathered, int64_t begin, int64_t end, Vectors scales,
                           Vectors totals) noexcept nogil:
     cdef Prefetcher ahead = paced(tile, gathered, readings(totals.count))
-    cdef int64_t width = tile.n_features, k
+    cdef int64_t n_features = tile.n_features, k
     for k in range(totals.count % TOGETHER):
-        add_some(table, begin, end, width, plain_sums(scales, totals, k, 1), &ahead)
+        add_some(table, begin, end, n_features, plain_sums(scales, totals, k, 1), &ahead)
     for k from totals.count % TOGETHER <= k < totals.count by TOGETHER:
-        add_some(table, begin, end, width, plain_sums(scales, totals, k, TOGETHER), &ahead)
+        add_some(table, begin, end, n_features, plain_sums(scales, totals, k, TOGETHER), &ahead)
     tile.ahead = ahead.line
 
 
-cdef inline void add_row(const real* row, int64_t width, double scale, double* total,
+cdef inline void add_row(const real* row, int64_t n_features, double scale, double* total,
                          const real* later) noexcept nogil:
     """`later` is a row to prefetch meanwhile, or NULL."""
-    cdef int64_t whole = width & -LANES, j
+    cdef int64_t whole = n_features & -LANES, j
     if later:
         prefetch(later)
     for j from 0 <= j < whole by LANES:
         add_to(total + j, scale * load_some(row + j, LANES))
         if later:
             prefetch(later + j + LANES - 1)
-    if whole < width:
-        add_to(total + whole, scale * load_some(row + whole, width & (LANES - 1)))
+    if whole < n_features:
+        add_to(total + whole, scale * load_some(row + whole, n_features & (LANES - 1)))
         if later:
             prefetch(later + whole + LANES - 1)
 
 
-cdef inline void deviate_plainly(const real** table, Tile* tile, bint gathered, bint only_reading, const Terms* terms,
-                                 double* total, double* squares) noexcept nogil:
+cdef inline void accumulate_plain(const real** table, Tile* tile, bint gathered, bint read_once, const Terms* terms,
+                                  double* total, double* squares) noexcept nogil:
     cdef Prefetcher ahead = paced(tile, gathered, 1)
-    cdef Summing job = Summing(one(terms.scale), one(total), 1, True, only_reading, terms.centre.shift, splat(0))
+    cdef Summing job = Summing(one(terms.data_coef), one(total), 1, True, read_once, terms.centering.center, splat(0))
     squares[0] += sum_lanes(add_some(table, 0, tile.count, tile.n_features, job, &ahead))
     tile.ahead = ahead.line
 
 
-cdef inline void deviate_block(const real** rows, int height, int64_t j, int n, const Terms* terms, int64_t first,
-                               double* total, vec* squares) noexcept nogil:
-    cdef vec shift = load_some(terms.centre.shift + j, n), offset = load_some(terms.centre.offset + j, n), deviation
+cdef inline void accumulate_block(const real** rows, int n_rows, int64_t j, int n, const Terms* terms, int64_t first,
+                                  double* total, vec* squares) noexcept nogil:
+    cdef vec center = load_some(terms.centering.center + j, n), deviation
+    cdef vec penalty_grad = load_some(terms.centering.penalty_grad + j, n)
     cdef vec[2] sums
     cdef int i
     sums[0], sums[1] = splat(-0.0), splat(-0.0)
-    for i in range(height):
-        deviation = (terms.scale[first + i] * load_some(rows[i] + j, n) - shift) + terms.share[first + i] * offset
+    for i in range(n_rows):
+        deviation = terms.data_coef[first + i] * load_some(rows[i] + j, n) - center
+        deviation += terms.penalty_coef[first + i] * penalty_grad
         sums[i % 2] += terms.weight[first + i] * deviation
         squares[i] += deviation * deviation
     add_to(total + j, sums[0] + sums[1])
 
 
-cdef inline void deviate_rows(const real** table, int64_t width, int64_t first, int height, const Terms* terms,
-                              double* total, double* out, Prefetcher* ahead) noexcept nogil:
+cdef inline void accumulate_rows(const real** table, int64_t n_features, int64_t first, int n_rows,
+                                 const Terms* terms, double* total, double* out, Prefetcher* ahead) noexcept nogil:
     cdef const real* rows[MAX_LANES]
     cdef vec[MAX_LANES] squares
-    cdef int64_t whole = width & -LANES, j
-    cdef int size = height * LANES * sizeof(real), i
-    for i in range(height):
+    cdef int64_t whole = n_features & -LANES, j
+    cdef int size = n_rows * LANES * sizeof(real), i
+    for i in range(n_rows):
         rows[i], squares[i] = table[first + i], splat(0)
-    fetch_alternate(ahead, first, height, 1, 0)
+    fetch_alternate(ahead, first, n_rows, 1, 0)
     for j from 0 <= j < whole by LANES:
-        deviate_block(rows, height, j, LANES, terms, first, total, squares)
+        accumulate_block(rows, n_rows, j, LANES, terms, first, total, squares)
         look_ahead(ahead, 2 * size, size)
-        fetch_alternate(ahead, first, height, 1, (j + LANES) * sizeof(real) - 1)
-    if whole < width:
-        deviate_block(rows, height, whole, width & (LANES - 1), terms, first, total, squares)
-        look_ahead(ahead, 2 * size, (width - whole) * (size // LANES))
-        fetch_alternate(ahead, first, height, 1, (whole + LANES) * sizeof(real) - 1)
-    if height == 1:
+        fetch_alternate(ahead, first, n_rows, 1, (j + LANES) * sizeof(real) - 1)
+    if whole < n_features:
+        accumulate_block(rows, n_rows, whole, n_features & (LANES - 1), terms, first, total, squares)
+        look_ahead(ahead, 2 * size, (n_features - whole) * (size // LANES))
+        fetch_alternate(ahead, first, n_rows, 1, (whole + LANES) * sizeof(real) - 1)
+    if n_rows == 1:
         out[first] += sum_lanes(squares[0])
     else:
         add_to(out + first, sum_each(squares))
 
 
 cdef inline void accumulate_centered(const real** table, Tile* tile, bint gathered, const Terms* terms, double* total,
-                         double* squares) noexcept nogil:
+                                     double* squares) noexcept nogil:
     cdef Prefetcher ahead = paced(tile, gathered, 1)
     cdef int64_t whole = tile.count & -LANES, i
-    if terms.share:
+    if terms.penalty_coef:
         for i from 0 <= i < whole by LANES:
-            deviate_rows(table, tile.n_features, i, LANES, terms, total, squares, &ahead)
+            accumulate_rows(table, tile.n_features, i, LANES, terms, total, squares, &ahead)
         for i in range(whole, tile.count):
-            deviate_rows(table, tile.n_features, i, 1, terms, total, squares, &ahead)
+            accumulate_rows(table, tile.n_features, i, 1, terms, total, squares, &ahead)
         tile.ahead = ahead.line
-    elif tile.ahead_step > 1:
-        deviate_plainly(table, tile, gathered, True, terms, total, squares)
+    elif fetches_whole_tile(tile):
+        accumulate_plain(table, tile, gathered, True, terms, total, squares)
     else:
-        deviate_plainly(table, tile, gathered, False, terms, total, squares)
+        accumulate_plain(table, tile, gathered, False, terms, total, squares)
 
 
 cdef inline void expand(const real** table, Tile* tile, double* out, int64_t step) noexcept nogil:
     cdef Prefetcher ahead = paced(tile, False, 1)
-    cdef int64_t width = tile.n_features, whole = width & -LANES, i, j
-    cdef int rest = width & (LANES - 1)
+    cdef int64_t n_features = tile.n_features, whole = n_features & -LANES, i, j
+    cdef int rest = n_features & (LANES - 1)
     cdef const real* row
     for i in range(tile.count):
         row = table[i]
@@ -355,11 +372,11 @@ cdef double any_margin(Tile* tile, int64_t row, const double* w) noexcept nogil:
     return dot(<const double*>tile.rows[row], w, tile.n_features)
 
 
-cdef void any_lengths(Tile* tile, double* out) noexcept nogil:
+cdef void any_squared_row_norms(Tile* tile, double* out) noexcept nogil:
     if tile.is_float32:
-        lengths(<const float**>tile.rows, tile, out)
+        squared_row_norms(<const float**>tile.rows, tile, out)
     else:
-        lengths(<const double**>tile.rows, tile, out)
+        squared_row_norms(<const double**>tile.rows, tile, out)
 
 
 cdef void add_to_many(Tile* tile, int64_t begin, int64_t end, Vectors scales, Vectors totals) noexcept nogil:
@@ -393,7 +410,7 @@ cdef void any_add_row(Tile* tile, int64_t row, double scale, double* total) noex
     add_one_row(tile, row, scale, total, tile.later_rows[row] if tile.gathered else NULL)
 
 
-cdef void any_deviate(Tile* tile, const Terms* terms, double* total, double* squares) noexcept nogil:
+cdef void any_accumulate_centered(Tile* tile, const Terms* terms, double* total, double* squares) noexcept nogil:
     if tile.is_float32 and tile.gathered:
         accumulate_centered(<const float**>tile.rows, tile, True, terms, total, squares)
     elif tile.is_float32:
@@ -411,14 +428,16 @@ cdef void any_expand(Tile* tile, double* out, int64_t step) noexcept nogil:
         expand(<const double**>tile.rows, tile, out, step)
 
 
-ROW_MAJOR = Kernels(any_margins, any_margin, any_lengths, any_add_rows, any_add_row, any_deviate, any_expand)
+ROW_MAJOR = Kernels(
+    any_margins, any_margin, any_squared_row_norms, any_add_rows, any_add_row, any_accumulate_centered, any_expand
+)
 
 
 cdef void point_at(Tile* tile, const double* values, int64_t count, const char** rows) noexcept nogil:
     """Make the tile `count` consecutive rows of `values`, which are in cache. `rows` takes their addresses."""
     cdef int64_t i
     tile.kernels, tile.count, tile.is_float32, tile.rows = &ROW_MAJOR, count, False, rows
-    tile.gathered, tile.ahead_step, tile.ahead, tile.later_rows = False, 0, <const char*>values, rows
+    tile.gathered, tile.prefetches, tile.ahead, tile.later_rows = False, False, <const char*>values, rows
     for i in range(count):
         rows[i] = <const char*>(values + i * tile.n_features)
 

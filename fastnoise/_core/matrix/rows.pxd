@@ -1,6 +1,7 @@
 cimport numpy as cnp
 from libc.stdint cimport int64_t
 
+from .column_major cimport Strided
 from .tile cimport Tile
 
 
@@ -18,7 +19,7 @@ cdef class Rows:
     cdef readonly bint sparse
     cdef readonly bint by_column  # columns are contiguous, so gathering rows is slow
     cdef public object axes  # the labels of the rows and columns; None where nobody gave a matrix
-    cdef int64_t tile_rows, gather_rows
+    cdef int64_t tile_rows, gather_rows  # the best height of a tile of consecutive rows, and of gathered ones
 
     cdef size_t scratch_size(self, int64_t rows, bint gather) noexcept nogil
     cdef void load(self, Tile* tile, Request* request, char* scratch, double* targets) noexcept nogil
@@ -34,15 +35,13 @@ cdef class DenseRows(Rows):
     cdef void list_gathered(self, Tile* tile, Request* request, int64_t lead) noexcept nogil
 
 
-cdef void copy_rows(
-    Tile* tile, const char* data, int64_t row_step, int64_t column_step, bint single, Request* request, char* scratch
-) noexcept nogil
+cdef void copy_rows(Tile* tile, Strided* matrix, const int64_t* indices, int64_t count, char* scratch) noexcept nogil
 
 
 cdef inline int64_t row_number(Request* request, int64_t i) noexcept nogil:
     return request.indices[i] if request.indices else request.first + i
 
 
-cdef inline size_t copy_size(int64_t rows, int64_t width) noexcept nogil:
+cdef inline size_t copy_size(int64_t rows, int64_t n_features) noexcept nogil:
     """The scratch that `copy_rows` needs."""
-    return rows * (width + 1) * sizeof(double)
+    return rows * (n_features + 1) * sizeof(double)

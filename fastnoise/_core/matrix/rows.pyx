@@ -1,29 +1,49 @@
-"""Loaders: the only code that knows how X is stored. They point a tile at X itself wherever they can."""
+"""Loaders: the only code that knows how X is stored. They point a tile at X itself wherever they can.
+
+    X                    consecutive rows                 gathered rows
+    contiguous rows      row-major, in place              row-major, in place
+    contiguous columns   column-major, in place           row-major, copied
+    other strides        row-major, copied                row-major, copied
+    CSR                  in place if float64 and int32    copied
+
+A loader may give fewer rows than it was asked for. A pass may ask for any number, such as thousands for a Python loss,
+so `scratch_size` must not assume `tile_rows`.
+"""
 
 cimport cython
 cimport numpy as cnp
 from libc.stdint cimport INT32_MAX, int32_t, int64_t, uint8_t, uint32_t, uint64_t
 
-from .column_major cimport COLUMN_MAJOR
 from ..runtime.parallel cimport ParallelContext, assemble, raise_failure, stopped
+from ..simd.vectors cimport MAX_LANES, prefetch
+from .column_major cimport COLUMN_MAJOR, Strided, copy_columns
 from .row_major cimport ROW_MAJOR, point_at
-from ..simd.vectors cimport MAX_LANES, prefetch, real
 from .sparse cimport COLUMN_LEAD, SPARSE
-from .tile cimport Tile, prefetch_span
+from .tile cimport Tile, Vectors, prefetch_span
 
 import numpy as np
 
 cnp.import_array()
 
 cdef enum:
+    # A tile is read twice while the next one arrives, so it takes about half of L1.
     ROW_TILE_BYTES = 20 << 10
-    NARROW_COLUMN_TILE_BYTES = 24 << 10
-    COLUMN_TILE_BYTES = 256 << 10
     GATHER_TILE_BYTES = 16 << 10
-    PREFETCHED_BYTES = 256 << 10  # a larger tile would push itself out of cache
-    COPY_LEAD = 16  # columns
+    NARROW_COLUMN_TILE_BYTES = 24 << 10
     SPARSE_TILE_ENTRIES = 1024
+    # Narrow tiles stop at these heights, since their per-row buffers need room in L1 too.
+    MOST_ROWS = 192
+    MOST_GATHERED_ROWS = 64
+    MOST_NARROW_COLUMN_ROWS = 256
     MOST_SPARSE_ROWS = 128
+    MOST_GATHERED_SPARSE_ROWS = 16
+    # Memory delivers short pieces of a column slowly. Where L1 cannot hold so many rows, tiles are sized for L2.
+    LEAST_NARROW_COLUMN_ROWS = 128
+    COLUMN_TILE_BYTES = 256 << 10
+    LEAST_COLUMN_ROWS = 64
+    MOST_COLUMN_ROWS = 512
+    PREFETCHED_BYTES = 256 << 10  # prefetching a larger tile would push the present one out of L2
+    CACHED_BYTES = 1 << 20        # a larger tile comes from memory at each reading
 
 ctypedef fused index:
     int32_t
@@ -46,33 +66,12 @@ cdef class Rows:
         tile.count = 0
 
 
-cdef inline void copy_columns(const real* data, int64_t row_step, int64_t column_step, Request* request,
-                              int64_t width, double* out) noexcept nogil:
-    """A few columns at a time: their cache lines serve all the rows, and each row gets a whole line."""
-    cdef int64_t whole = width & -MAX_LANES, lead = COPY_LEAD * column_step, first, i, j
-    cdef const char* entry
-    for first from 0 <= first < width by MAX_LANES:
-        for i in range(request.count):
-            entry = <const char*>data + row_number(request, i) * row_step + first * column_step
-            if first + COPY_LEAD < whole:
-                for j in range(MAX_LANES):
-                    out[i * width + first + j] = (<const real*>(entry + j * column_step))[0]
-                    prefetch(entry + lead + j * column_step)
-            else:
-                for j in range(min(width - first, <int64_t>MAX_LANES)):
-                    out[i * width + first + j] = (<const real*>(entry + j * column_step))[0]
-
-
-cdef void copy_rows(
-    Tile* tile, const char* data, int64_t row_step, int64_t column_step, bint single, Request* request, char* scratch
-) noexcept nogil:
-    """Make a row-major tile from a matrix with any strides."""
-    cdef double* values = <double*>scratch + request.count
-    if single:
-        copy_columns(<const float*>data, row_step, column_step, request, tile.n_features, values)
-    else:
-        copy_columns(<const double*>data, row_step, column_step, request, tile.n_features, values)
-    point_at(tile, values, request.count, <const char**>scratch)
+cdef void copy_rows(Tile* tile, Strided* matrix, const int64_t* indices, int64_t count, char* scratch) noexcept nogil:
+    """Make a row-major tile from the rows `indices` of a matrix, or without them from its first rows."""
+    cdef const char** addresses = <const char**>scratch
+    cdef double* values = <double*>(addresses + count)
+    copy_columns(matrix, indices, tile.n_features, Vectors(values, tile.n_features, count))
+    point_at(tile, values, count, addresses)
 
 
 cdef class DenseRows(Rows):
@@ -86,14 +85,13 @@ cdef class DenseRows(Rows):
         self.by_row = self.column_step == self.item_size or self.n_features == 1
         self.by_column = self.row_step == self.item_size and (self.n_features == 1 or not self.by_row)
         cdef int64_t row_size = self.n_features * self.item_size
-        self.gather_rows = rows_in(GATHER_TILE_BYTES, row_size, MAX_LANES, 64)
+        self.gather_rows = rows_in(GATHER_TILE_BYTES, row_size, MAX_LANES, MOST_GATHERED_ROWS)
         if self.by_column:
-            # A column's stretch must be long for memory to deliver it quickly, so only narrow tiles stay in L1.
-            self.tile_rows = rows_in(NARROW_COLUMN_TILE_BYTES, row_size, 0, 256)
-            if self.tile_rows < 128:
-                self.tile_rows = rows_in(COLUMN_TILE_BYTES, row_size, 64, 512)
+            self.tile_rows = rows_in(NARROW_COLUMN_TILE_BYTES, row_size, 0, MOST_NARROW_COLUMN_ROWS)
+            if self.tile_rows < LEAST_NARROW_COLUMN_ROWS:
+                self.tile_rows = rows_in(COLUMN_TILE_BYTES, row_size, LEAST_COLUMN_ROWS, MOST_COLUMN_ROWS)
         else:
-            self.tile_rows = rows_in(ROW_TILE_BYTES, row_size, MAX_LANES, 192)
+            self.tile_rows = rows_in(ROW_TILE_BYTES, row_size, MAX_LANES, MOST_ROWS)
 
     cdef size_t scratch_size(self, int64_t rows, bint gather) noexcept nogil:
         if self.by_row:
@@ -106,14 +104,14 @@ cdef class DenseRows(Rows):
         cdef const char* start = self.data + request.first * step
         cdef bint prefetched = count * row_size <= PREFETCHED_BYTES
         tile.kernels, tile.rows = &ROW_MAJOR, rows
-        tile.gathered, tile.ahead, tile.ahead_step = False, self.data, 0
+        tile.gathered, tile.ahead, tile.prefetches = False, self.data, False
         if request.indices:
             self.list_gathered(tile, request, count if prefetched else 0)
         else:
             for i in range(count):
                 rows[i] = start + i * step
             if row_size <= step <= row_size + 16 and prefetched:
-                tile.ahead, tile.ahead_step = start + count * step, 1
+                tile.ahead, tile.prefetches = start + count * step, True
         tile.count = count
 
     cdef void list_gathered(self, Tile* tile, Request* request, int64_t lead) noexcept nogil:
@@ -127,20 +125,24 @@ cdef class DenseRows(Rows):
             rows[i] = data + indices[i] * step
         for i in range(known, count + lead):
             rows[i] = rows[0]
-        for i in range(0 if follows else min(lead, known)):
-            prefetch_span(rows[i], self.n_features * self.item_size)
-        tile.gathered, tile.ahead_step, tile.later_rows = True, 1, rows + lead
+        if not follows:
+            for i in range(min(lead, known)):
+                prefetch_span(rows[i], self.n_features * self.item_size)
+        tile.gathered, tile.prefetches, tile.later_rows = True, True, rows + lead
 
     cdef void load(self, Tile* tile, Request* request, char* scratch, double* targets) noexcept nogil:
+        cdef const char* first = self.data if request.indices else self.data + request.first * self.row_step
+        cdef Strided strided
         tile.is_float32 = self.item_size == 4
         if self.by_column and not request.indices and request.count >= MAX_LANES:
             tile.kernels, tile.count = &COLUMN_MAJOR, request.count & -MAX_LANES
-            tile.first_column, tile.column_step = self.data + request.first * self.row_step, self.column_step
-            tile.ahead_step, tile.uncached = 1, tile.count * self.n_features * self.item_size > 4 * PREFETCHED_BYTES
+            tile.first_column, tile.column_step = first, self.column_step
+            tile.prefetches, tile.uncached = True, tile.count * self.n_features * self.item_size > CACHED_BYTES
         elif self.by_row:
             self.list_rows(tile, request, <const char**>scratch)
         else:
-            copy_rows(tile, self.data, self.row_step, self.column_step, tile.is_float32, request, scratch)
+            strided = Strided(first, self.row_step, self.column_step, tile.is_float32)
+            copy_rows(tile, &strided, request.indices, request.count, scratch)
 
 
 @cython.final
@@ -151,26 +153,26 @@ cdef class SparseRows(Rows):
     cdef const char* values
     cdef const char* columns
     cdef const char* starts
-    cdef bint is_float32, wide
+    cdef bint is_float32, has_int64
     cdef int64_t entries, capacity
     cdef readonly bint has_duplicates
 
-    def __init__(self, cnp.ndarray data, cnp.ndarray indices, cnp.ndarray indptr, int64_t width, str name):
-        if width > INT32_MAX:
-            raise ValueError(f"{name} has {width} columns; the limit for sparse matrices is {INT32_MAX}")
+    def __init__(self, cnp.ndarray data, cnp.ndarray indices, cnp.ndarray indptr, int64_t n_features, str name):
+        if n_features > INT32_MAX:
+            raise ValueError(f"{name} has {n_features} columns; the limit for sparse matrices is {INT32_MAX}")
         self.arrays, self.sparse = (data, indices, indptr), True
         self.values, self.is_float32 = <const char*>cnp.PyArray_DATA(data), cnp.PyArray_ITEMSIZE(data) == 4
-        self.columns, self.wide = <const char*>cnp.PyArray_DATA(indices), cnp.PyArray_ITEMSIZE(indices) == 8
+        self.columns, self.has_int64 = <const char*>cnp.PyArray_DATA(indices), cnp.PyArray_ITEMSIZE(indices) == 8
         self.starts = <const char*>cnp.PyArray_DATA(indptr)
-        self.n, self.n_features, self.entries = len(indptr) - 1, width, min(len(data), len(indices))
+        self.n, self.n_features, self.entries = len(indptr) - 1, n_features, min(len(data), len(indices))
         self.capacity = 2 * SPARSE_TILE_ENTRIES
-        cdef cnp.ndarray marks = np.zeros(width, np.uint8)
+        cdef cnp.ndarray marks = np.zeros(n_features, np.uint8)
         cdef uint8_t* seen = <uint8_t*>cnp.PyArray_DATA(marks)
         cdef int64_t bad_row
         cdef ParallelContext context
         assemble(&context, self.entries + self.n)
         with nogil:
-            if self.wide:
+            if self.has_int64:
                 bad_row = inspect(self, <const int64_t*>self.starts, <const int64_t*>self.columns, seen, &context)
             else:
                 bad_row = inspect(self, <const int32_t*>self.starts, <const int32_t*>self.columns, seen, &context)
@@ -179,7 +181,7 @@ cdef class SparseRows(Rows):
             raise ValueError(f"{name} is not a valid sparse matrix: row {bad_row} has an index out of range")
         self.entries_per_row = (int(indptr[self.n]) - int(indptr[0])) / <double>max(self.n, 1)
         self.tile_rows = rows_in(SPARSE_TILE_ENTRIES, self.entries_per_row, MAX_LANES, MOST_SPARSE_ROWS)
-        self.gather_rows = min(self.tile_rows, 16)
+        self.gather_rows = min(self.tile_rows, MOST_GATHERED_SPARSE_ROWS)
 
     cdef size_t scratch_size(self, int64_t rows, bint gather) noexcept nogil:
         return (rows + 1) * sizeof(int64_t) + (self.room(rows) + COLUMN_LEAD) * (sizeof(double) + sizeof(int32_t))
@@ -189,7 +191,7 @@ cdef class SparseRows(Rows):
         return self.capacity if rows <= MOST_SPARSE_ROWS else self.capacity + <int64_t>(rows * self.entries_per_row)
 
     cdef void load(self, Tile* tile, Request* request, char* scratch, double* targets) noexcept nogil:
-        if self.wide:
+        if self.has_int64:
             load_sparse(self, <const int64_t*>self.starts, <const int64_t*>self.columns, tile, request, scratch)
         else:
             load_sparse(self, <const int32_t*>self.starts, <const int32_t*>self.columns, tile, request, scratch)
@@ -224,12 +226,12 @@ cdef int64_t inspect(SparseRows matrix, const index* starts, const index* column
     return -1
 
 
-cdef inline bint all_below(const int32_t* columns, int64_t count, uint32_t width) noexcept nogil:
+cdef inline bint all_below(const int32_t* columns, int64_t count, uint32_t n_features) noexcept nogil:
     cdef uint32_t highest = 0
     cdef int64_t at
     for at in range(count):
         highest = max(highest, <uint32_t>columns[at])
-    return highest < width
+    return highest < n_features
 
 
 cdef inline void load_sparse(SparseRows matrix, const index* starts, const index* columns, Tile* tile,

@@ -1,4 +1,6 @@
-from .tile cimport Kernels, Tile, Vectors
+from libc.stdint cimport int64_t
+
+from .tile cimport Centering, Kernels, Tile, Vectors
 
 
 cdef enum:
@@ -6,5 +8,9 @@ cdef enum:
 
 cdef Kernels SPARSE
 
+cdef void sum_columns(Centering* centering, int64_t n_features) noexcept
+cdef void add_light_columns(
+    const Centering* centering, int64_t n_features, double penalty_coef, double weight, double* total
+) noexcept
 cdef void interleaved_margins(Tile* tile, const double* weights, bint intercept, Vectors out) noexcept nogil
 cdef void add_interleaved(Tile* tile, Vectors scales, bint intercept, double* totals) noexcept nogil

@@ -1,4 +1,15 @@
-"""Kernels for sparse rows, which cost their stored entries."""
+"""Kernels for sparse rows, which cost their stored entries. Loaders give them float64 values and int32 columns.
+
+A deviation from a center is dense, so `accumulate_centered` never forms it. With c = center - penalty_coef *
+penalty_grad, it tries two routes for each row:
+
+    expanded   |a x - c|^2 = a^2 |x|^2 - 2 a x.c + |c|^2, with |c|^2 from the sums over the `whole` width
+    heavy      if that cancels: the few heavy columns, where c is large, are subtracted one by one as if dense,
+               and only the light ones are expanded
+
+Either way the light columns' part of c stays out of the total. It depends on the rows only through two sums, so the
+pass adds it once at the end, with `add_light_columns`.
+"""
 
 from libc.stdint cimport int32_t, int64_t
 from libc.string cimport memset
@@ -16,15 +27,15 @@ from ..simd.vectors cimport (
     sum_lanes,
     vec,
 )
-from .tile cimport Centre, Kernels, Terms, Tile, Vectors
+from .tile cimport Centering, CenterSums, Kernels, Terms, Tile, Vectors
 
 
 cdef enum:
-    CHAINS = 4
-    STREAM_AHEAD = 1400  # entries
-    CACHED_COLUMNS = 1 << 17
-    MOST_CANCELLED = 16
-    GATHERED_LEAD = 48  # the columns of the next tile are not known, so a long lead would miss much of each
+    CHAINS = 4                # independent sums, to cover the latency of an addition
+    STREAM_AHEAD = 1400       # entries, a little over a tile: how far ahead X itself is prefetched
+    CACHED_COLUMNS = 1 << 17  # a vector of up to 1 MB stays in L2, and needs no prefetching
+    GATHERED_LEAD = 48        # the columns of the next tile are not known, so a long lead would miss much of each
+    MOST_CANCELLED = 16       # an expanded square may lose four bits
 
 
 cdef inline const int32_t* later_columns(Tile* tile, int64_t row) noexcept nogil:
@@ -104,74 +115,107 @@ cdef inline vec scaled_squares(Tile* tile, int64_t row, double scale) noexcept n
     return square
 
 
-cdef void lengths(Tile* tile, double* out) noexcept nogil:
+cdef void squared_row_norms(Tile* tile, double* out) noexcept nogil:
     cdef int64_t row
     for row in range(tile.count):
         out[row] = sum_lanes(scaled_squares(tile, row, 1))
 
 
-cdef double deviate_carefully(Tile* tile, int64_t row, double scale, double share, double weight,
-                              const Centre* centre, double* total) noexcept nogil:
-    """One row about a centre. The light columns' part of the centre is left out of `total`."""
-    cdef double light = share * (share * centre.light[0] - 2 * centre.light[1]) + centre.light[2]
+cdef inline void add_column(CenterSums* sums, const Centering* centering, int64_t j) noexcept:
+    sums.penalty_squared += centering.penalty_grad[j] * centering.penalty_grad[j]
+    sums.mixed += centering.penalty_grad[j] * centering.center[j]
+    sums.center_squared += centering.center[j] * centering.center[j]
+
+
+cdef void sum_columns(Centering* centering, int64_t n_features) noexcept:
+    """Fill in `light` and `whole`, once the heavy columns are chosen."""
+    cdef CenterSums sums = CenterSums(0, 0, 0)
+    cdef int64_t j
+    for j in range(n_features):
+        if centering.slots[j] < 0:
+            add_column(&sums, centering, j)
+    centering.light = sums
+    for j in range(centering.n_heavy):
+        add_column(&sums, centering, centering.heavy[j])
+    centering.whole = sums
+
+
+cdef void add_light_columns(const Centering* centering, int64_t n_features, double penalty_coef, double weight,
+                            double* total) noexcept:
+    """Add what the rows left out, given the sums of their weights and of their weighted `penalty_coef`."""
+    cdef int64_t j
+    for j in range(n_features):
+        if centering.slots[j] < 0:
+            total[j] += penalty_coef * centering.penalty_grad[j] - weight * centering.center[j]
+
+
+cdef double accumulate_heavy(Tile* tile, int64_t row, double data_coef, double penalty_coef, double weight,
+                             const Centering* centering, double* total) noexcept nogil:
+    """Add one row by the heavy route, and return its squared deviation."""
+    cdef const double* center = centering.center
+    cdef const double* penalty_grad = centering.penalty_grad
+    cdef CenterSums sums = centering.light
+    cdef double light = penalty_coef * (penalty_coef * sums.penalty_squared - 2 * sums.mixed) + sums.center_squared
     cdef double heavy = 0, value
     cdef int64_t at, j
     for at in range(tile.starts[row], tile.starts[row + 1]):
         j = tile.columns[at]
-        if centre.slots[j] >= 0:
-            tile.heavy_values[centre.slots[j]] = tile.values[at]
+        if centering.slots[j] >= 0:
+            tile.heavy_values[centering.slots[j]] = tile.values[at]
         else:
-            value = scale * tile.values[at]
+            value = data_coef * tile.values[at]
             total[j] += weight * value
-            light += value * (value + 2 * (share * centre.offset[j] - centre.shift[j]))
-    for at in range(centre.heavy_count):
-        j = centre.heavy[at]
-        value = (scale * tile.heavy_values[at] - centre.shift[j]) + share * centre.offset[j]
+            light += value * (value + 2 * (penalty_coef * penalty_grad[j] - center[j]))
+    for at in range(centering.n_heavy):
+        j = centering.heavy[at]
+        value = (data_coef * tile.heavy_values[at] - center[j]) + penalty_coef * penalty_grad[j]
         tile.heavy_values[at] = 0
         total[j] += weight * value
         heavy += value * value
     return heavy + (0 if light < 0 else light)
 
 
-cdef inline double expanded_square(Tile* tile, int64_t row, double scale, double share,
-                                   const Centre* centre) noexcept nogil:
-    """A row's squared deviation, from its products with the centre; -1 if those would cancel."""
-    cdef double square = sum_lanes(scaled_squares(tile, row, scale)), cross = 0
-    if not centre.slots:
+cdef inline double expanded_square(Tile* tile, int64_t row, double data_coef, double penalty_coef,
+                                   const Centering* centering) noexcept nogil:
+    """A row's squared deviation by the expanded route; -1 if that would cancel."""
+    cdef double square = sum_lanes(scaled_squares(tile, row, data_coef)), cross = 0
+    cdef const CenterSums* sums = &centering.whole
+    if not centering.slots:
         return square
-    square += share * share * centre.whole[0] + centre.whole[2]
-    if share and centre.whole[0]:
-        cross += share * (scale * margin(tile, row, centre.offset) - centre.whole[1])
-    if centre.whole[2]:
-        cross -= scale * margin(tile, row, centre.shift)
+    square += penalty_coef * penalty_coef * sums.penalty_squared + sums.center_squared
+    if penalty_coef and sums.penalty_squared:
+        cross += penalty_coef * (data_coef * margin(tile, row, centering.penalty_grad) - sums.mixed)
+    if sums.center_squared:
+        cross -= data_coef * margin(tile, row, centering.center)
     return square + 2 * cross if square + 2 * cross >= square / MOST_CANCELLED else -1
 
 
 cdef void accumulate_centered(Tile* tile, const Terms* terms, double* total, double* squares) noexcept nogil:
-    cdef const Centre* centre = terms.centre
-    cdef double share = 0, weight = 1, weights = 0, shares = 0, square
+    cdef const Centering* centering = terms.centering
+    cdef double penalty_coef = 0, weight = 1, square
+    cdef double expanded_weight = 0, expanded_penalty_coef = 0  # of the rows that leave out the heavy columns too
     cdef vec all_squares = splat(0)
     cdef int64_t row, at, j
-    if not (terms.share or centre.slots):
+    if not (terms.penalty_coef or centering.slots):
         for row in range(tile.count):
-            add_row(tile, row, terms.scale[row], total)
-            all_squares += scaled_squares(tile, row, terms.scale[row])
+            add_row(tile, row, terms.data_coef[row], total)
+            all_squares += scaled_squares(tile, row, terms.data_coef[row])
         squares[0] += sum_lanes(all_squares)
         return
     for row in range(tile.count):
-        if terms.share:
-            share, weight = terms.share[row], terms.weight[row]
-        square = expanded_square(tile, row, terms.scale[row], share, centre)
+        if terms.penalty_coef:
+            penalty_coef, weight = terms.penalty_coef[row], terms.weight[row]
+        square = expanded_square(tile, row, terms.data_coef[row], penalty_coef, centering)
         if square < 0:
-            square = deviate_carefully(tile, row, terms.scale[row], share, weight, centre, total)
+            square = accumulate_heavy(tile, row, terms.data_coef[row], penalty_coef, weight, centering, total)
         elif weight:
-            add_row(tile, row, weight * terms.scale[row], total)
-            weights += weight
-            shares += weight * share
-        squares[row if terms.share else 0] += square
-    for at in range(centre.heavy_count if centre.slots else 0):
-        j = centre.heavy[at]
-        total[j] += shares * centre.offset[j] - weights * centre.shift[j]
+            add_row(tile, row, weight * terms.data_coef[row], total)
+            expanded_weight += weight
+            expanded_penalty_coef += weight * penalty_coef
+        squares[row if terms.penalty_coef else 0] += square
+    for at in range(centering.n_heavy):
+        j = centering.heavy[at]
+        total[j] += expanded_penalty_coef * centering.penalty_grad[j] - expanded_weight * centering.center[j]
 
 
 cdef void expand(Tile* tile, double* out, int64_t step) noexcept nogil:
@@ -181,7 +225,7 @@ cdef void expand(Tile* tile, double* out, int64_t step) noexcept nogil:
         add_row(tile, row, 1, out + row * step)
 
 
-SPARSE = Kernels(margins, margin, lengths, add_rows, add_row, accumulate_centered, expand)
+SPARSE = Kernels(margins, margin, squared_row_norms, add_rows, add_row, accumulate_centered, expand)
 
 
 # Many classes or points, stored column by column, so that an entry of X touches one place and not one for each.

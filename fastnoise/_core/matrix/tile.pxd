@@ -1,5 +1,13 @@
-# A tile is a few rows of X that fit in cache. A layout supplies a few kernels on them, from which every pass
-# is composed. Per-row arrays are indexed from the tile's first row, and all buffers are padded by a vector.
+# A tile is a few rows of X that fit in cache. Loaders, layouts and passes meet only here, so their numbers add up
+# instead of multiplying:
+#
+#     loaders                        kernels of a layout         passes
+#     DenseRows, SparseRows  --+      +-- row_major.pyx    --+
+#     GaussianRows           --+ Tile +-- column_major.pyx --+--  tile.kernels.margins(...), and so on
+#                                     +-- sparse.pyx       --+
+#
+# A new layout fills in a `Kernels` table, and a new source of rows subclasses `Rows`. Per-row arrays are indexed from
+# the tile's first row. Outputs and totals must be padded by a vector, since kernels store whole ones.
 from libc.stdint cimport int32_t, int64_t
 
 from ..simd.vectors cimport CACHE_LINE, prefetch
@@ -10,23 +18,25 @@ cdef struct Vectors:
     double* first
     int64_t step, count
 
-# Row i's deviation is scale[i] * x[i] + share[i] * offset - shift.
-cdef struct Centre:
-    const double* shift
-    const double* offset
-    # A sparse row enters through its stored entries and the `whole` sums of offset^2, offset * shift and shift^2.
-    # If that would cancel, it treats the heavy columns as dense, and takes the sums over the `light` ones.
-    # `slots` gives each column's place among the heavy ones, or -1.
-    int64_t heavy_count
-    const int64_t* heavy
-    const int32_t* slots
-    double[3] whole, light
+# Sums over some columns of penalty_grad^2, of penalty_grad * center and of center^2.
+cdef struct CenterSums:
+    double penalty_squared, mixed, center_squared
 
+cdef struct Centering:
+    const double* center
+    const double* penalty_grad
+    # The rest is for sparse rows (see sparse.pyx), and is all zeros if both vectors are.
+    int64_t n_heavy
+    const int64_t* heavy
+    const int32_t* slots  # each column's place among the heavy ones, or -1
+    CenterSums whole, light
+
+# Row i's deviation is data_coef[i] * x[i] + penalty_coef[i] * penalty_grad - center.
 cdef struct Terms:
-    const double* scale
-    const double* share   # NULL for none and unit weights, which is the fast case
+    const double* data_coef
+    const double* penalty_coef  # this and `weight` are NULL in the plain case: no penalty, and weights of 1
     const double* weight
-    const Centre* centre
+    const Centering* centering
 
 cdef struct Tile:
     const Kernels* kernels
@@ -42,7 +52,8 @@ cdef struct Tile:
     bint uncached              # column-major: it outgrows the cache, so each reading comes from memory
     bint gathered              # the rows are not consecutive
     # Kernels prefetch the next tile as they go, so that memory is busy during the arithmetic too.
-    int64_t ahead_step         # halves of it for each reading of this one; 0 to idle
+    bint prefetches            # a loader sets it, and a pass clears it before it reads the tile a third time
+    bint read_once             # the one reading fetches all of the next tile; else each of two fetches half
     const char* ahead          # consecutive row-major rows: where to prefetch next
     const char** later_rows    # gathered ones: the row to prefetch beside each
     int64_t known_entries      # sparse: `columns` may be read so far, although only this tile's are checked
@@ -53,13 +64,13 @@ cdef struct Kernels:
     # One margin, in a register, which a step of SGD is waiting for. Column-major tiles lack it.
     double (*margin)(Tile* tile, int64_t row, const double* w) noexcept nogil
     # out[i] = |x[i]|^2.
-    void (*lengths)(Tile* tile, double* out) noexcept nogil
+    void (*squared_row_norms)(Tile* tile, double* out) noexcept nogil
     # totals[k] += the sum of scales[k][i] * x[i], for rows `begin` to `end` likewise.
     void (*add_rows)(Tile* tile, int64_t begin, int64_t end, Vectors scales, Vectors totals) noexcept nogil
     # The same for one row and a scale in a register. Column-major tiles lack it.
     void (*add_row)(Tile* tile, int64_t row, double scale, double* total) noexcept nogil
     # total += the sum of weight[i] * deviation[i], and squares[i] += |deviation[i]|^2.
-    # In the fast case squares[0] takes them all.
+    # In the plain case squares[0] takes them all.
     void (*accumulate_centered)(Tile* tile, const Terms* terms, double* total, double* squares) noexcept nogil
     # Row i, dense and in float64, at out + i * step.
     void (*expand)(Tile* tile, double* out, int64_t step) noexcept nogil
@@ -67,6 +78,10 @@ cdef struct Kernels:
 
 cdef inline Vectors one(const double* vector) noexcept nogil:
     return Vectors(<double*>vector, 0, 1)
+
+
+cdef inline bint fetches_whole_tile(Tile* tile) noexcept nogil:
+    return tile.prefetches and tile.read_once
 
 
 cdef inline void prefetch_span(const char* start, int64_t size) noexcept nogil:

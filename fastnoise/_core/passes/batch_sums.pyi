@@ -1,11 +1,5 @@
-from typing import final
-
 from ..runtime.aliases import Floats, Indices
 from .model import Model
-from .walk import Pass
-
-@final
-class BatchSums(Pass): ...
 
 def batch_sums(
     model: Model,

@@ -1,405 +1,429 @@
-"""Passes over the deviations `scale[i] * data_term[i] + share[i] * offset - shift`, with a weight for each row.
+"""The centered passes. Every scheme's noise is a weighted moment of the deviations
 
-Every scheme's noise is a weighted moment of such vectors. Subtracting a shift near their mean before squaring
-is what keeps one pass accurate.
+    u[i] = data_coef[i] * data_term[i] + penalty_coef[i] * penalty_grad - center,
+
+where a data term is a row's gradient without the penalty. `Deviations` describes them and never changes. Each
+question about them makes a pass, which runs once:
+
+    Deviations --+-- CenteredSums     the sums of weight * u and of weight * |u|^2
+                 +-- SquaredNorms     each |u|^2
+                 +-- UncenteredSums   the same sums about zero, where many classes or points share each row
+                 +-- Writer, Scatter  u as a matrix, and the sum of weight * u u'  (dense_deviations.pyx)
+
+A variance is the mean of |u|^2 less |mean of u|^2, which cancels unless the center is near the mean.
+`mean_and_variance` therefore guesses a center, and tries again from the mean it found if the guess was poor.
+
+For a new statistic, subclass `DeviationPass`: `terms` gives a tile's coefficients, and leaves its residuals in the
+worker.
 """
 
+cimport cython
 cimport numpy as cnp
 from cpython.exc cimport PyErr_CheckSignals
+from cpython.mem cimport PyMem_Calloc, PyMem_Free
+from libc.float cimport DBL_EPSILON
 from libc.math cimport isfinite
 from libc.stdint cimport int32_t, int64_t
 from libc.string cimport memcpy, memset
 
-from ..runtime.arguments cimport as_floats, as_indices, doubles, integers, new_array
-from .losses cimport SLOPE
-from .model cimport Model, Worker
-from .walk cimport Pass
+from ..matrix.sparse cimport add_interleaved, add_light_columns, interleaved_margins, sum_columns
+from ..matrix.tile cimport Centering, Terms, Vectors
+from ..runtime.arguments cimport as_floats, doubles, integers, new_array
+from ..simd.small_sums cimport contiguous, plus_scaled
+from ..simd.tile_math cimport divide, weighted_squares, weighted_sum
 from ..simd.vectors cimport MAX_LANES, round_up
-from ..matrix.sparse cimport add_interleaved, interleaved_margins
-from ..matrix.tile cimport Centre, Terms, Vectors
-from ..simd.tile_math cimport add_scaled, divide, weighted_squares, weighted_sum
+from .losses cimport SLOPE
+from .model cimport Model, Worker, row_stride
+from .walk cimport ChosenRows, Pass
 
 import numpy as np
 
 cnp.import_array()
 
 cdef enum:
-    PILOT_ROWS = 16
+    PILOT_ROWS = 16      # their mean is the first center
     PILOTED_ROWS = 2048  # on fewer, a pilot costs more than the rare second pass that it saves
+    TOLERATED_DRIFT = 8  # |mean - center|^2 in variances; it costs a variance about three bits
     MOST_PASSES = 3
-    MANY_VECTORS = 3
-    MANY_TILE_ROWS = 32
+    MANY_VECTORS = 3     # classes times points, from which `UncenteredSums` is the faster pass
+    # Its tiles have enough rows to pay for loading all those vectors, but must fit in L2.
+    SHARED_TILE_ROWS = 32
+    SHARED_TILE_ENTRIES = 1 << 15
+    # Its residuals, for the tall tiles of a Python loss.
+    MOST_RESIDUALS = 1 << 19
 
-# A pass is repeated about its own mean if that lay so far, squared and in variances, from the shift.
-cdef double TOLERATED_DRIFT = 8
-cdef double EPSILON = 2.0 ** -52
+
+cdef object checked_coef(object given, int64_t count):
+    if isinstance(given, float):
+        return float(given)
+    given = as_floats(given, "a row's factor")
+    if given.shape != (count,):
+        raise ValueError(f"{count} rows cannot take factors of shape {given.shape}")
+    return given
 
 
-def heavy_columns(Model model not None, double entries, shift, offset):
-    """The columns of a sparse model that are treated as dense: those where the centre is largest.
+cdef inline cnp.ndarray flat(object values, int64_t size):
+    cdef cnp.ndarray array = contiguous(values, size)
+    return array if array.ndim == 1 else array.ravel()
 
-    A column loses digits only if most rows store it, and there are at most twice a row's `entries` of those.
+
+cdef inline object part_of(object coef, int64_t start, int64_t stop):
+    return coef if type(coef) is float else coef[start:stop]
+
+
+cdef inline bint is_always(object coef, double value) except -1:
+    return type(coef) is float and <double>coef == value
+
+
+cdef inline bint is_plain(Deviations deviations) except -1:
+    return is_always(deviations.penalty_coef, 0) and is_always(deviations.weight, 1)
+
+
+cdef class Deviations(ChosenRows):
+    """The deviations of `rows` of a model, at each of `points`, less the data terms at `anchor`.
+
+    The coefficients and `weight` have an entry for each chosen row, or are one float for all. The center is zero.
     """
-    cdef int64_t width = model.rows.n_features, count = int(2 * entries) + 2
-    heavy = np.zeros(width, bool)
-    for centre in (shift, offset):
-        sizes = np.abs(centre.reshape(model.classes, -1)[:, :width]).max(axis=0)
+
+    def __init__(self, Model model not None, cnp.ndarray points, cnp.ndarray anchor=None, rows=None,
+                 data_coef=1.0, penalty_coef=0.0, weight=1.0, penalty_grad=None):
+        self.select(model, rows)
+        self.points, self.anchor = points, anchor
+        self.n_points = 1 if points is None else cnp.PyArray_SIZE(points) // model.n_params
+        self.data_coef = checked_coef(data_coef, self.count)
+        self.penalty_coef = checked_coef(penalty_coef, self.count)
+        self.weight = checked_coef(weight, self.count)
+        # Zeros that are never written cost no memory, which matters for wide sparse data.
+        cdef cnp.npy_intp size = self.n_points * model.n_params
+        self.center = self.zeros = cnp.PyArray_ZEROS(1, &size, cnp.NPY_DOUBLE, 0)
+        self.penalty_grad = self.zeros if penalty_grad is None else flat(penalty_grad, model.n_params)
+
+    cpdef Deviations part(self, int64_t start, int64_t stop):
+        """Those of the chosen rows from number `start` to `stop`."""
+        cdef Deviations other = Deviations.__new__(Deviations)
+        other.select_part(self, start, stop)
+        other.points, other.anchor, other.n_points = self.points, self.anchor, self.n_points
+        other.center, other.penalty_grad, other.zeros = self.center, self.penalty_grad, self.zeros
+        other.data_coef = part_of(self.data_coef, start, stop)
+        other.penalty_coef = part_of(self.penalty_coef, start, stop)
+        other.weight = part_of(self.weight, start, stop)
+        return other
+
+    cpdef Deviations about(self, center):
+        """The same rows about another center, which has a part for each point."""
+        cdef Deviations other = self.part(0, self.count)
+        other.center = flat(center, len(self.zeros))
+        return other
+
+    def sums(self):
+        """The weighted sums of one point's deviations and of their squared norms."""
+        cdef cnp.ndarray totals = CenteredSums().totals(self)
+        return totals[:self.model.n_params], tallies(self, doubles(totals)).squares
+
+    def squares(self):
+        """The squared norm of each of one point's deviations, without its weight."""
+        cdef SquaredNorms walk = SquaredNorms()
+        cdef cnp.ndarray squares = new_array(cnp.NPY_DOUBLE, self.count)
+        cdef Deviations weightless = self.part(0, self.count)
+        weightless.weight = 0.0  # which spares sparse rows their sums
+        walk.out = doubles(squares)
+        walk.totals(weightless)
+        return squares
+
+    def mean_and_variance(self):
+        """For each point, the weighted mean as the sum of a center and a small drift, and the variance.
+
+        The variance is NaN or infinite if the data is.
+        """
+        return accurate_moments(self)
+
+    def by_group(self, bounds):
+        """One point's `mean_and_variance` for each group g, which is the part from `bounds[g]` to `bounds[g + 1]`."""
+        ends = bounds.tolist()
+        for start, stop in zip(ends, ends[1:]):
+            PyErr_CheckSignals()
+            yield accurate_moments(self.part(start, stop))[0]
+
+    def pooled_variance(self, bounds, factors):
+        """The sum of `factors[g]` times the variance of group g."""
+        return sum([factor * found[2] for factor, found in zip(factors.tolist(), self.by_group(bounds))])
+
+
+cdef class DeviationPass(Pass):
+    """What the passes about a center share."""
+
+    cdef int prepare(self, Deviations deviations, int64_t tile_rows) except -1:
+        """Choose the rows. `penalty_coef` and `weight` are left to subclasses, since some can do without."""
+        cdef int64_t n_coef = deviations.model.n_coef, classes = deviations.model.classes, k
+        self.select_part(deviations, 0, deviations.count)
+        self.deviations, self.tile_rows, self.arrays = deviations, tile_rows, []
+        self.points, self.anchor = doubles(deviations.points), doubles(deviations.anchor)
+        self.centerings = <Centering*>PyMem_Calloc(deviations.n_points * classes, sizeof(Centering))
+        if not self.centerings:
+            raise MemoryError
+        for k in range(deviations.n_points * classes):
+            self.centerings[k].center = doubles(deviations.center) + k * n_coef
+            self.centerings[k].penalty_grad = doubles(deviations.penalty_grad) + k % classes * n_coef
+        if not is_always(deviations.data_coef, 1):
+            self.data_coef = self.per_row(deviations.data_coef)
+        return 0
+
+    def __dealloc__(self):
+        PyMem_Free(self.centerings)
+
+    cdef PerRow per_row(self, object numbers) except *:
+        if type(numbers) is not float:
+            return PerRow(doubles(numbers), 1)
+        cdef int64_t count = min(self.tile_rows, self.count), i
+        cdef cnp.ndarray repeated = new_array(cnp.NPY_DOUBLE, count)
+        cdef double constant = numbers
+        for i in range(count):
+            doubles(repeated)[i] = constant
+        self.arrays.append(repeated)
+        return PerRow(doubles(repeated), 0)
+
+    cdef Terms terms(self, Worker* worker, int64_t position, int64_t point) noexcept nogil:
+        """The tile's terms at one point, but for `data_coef`: that of each class is in the worker's residuals."""
+        self.model.residuals(worker, self.points + point * self.model.n_params, self.anchor)
+        if self.data_coef.values:
+            self.model.scale_residuals(worker, at(self.data_coef, position))
+        cdef Centering* centering = self.centerings + point * self.model.classes
+        return Terms(NULL, at(self.penalty_coef, position), at(self.weight, position), centering)
+
+
+cdef inline const double* at(PerRow numbers, int64_t position) noexcept nogil:
+    return numbers.values + position * numbers.step if numbers.step else numbers.values
+
+
+# Totals hold each point's sum of weight * u, then padding for the kernels to spill into, then each point's tally.
+cdef struct Tally:
+    double squares, weight, penalty_coef  # weighted sums
+
+
+cdef inline int64_t tallies_start(Deviations deviations) noexcept nogil:
+    return round_up(deviations.n_points * deviations.model.n_params, MAX_LANES) + 2 * MAX_LANES
+
+
+cdef inline Tally* tallies(Deviations deviations, double* totals) noexcept nogil:
+    return <Tally*>(totals + tallies_start(deviations))
+
+
+cdef inline int64_t totals_size(Deviations deviations) noexcept:
+    return tallies_start(deviations) + deviations.n_points * (sizeof(Tally) // sizeof(double))
+
+
+cdef double typical_entries(Deviations deviations) except -1:
+    """The entries of a sparse row. Those that are chosen, or weigh most, may be fuller than the rest."""
+    cdef double typical = deviations.model.rows.entries_per_row
+    cdef int64_t first = deviations.first, count = deviations.count
+    cdef bint weighted = type(deviations.weight) is not float
+    if not count or not (weighted or deviations.indices or count < deviations.model.rows.n):
+        return typical
+    starts = (<object>deviations.model.rows).arrays[2]
+    rows = deviations.index_array if deviations.indices else slice(first, first + count)
+    entries, weights = starts[1:][rows] - starts[rows], np.abs(deviations.weight)
+    if not weighted:
+        return max(typical, <double>entries.mean())
+    return max(typical, <double>np.average(entries, weights=weights / weights.max())) if weights.any() else typical
+
+
+cdef cnp.ndarray heavy_columns(Deviations deviations, int64_t point):
+    """The columns where the point's center, or the penalty's gradient, is largest.
+
+    A column loses digits only if most rows store it, and there are at most twice a row's entries of those.
+    """
+    cdef Model model = deviations.model
+    cdef int64_t n_features = model.rows.n_features, n_light = n_features - int(2 * typical_entries(deviations)) - 2
+    heavy = np.zeros(n_features, bool)
+    for vector in (deviations.center[point * model.n_params:], deviations.penalty_grad):
+        sizes = np.abs(vector[:model.n_params].reshape(model.classes, -1)[:, :n_features]).max(axis=0)
         if sizes.any():
-            largest = np.argpartition(sizes, width - count)[width - count:] if count < width else np.arange(width)
+            largest = np.argpartition(sizes, n_light)[n_light:] if n_light > 0 else np.arange(n_features)
             heavy[largest[sizes[largest] > 0]] = True
     return np.flatnonzero(heavy)
 
 
-cdef void add_products(const double* offset, const double* shift, const int32_t* slots, int64_t count,
-                       double* sums) noexcept:
-    """Add offset^2, offset * shift and shift^2 to the three `sums`, for the columns without a slot."""
-    cdef double offsets = 0, mixed = 0, shifts = 0
-    cdef int64_t j
-    for j in range(count):
-        if not slots or slots[j] < 0:
-            offsets += offset[j] * offset[j]
-            mixed += offset[j] * shift[j]
-            shifts += shift[j] * shift[j]
-    sums[0], sums[1], sums[2] = sums[0] + offsets, sums[1] + mixed, sums[2] + shifts
-
-
-cdef class Deviations(Pass):
-    """The deviations of `rows` of a model, at each of `points`, less the gradients at `anchor`.
-
-    `scale`, `share` and `weight` have an entry for each chosen row, or are one number for all. `groups` is for
-    `GroupedDeviations`.
-    """
-
-    def __init__(self, Model model not None, cnp.ndarray points, cnp.ndarray anchor=None, rows=None,
-                 data_coef=1.0, penalty_coef=0.0, weight=1.0, cnp.ndarray penalty_grad=None, int64_t groups=1):
-        self.select(model, rows)
-        self.points, self.anchor, self.w, self.v = points, anchor, doubles(points), doubles(anchor)
-        self.point_count = groups * (1 if points is None else cnp.PyArray_SIZE(points) // model.n_params)
-        self.tally_at = round_up(self.point_count * model.n_params, MAX_LANES) + 2 * MAX_LANES
-        self.kept = []
-        self.take_factors(SCALE, data_coef)
-        self.take_factors(SHARE, penalty_coef)
-        self.take_factors(WEIGHT, weight)
-        self.row_weights = self.kept[len(self.kept) - 1] if self.arrays[WEIGHT] else None
-        self.general = not (self.is_always(SHARE, 0) and self.is_always(WEIGHT, 1))
-        # Zeros that are never written cost no memory, which matters for wide sparse data.
-        cdef cnp.npy_intp[2] shape = [self.point_count + 1, model.n_params]
-        self.shifts = cnp.PyArray_ZEROS(2, shape, cnp.NPY_DOUBLE, 0)
-        self.offset, self.centred = penalty_grad, penalty_grad is not None
-        shape[0] = self.point_count * model.classes * sizeof(Centre)
-        self.centres = cnp.PyArray_ZEROS(1, shape, cnp.NPY_UINT8, 0)
-        self.centre = <Centre*>cnp.PyArray_DATA(self.centres)
-        cdef const double* offsets = doubles(penalty_grad) if self.centred else self.shift_of(self.point_count)
-        cdef int64_t k
-        for k in range(self.point_count * model.classes):
-            self.centre[k].shift = doubles(self.shifts) + k * model.n_coef
-            self.centre[k].offset = offsets + k % model.classes * model.n_coef
-
-    cdef int take_factors(self, int which, object given) except -1:
-        if isinstance(given, float):
-            self.constants[which] = given
-            return 0
-        given = as_floats(given, "a row's factor")
-        if given.shape != (self.count,):
-            raise ValueError(f"{self.count} rows cannot take factors of shape {given.shape}")
-        self.kept.append(given)
-        self.arrays[which] = doubles(given)
-        return 0
-
-    cdef bint is_always(self, int which, double value) noexcept nogil:
-        return not self.arrays[which] and self.constants[which] == value
-
-    cdef double* shift_of(self, int64_t point) noexcept:
-        return doubles(self.shifts) + point * self.model.n_params
-
-    cdef double typical_entries(self) except -1:
-        """The entries of a sparse row. Those that are chosen, or weigh most, may be fuller than the rest."""
-        cdef double typical = self.model.rows.entries_per_row
-        if not self.count or not (self.indices or self.arrays[WEIGHT] or self.count < self.model.rows.n):
-            return typical
-        starts = (<object>self.model.rows).arrays[2]
-        cdef int64_t first = self.indices - integers(self.index_array) if self.indices else self.first
-        rows = self.index_array[first:first + self.count] if self.indices else slice(first, first + self.count)
-        lengths = starts[1:][rows] - starts[rows]
-        if not self.arrays[WEIGHT]:
-            return max(typical, <double>lengths.mean())
-        weights = np.abs(self.row_weights[:self.count])
-        return max(typical, <double>np.average(lengths, weights=weights / weights.max())) if weights.any() else typical
-
-    cdef int split_columns(self, int64_t point) except -1:
-        """Prepare a sparse model's centres, once the point's shift is set."""
-        cdef Model model = self.model
-        cdef Centre* centre
-        cdef int64_t k, i
-        shift = self.shifts[point]
-        offset = self.shifts[self.point_count] if self.offset is None else self.offset
-        heavy = heavy_columns(model, self.typical_entries(), shift, offset)
-        slots = np.full(model.rows.n_features, -1, np.int32)
-        slots[heavy] = np.arange(len(heavy))
-        self.kept += [heavy, slots]
-        for k in range(model.classes):
-            centre = self.centre + point * model.classes + k
-            centre.heavy_count, centre.heavy = len(heavy), integers(heavy)
-            centre.slots = <const int32_t*>cnp.PyArray_DATA(slots)
-            memset(centre.light, 0, sizeof(centre.light))
-            add_products(centre.offset, centre.shift, centre.slots, model.rows.n_features, centre.light)
-            memcpy(centre.whole, centre.light, sizeof(centre.light))
-            for i in range(centre.heavy_count):
-                add_products(centre.offset + centre.heavy[i], centre.shift + centre.heavy[i], NULL, 1, centre.whole)
-        return 0
-
-    def about(self, cnp.ndarray shift):
-        """Set the one point's shift; None stands for zero. Returns self."""
-        if shift is not None:
-            shift = cnp.PyArray_FROM_OTF(shift, cnp.NPY_DOUBLE, cnp.NPY_ARRAY_CARRAY_RO)
-            memcpy(self.shift_of(0), doubles(shift), min(cnp.PyArray_SIZE(shift), self.model.n_params) * sizeof(double))
-            self.centred = True
-        return self
-
-    cdef Terms prepare(self, Worker* worker, int64_t position, int64_t point) noexcept nogil:
-        """Scale the tile's residuals at one point, and spell out the rows' shares and weights."""
-        cdef double* factors[3]
-        cdef int64_t count = worker.tile.count, i
-        cdef int which
-        self.model.residuals(worker, self.w + point * self.model.n_params, self.v)
-        for which in range(3):
-            factors[which] = worker.extra + (1 + which) * self.stride
-            if self.arrays[which]:
-                memcpy(factors[which], self.arrays[which] + position, count * sizeof(double))
-            elif factors[which][0] != self.constants[which]:
-                for i in range(worker.tile_rows):
-                    factors[which][i] = self.constants[which]
-        if not self.is_always(SCALE, 1):
-            self.model.scale_residuals(worker, factors[SCALE])
-        return Terms(NULL, factors[SHARE], factors[WEIGHT], self.centre + point * self.model.classes)
-
-    cdef Tally* tally(self, double* total, int64_t point) noexcept nogil:
-        return <Tally*>(total + self.tally_at) + point
+@cython.internal
+cdef class CenteredSums(DeviationPass):
+    """The worker's extra space holds a sparse row's heavy columns."""
 
     cdef void consume(self, Worker* worker, int64_t position, double* total) noexcept nogil:
         cdef int64_t count = worker.tile.count, point
-        cdef double* squares = worker.extra
         cdef Tally* tally
         cdef Terms terms
-        if self.unshifted:
-            self.consume_unshifted(worker, position, total)
-            return
-        worker.tile.heavy_values = worker.extra + 4 * self.stride
-        for point in range(self.point_count):
-            terms, tally = self.prepare(worker, position, point), self.tally(total, point)
-            if self.general:
-                memset(squares, 0, count * sizeof(double))
-                self.model.accumulate_centered(worker, terms, total + point * self.model.n_params, squares)
-                tally.squares += weighted_sum(squares, terms.weight, count)
+        worker.tile.heavy_values = worker.extra
+        for point in range(self.deviations.n_points):
+            terms, tally = self.terms(worker, position, point), tallies(self.deviations, total) + point
+            if terms.weight:
+                memset(worker.squares, 0, count * sizeof(double))
+                self.model.accumulate_centered(worker, terms, total + point * self.model.n_params, worker.squares)
+                tally.squares += weighted_sum(worker.squares, terms.weight, count)
                 tally.weight += weighted_sum(terms.weight, NULL, count)
-                tally.share += weighted_sum(terms.share, terms.weight, count)
+                tally.penalty_coef += weighted_sum(terms.penalty_coef, terms.weight, count)
             else:
-                terms.share, terms.weight, squares[0] = NULL, NULL, 0
-                self.model.accumulate_centered(worker, terms, total + point * self.model.n_params, squares)
-                tally.squares += squares[0]
+                worker.squares[0] = 0
+                self.model.accumulate_centered(worker, terms, total + point * self.model.n_params, worker.squares)
+                tally.squares += worker.squares[0]
                 tally.weight += count
-            worker.tile.ahead_step = 0
-        if self.out:
-            memcpy(self.out + position, squares, count * sizeof(double))
+            worker.tile.prefetches = False
 
-    cdef void consume_unshifted(self, Worker* worker, int64_t position, double* total) noexcept nogil:
-        """About zero, a square is residual^2 * |row|^2, so many classes or points share one reading of a row."""
-        cdef int64_t count = worker.tile.count, classes = self.model.classes, point
-        cdef double* residuals = worker.extra + 4 * self.stride
-        cdef Vectors vectors = Vectors(residuals, worker.stride, self.point_count * classes)
-        if self.interleaved:
-            interleaved_margins(&worker.tile, self.interleaved, self.model.intercept, vectors)
+    cdef int split_columns(self, int64_t point) except -1:
+        cdef cnp.ndarray heavy = heavy_columns(self.deviations, point)
+        cdef cnp.ndarray slots = np.full(self.model.rows.n_features, -1, np.int32)
+        cdef int64_t k
+        slots[heavy] = np.arange(len(heavy))
+        self.arrays += [heavy, slots]
+        self.extra = max(self.extra, len(heavy))
+        for k in range(point * self.model.classes, (point + 1) * self.model.classes):
+            self.centerings[k].n_heavy, self.centerings[k].heavy = len(heavy), integers(heavy)
+            self.centerings[k].slots = <const int32_t*>cnp.PyArray_DATA(slots)
+            sum_columns(self.centerings + k, self.model.rows.n_features)
+        return 0
+
+    cdef cnp.ndarray totals(self, Deviations deviations):
+        cdef Model model = deviations.model
+        cdef int64_t k
+        cdef Tally tally
+        self.prepare(deviations, deviations.tile_rows)
+        if not is_plain(deviations):
+            self.penalty_coef, self.weight = self.per_row(deviations.penalty_coef), self.per_row(deviations.weight)
+        has_vectors = deviations.center is not deviations.zeros or deviations.penalty_grad is not deviations.zeros
+        if not (model.rows.sparse and has_vectors):
+            return self.run(totals_size(deviations), deviations.n_points)
+        for k in range(deviations.n_points):
+            self.split_columns(k)
+        cdef cnp.ndarray totals = self.run(totals_size(deviations), deviations.n_points)
+        for k in range(deviations.n_points * model.classes):
+            tally = tallies(deviations, doubles(totals))[k // model.classes]
+            add_light_columns(
+                self.centerings + k, model.rows.n_features, tally.penalty_coef, tally.weight,
+                doubles(totals) + k * model.n_coef,
+            )
+        return totals
+
+
+@cython.internal
+cdef class SquaredNorms(CenteredSums):
+    cdef double* out
+
+    cdef void consume(self, Worker* worker, int64_t position, double* total) noexcept nogil:
+        CenteredSums.consume(self, worker, position, total)
+        memcpy(self.out + position, worker.squares, worker.tile.count * sizeof(double))
+
+
+@cython.internal
+cdef class UncenteredSums(Pass):
+    """About zero, |u|^2 is residual^2 * |row|^2, so all classes and points share one reading of a row.
+
+    The worker's extra space holds all their residuals.
+    """
+
+    cdef Deviations deviations
+    cdef const double* points  # for sparse rows, column by column
+
+    cdef void consume(self, Worker* worker, int64_t position, double* total) noexcept nogil:
+        cdef int64_t count = worker.tile.count, classes = self.model.classes, n_points = self.deviations.n_points, k, i
+        cdef Vectors residuals = Vectors(worker.extra, worker.stride, n_points * classes)
+        cdef Tally* tally = tallies(self.deviations, total)
+        if self.model.rows.sparse:
+            interleaved_margins(&worker.tile, self.points, self.model.intercept, residuals)
         else:
-            self.model.margins(worker, self.point_count, self.w, residuals)
-        for point in range(self.point_count):
-            self.model.apply_loss(worker, SLOPE, 0, count, residuals + point * classes * worker.stride)
-            self.tally(total, point).weight += count
-        self.add_unshifted(worker, vectors, total)
-
-    cdef void add_unshifted(self, Worker* worker, Vectors residuals, double* total) noexcept nogil:
-        cdef int64_t count = worker.tile.count, k, i
-        cdef double* norms = worker.extra
-        if self.interleaved:
+            self.model.margins(worker, n_points, self.points, residuals.first)
+        for k in range(n_points):
+            self.model.apply_loss(worker, SLOPE, 0, count, residuals.first + k * classes * residuals.step)
+            tally[k].weight += count
+        if self.model.rows.sparse:
             add_interleaved(&worker.tile, residuals, self.model.intercept, total)
         else:
-            self.model.add_gradients(worker, 0, count, self.point_count, residuals.first, total)
-        worker.tile.ahead_step = 0
-        worker.tile.kernels.lengths(&worker.tile, norms)
-        for i in range(count if self.model.intercept else 0):
-            norms[i] += 1
+            self.model.add_gradients(worker, 0, count, n_points, residuals.first, total)
+        worker.tile.prefetches = False
+        worker.tile.kernels.squared_row_norms(&worker.tile, worker.squares)
+        if self.model.intercept:
+            for i in range(count):
+                worker.squares[i] += 1
         for k in range(residuals.count):
-            self.tally(total, k // self.model.classes).squares += weighted_squares(
-                residuals.first + k * residuals.step, norms, count
-            )
+            tally[k // classes].squares += weighted_squares(residuals.first + k * residuals.step, worker.squares, count)
 
-    cdef cnp.ndarray add_up(self):
-        cdef int64_t span = self.model.n_coef, heavy_count = 0, point, k, j
-        cdef const Centre* centre
-        cdef double* total
-        cdef Tally* tally
-        for point in range(self.point_count if self.model.rows.sparse and self.centred else 0):
-            self.split_columns(point)
-            heavy_count = max(heavy_count, self.centre[point * self.model.classes].heavy_count)
-        self.stride = round_up(self.tile_rows, MAX_LANES) + MAX_LANES
-        self.extra = 4 * self.stride + heavy_count
-        if self.unshifted:
-            self.extra += self.point_count * self.model.classes * self.stride
-        by_column = None
-        if self.unshifted and self.model.rows.sparse:
-            by_column = np.ascontiguousarray(self.points.reshape(-1, span).T)
-        self.interleaved = doubles(by_column)
-        cdef cnp.ndarray totals = self.run(self.tally_at + 3 * self.point_count, self.point_count)
-        if self.interleaved:
-            totals[:by_column.size] = totals[:by_column.size].reshape(span, -1).T.ravel()
-        # Sparse rows left the light columns' part of the centre out of their sums.
-        for k in range(self.point_count * self.model.classes):
-            centre, total = self.centre + k, doubles(totals) + k * span
-            tally = self.tally(doubles(totals), k // self.model.classes)
-            for j in range(self.model.rows.n_features if centre.slots else 0):
-                if centre.slots[j] < 0:
-                    total[j] += tally.share * centre.offset[j] - tally.weight * centre.shift[j]
+    cdef cnp.ndarray totals(self, Deviations deviations):
+        cdef int64_t n_coef = deviations.model.n_coef, vectors = deviations.n_points * deviations.model.classes
+        self.select_part(deviations, 0, deviations.count)
+        self.deviations = deviations
+        self.tile_rows = max(
+            min(self.tile_rows, round_up(MOST_RESIDUALS // vectors + 1, SHARED_TILE_ROWS)),
+            min(SHARED_TILE_ROWS, round_up(SHARED_TILE_ENTRIES // n_coef + 1, MAX_LANES)),
+        )
+        self.extra = vectors * row_stride(min(self.tile_rows, self.count))
+        points = deviations.points.reshape(-1, n_coef).T.copy() if self.model.rows.sparse else deviations.points
+        self.points = doubles(points)
+        cdef cnp.ndarray totals = self.run(totals_size(deviations), deviations.n_points)
+        if self.model.rows.sparse:
+            totals[:points.size] = totals[:points.size].reshape(n_coef, -1).T.ravel()
         return totals
 
-    def sums(self):
-        """The weighted sums of the deviations and of their squared norms."""
-        cdef cnp.ndarray totals = self.add_up()
-        return totals[:self.model.n_params], self.tally(doubles(totals), 0).squares
 
-    def squares(self):
-        """Each deviation's squared norm, without its weight."""
-        cdef cnp.ndarray squares = new_array(cnp.NPY_DOUBLE, self.count)
-        self.out, self.general = doubles(squares), True
-        # Without weights, sparse rows are spared their sums.
-        self.arrays[WEIGHT], self.constants[WEIGHT] = NULL, 0
-        try:
-            self.add_up()
-        finally:
-            self.out = NULL
-        return squares
-
-    cdef cnp.ndarray drifts(self):
-        """The totals, with each point's sums turned into means."""
-        cdef cnp.ndarray totals = self.add_up()
-        cdef int64_t size = self.model.n_params, point
-        cdef Tally* tally
-        for point in range(self.point_count):
-            tally = self.tally(doubles(totals), point)
-            if tally.weight:
-                divide(doubles(totals) + point * size, tally.weight, size)
-                tally.squares /= tally.weight
-        return totals
-
-    cdef void move_shifts(self, cnp.ndarray totals) noexcept:
-        add_scaled(doubles(self.shifts), 1, doubles(totals), 1, self.point_count * self.model.n_params)
-        self.centred = True
-
-    cdef bint is_accurate(self, cnp.ndarray totals) noexcept:
-        """Whether a pass about the means found would be no better. It leaves each variance in its tally."""
-        cdef int64_t size = self.model.n_params, point
-        cdef double second, drift
-        cdef double* mean
-        cdef Tally* tally
-        cdef bint accurate = True
-        for point in range(self.point_count):
-            mean, tally = doubles(totals) + point * size, self.tally(doubles(totals), point)
-            second, drift = tally.squares, weighted_sum(mean, mean, size)
-            if drift > TOLERATED_DRIFT * (second - drift) and not is_absorbed(self.shift_of(point), mean, size):
-                accurate = False
-            if not isfinite(second) and not self.centred:
-                accurate = False
-            # What is left of equal rows is only the rounding of this subtraction.
-            tally.squares = 0 if second - drift < 64 * EPSILON * second else second - drift
-        return accurate
-
-    cdef cnp.ndarray accurate_drifts(self):
-        """`drifts` from shifts near the means, with each point's variance in its tally.
-
-        Few rows, sparse ones, and many classes or points are much faster about zero, which is tried first.
-        Otherwise the first shift is the mean of the first few rows.
-        """
-        cdef int64_t count = self.count, attempt
-        cdef bint plain = self.is_always(SCALE, 1) and not (self.general or self.v)
-        self.unshifted = plain and self.point_count * self.model.classes >= MANY_VECTORS
-        if self.unshifted:
-            self.tile_rows = max(self.tile_rows, min(MANY_TILE_ROWS, round_up(2**15 // self.model.n_coef + 1, MAX_LANES)))
-        if self.unshifted or self.model.rows.sparse or count < PILOTED_ROWS:
-            totals = self.drifts()
-            if self.is_accurate(totals):
-                return totals
-            self.unshifted = False
-        self.count = min(count, PILOT_ROWS)
-        try:
-            self.move_shifts(self.drifts())
-        finally:
-            self.count = count
-        for attempt in range(1, MOST_PASSES + 1):
-            totals = self.drifts()
-            if self.is_accurate(totals) or attempt == MOST_PASSES:
-                return totals
-            self.move_shifts(totals)
-
-    def mean_and_variance(self):
-        """For each point, the weighted mean as the sum of a shift and a small drift, and the variance.
-
-        The variance is NaN or infinite if the data is.
-        """
-        return self.spreads_in(self.accurate_drifts())
-
-    cdef list spreads_in(self, cnp.ndarray totals):
-        cdef int64_t size = self.model.n_params, point
-        return [
-            (
-                view(self.shifts, self.shift_of(point), size),
-                view(totals, doubles(totals) + point * size, size),
-                self.tally(doubles(totals), point).squares,
-            )
-            for point in range(self.point_count)
-        ]
-
-    cdef int choose_group(self, cnp.ndarray bounds, int64_t group) except -1:
-        """Walk only the chosen rows from `bounds[group]` to `bounds[group + 1]`."""
-        cdef const int64_t* ends = integers(bounds) + group
-        self.indices, self.count, self.kept = integers(self.index_array) + ends[0], ends[1] - ends[0], []
-        return PyErr_CheckSignals()
-
-    def pooled_variance(self, bounds, cnp.ndarray factors not None):
-        """The sum of `factors[g]` times the variance of group g, for rows that are chosen group by group."""
-        cdef cnp.ndarray ends = as_indices(bounds, self.count + 1, "bounds"), totals
-        cdef double pooled = 0
-        cdef int64_t group, k
-        for group in range(len(ends) - 1):
-            if self.centred:
-                memset(self.shift_of(0), 0, self.model.n_params * sizeof(double))
-                self.centred = False
-                for k in range(self.model.classes):
-                    self.centre[k].slots = NULL
-            self.choose_group(ends, group)
-            totals = self.accurate_drifts()
-            pooled += doubles(factors)[group] * self.tally(doubles(totals), 0).squares
-        return pooled
-
-    def add_sums_by_group(self, bounds, cnp.ndarray sums not None, cnp.ndarray squares not None):
-        """Add each group's `sums` to its row of the two arrays."""
-        cdef cnp.ndarray ends = as_indices(bounds, self.count + 1, "bounds"), totals
-        cdef int64_t size = self.model.n_params, group
-        for group in range(len(ends) - 1):
-            self.choose_group(ends, group)
-            if self.count:
-                totals = self.add_up()
-                add_scaled(doubles(sums) + group * size, 1, doubles(totals), 1, size)
-                doubles(squares)[group] += self.tally(doubles(totals), 0).squares
+cdef bint suits_uncentered(Deviations deviations) except -1:
+    return (
+        deviations.n_points * deviations.model.classes >= MANY_VECTORS and is_plain(deviations)
+        and is_always(deviations.data_coef, 1) and deviations.anchor is None and deviations.center is deviations.zeros
+    )
 
 
-cdef cnp.ndarray view(cnp.ndarray owner, double* start, cnp.npy_intp size):
-    cdef cnp.ndarray part = cnp.PyArray_SimpleNewFromData(1, &size, cnp.NPY_DOUBLE, start)
-    cnp.set_array_base(part, owner)
-    return part
+cdef tuple moments_in(Deviations deviations, cnp.ndarray totals):
+    """Each point's center, drift and variance, and whether a pass about those means would be no better.
+
+    It turns the sums in `totals` into the drifts.
+    """
+    cdef int64_t size = deviations.model.n_params, point, start
+    cdef double second, squared_drift, variance
+    cdef double* drift
+    cdef Tally tally
+    cdef bint is_accurate = True
+    found = []
+    for point in range(deviations.n_points):
+        start, tally = point * size, tallies(deviations, doubles(totals))[point]
+        drift = doubles(totals) + start
+        divide(drift, tally.weight or 1, size)
+        second, squared_drift = tally.squares / (tally.weight or 1), weighted_sum(drift, drift, size)
+        variance = second - squared_drift
+        if squared_drift > TOLERATED_DRIFT * variance:
+            is_accurate &= is_absorbed(doubles(deviations.center) + start, drift, size)
+        # Squares that overflow about zero may not do so about the mean.
+        if not isfinite(second) and deviations.center is deviations.zeros:
+            is_accurate = False
+        # What is left of equal rows is only the rounding of the subtraction.
+        if variance < 64 * DBL_EPSILON * second:
+            variance = 0
+        center = deviations.center if deviations.n_points == 1 else deviations.center[start:start + size]
+        found.append((center, totals[start:start + size], variance))
+    return found, is_accurate
 
 
-cdef bint is_absorbed(const double* shift, const double* drift, int64_t size) noexcept:
-    """Whether no representable shift lies nearer to the mean."""
+cdef bint is_absorbed(const double* center, const double* drift, int64_t size) noexcept:
+    """Whether no representable center lies nearer to the mean."""
     cdef int64_t j
     for j in range(size):
-        if shift[j] + drift[j] != shift[j]:
+        if center[j] + drift[j] != center[j]:
             return False
     return True
+
+
+cdef list accurate_moments(Deviations deviations):
+    """Few rows, sparse ones, and many classes or points are much faster about zero, so they try that first."""
+    cdef bint is_accurate = False
+    found = None
+    if suits_uncentered(deviations):
+        found, is_accurate = moments_in(deviations, UncenteredSums().totals(deviations))
+    elif deviations.model.rows.sparse or deviations.count < PILOTED_ROWS:
+        found, is_accurate = moments_in(deviations, CenteredSums().totals(deviations))
+    if is_accurate:
+        return found
+    cdef Deviations trial = deviations.part(0, min(deviations.count, PILOT_ROWS))
+    cdef cnp.ndarray totals = CenteredSums().totals(trial)
+    moments_in(trial, totals)
+    for _ in range(MOST_PASSES):
+        trial = deviations.about(plus_scaled(trial.center, 1, totals[:len(trial.center)]))
+        totals = CenteredSums().totals(trial)
+        found, is_accurate = moments_in(trial, totals)
+        if is_accurate:
+            break
+    return found

@@ -1,10 +1,11 @@
 cimport numpy as cnp
 from libc.stdint cimport int8_t, int64_t
 
-from .losses cimport LossKernel, Order
-from ..runtime.parallel cimport ParallelContext, release
 from ..matrix.rows cimport Rows
 from ..matrix.tile cimport Terms, Tile
+from ..runtime.parallel cimport ParallelContext, release
+from ..simd.vectors cimport MAX_LANES, round_up
+from .losses cimport LossKernel, Order
 
 
 # One thread's tile and its per-row buffers. Buffers for all classes hold class k's rows at k * stride.
@@ -14,13 +15,15 @@ cdef struct Worker:
     int64_t tile_rows, stride
     int64_t first  # the tile holds the rows `indices`, or else `first` onward
     const int64_t* indices
-    char* scratch
+    int64_t batch  # where a pass that sums by batch has got to
+    char* scratch  # the loader's
     double* targets
     double* sample_weights
     double* offsets
+    double* squares
     double* residuals  # all classes
-    double* spare      # all classes
-    double* extra      # whatever the caller asked for, zeroed
+    double* spare      # all classes; `residuals` and `accumulate_centered` overwrite it
+    double* extra      # whatever the caller asked for: zeroed, and aligned to a cache line
 
 
 cdef class Model:
@@ -36,7 +39,9 @@ cdef class Model:
     cdef const double* sample_weights
     cdef const double* offsets
 
-    cdef bint open(self, Worker* worker, ParallelContext* context, int64_t tile_rows, bint gather, int64_t extra) noexcept nogil
+    cdef bint open(
+        self, Worker* worker, ParallelContext* context, int64_t tile_rows, bint gather, int64_t extra
+    ) noexcept nogil
     cdef bint load(self, Worker* worker, int64_t first, const int64_t* indices, int64_t remaining) noexcept nogil
     cdef void margins(self, Worker* worker, int64_t points, const double* w, double* out) noexcept nogil
     cdef void apply_loss(self, Worker* worker, Order order, int64_t begin, int64_t end, double* margins) noexcept nogil
@@ -48,6 +53,11 @@ cdef class Model:
     cdef void accumulate_centered(self, Worker* worker, Terms terms, double* total, double* squares) noexcept nogil
     cdef void add_penalty(self, const double* w, double factor, double* total) noexcept nogil
     cpdef cnp.ndarray checked(self, object w, bint copy=*, str name=*)
+
+
+cdef inline int64_t row_stride(int64_t tile_rows) noexcept nogil:
+    """The length of a per-row buffer, with its padding."""
+    return round_up(tile_rows, MAX_LANES) + MAX_LANES
 
 
 cdef inline void close(Worker* worker) noexcept nogil:

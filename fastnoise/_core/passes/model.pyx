@@ -9,13 +9,13 @@ cimport numpy as cnp
 from libc.stdint cimport int8_t, int64_t
 from libc.string cimport memset
 
-from ..runtime.arguments cimport as_floats, doubles, new_array
-from .losses cimport SLOPE, LossKernel, LossRows, Order
-from ..runtime.parallel cimport BROKEN_MATRIX, ParallelContext, allocate
 from ..matrix.rows cimport Request, Rows
-from ..simd.vectors cimport CACHE_LINE, MAX_LANES, prefetch, round_up
 from ..matrix.tile cimport Terms, Tile, Vectors
+from ..runtime.arguments cimport as_floats, doubles, new_array
+from ..runtime.parallel cimport BROKEN_MATRIX, ParallelContext, allocate
 from ..simd.tile_math cimport weighted_sum
+from ..simd.vectors cimport CACHE_LINE, MAX_LANES, prefetch, round_up
+from .losses cimport SLOPE, LossKernel, LossRows, Order
 
 cnp.import_array()
 
@@ -65,21 +65,23 @@ cdef class Model:
         else:
             self.targets = doubles(targets)
 
-    cdef bint open(self, Worker* worker, ParallelContext* context, int64_t tile_rows, bint gather, int64_t extra) noexcept nogil:
+    cdef bint open(self, Worker* worker, ParallelContext* context, int64_t tile_rows, bint gather,
+                   int64_t extra) noexcept nogil:
         """Give the worker its buffers, with `extra` more numbers. It needs `close` only after success."""
-        cdef int64_t stride = round_up(tile_rows, MAX_LANES) + MAX_LANES
+        cdef int64_t stride = row_stride(tile_rows)
         cdef size_t scratch = round_up(self.rows.scratch_size(tile_rows, gather), CACHE_LINE)
-        cdef size_t buffers = ((3 + 2 * self.classes) * stride + extra + MAX_LANES) * sizeof(double)
+        cdef size_t buffers = ((4 + 2 * self.classes) * stride + extra + MAX_LANES) * sizeof(double)
         worker.scratch = <char*>allocate(context, scratch + buffers)
         if not worker.scratch:
             return False
-        worker.context, worker.tile_rows, worker.stride = context, tile_rows, stride
+        worker.context, worker.tile_rows, worker.stride, worker.batch = context, tile_rows, stride, 0
         memset(&worker.tile, 0, sizeof(Tile))
         worker.tile.n_features = self.rows.n_features
         worker.targets = <double*>memset(worker.scratch + scratch, 0, buffers)
         worker.sample_weights = worker.targets + stride
         worker.offsets = worker.sample_weights + stride
-        worker.residuals = worker.offsets + stride
+        worker.squares = worker.offsets + stride
+        worker.residuals = worker.squares + stride
         worker.spare = worker.residuals + self.classes * stride
         worker.extra = worker.spare + self.classes * stride
         return True
@@ -109,10 +111,11 @@ cdef class Model:
         worker.tile.kernels.margins(
             &worker.tile, 0, count, Vectors(<double*>w, self.n_coef, vectors), Vectors(out, worker.stride, vectors)
         )
-        for k in range(vectors if self.intercept else 0):
-            bias = w[(k + 1) * self.n_coef - 1]
-            for i in range(count):
-                out[k * worker.stride + i] += bias
+        if self.intercept:
+            for k in range(vectors):
+                bias = w[(k + 1) * self.n_coef - 1]
+                for i in range(count):
+                    out[k * worker.stride + i] += bias
 
     cdef void apply_loss(self, Worker* worker, Order order, int64_t begin, int64_t end, double* margins) noexcept nogil:
         """Replace the margins of rows `begin` to `end`, which lack their offsets, and spoil the next few rows'."""
@@ -126,9 +129,10 @@ cdef class Model:
             for i in range(begin, end):
                 margins[i] += worker.offsets[i]
         self.loss.evaluate(order, &rows)
-        for k in range(self.classes if self.sample_weights else 0):
-            for i in range(begin, end):
-                margins[k * worker.stride + i] = weighted(margins[k * worker.stride + i], worker.sample_weights[i])
+        if self.sample_weights:
+            for k in range(self.classes):
+                for i in range(begin, end):
+                    margins[k * worker.stride + i] = weighted(margins[k * worker.stride + i], worker.sample_weights[i])
 
     cdef void residuals(self, Worker* worker, const double* w, const double* anchor) noexcept nogil:
         """The tile's residuals at w, less those at `anchor`."""
@@ -136,8 +140,7 @@ cdef class Model:
         if self.loss is None:
             for i in range(count):
                 worker.residuals[i] = 1
-            # No margins are taken, so the one reading of the tile must prefetch all of the next.
-            worker.tile.ahead_step *= 2
+            worker.tile.read_once = True  # since no margins are taken
             return
         self.margins(worker, 1, w, worker.residuals)
         self.apply_loss(worker, SLOPE, 0, count, worker.residuals)
@@ -162,39 +165,44 @@ cdef class Model:
             worker.tile.kernels.add_row(&worker.tile, begin, residuals[begin], total)
         else:
             worker.tile.kernels.add_rows(
-                &worker.tile, begin, end, Vectors(residuals, worker.stride, vectors), Vectors(total, self.n_coef, vectors)
+                &worker.tile, begin, end,
+                Vectors(residuals, worker.stride, vectors), Vectors(total, self.n_coef, vectors),
             )
-        for k in range(vectors if self.intercept else 0):
-            total[(k + 1) * self.n_coef - 1] += weighted_sum(residuals + k * worker.stride + begin, NULL, end - begin)
+        if self.intercept:
+            total += self.n_coef - 1
+            for k in range(vectors):
+                total[k * self.n_coef] += weighted_sum(residuals + k * worker.stride + begin, NULL, end - begin)
 
     cdef void accumulate_centered(self, Worker* worker, Terms terms, double* total, double* squares) noexcept nogil:
-        """The `accumulate_centered` kernel for whole gradients. `terms.centre` has an entry for each class."""
+        """The `accumulate_centered` kernel for whole gradients. `terms.centering` has an entry for each class."""
         cdef int64_t count = worker.tile.count, last = self.n_coef - 1, k, i
         cdef double* deviations = worker.spare
-        cdef double shift, offset
+        cdef double center, penalty_grad
         for k in range(self.classes):
-            terms.scale = worker.residuals + k * worker.stride
+            terms.data_coef = worker.residuals + k * worker.stride
             worker.tile.kernels.accumulate_centered(&worker.tile, &terms, total, squares)
             if self.intercept:
-                shift, offset = terms.centre.shift[last], terms.centre.offset[last]
+                center, penalty_grad = terms.centering.center[last], terms.centering.penalty_grad[last]
                 for i in range(count):
-                    deviations[i] = (terms.scale[i] - shift) + (terms.share[i] * offset if terms.share else 0)
-                if terms.share:
+                    deviations[i] = terms.data_coef[i] - center
+                if terms.penalty_coef:
                     for i in range(count):
+                        deviations[i] += terms.penalty_coef[i] * penalty_grad
                         squares[i] += deviations[i] * deviations[i]
                 else:
                     squares[0] += weighted_sum(deviations, deviations, count)
                 total[last] += weighted_sum(deviations, terms.weight, count)
             total += self.n_coef
-            terms.centre += 1
+            terms.centering += 1
 
     cdef void add_penalty(self, const double* w, double factor, double* total) noexcept nogil:
         """Add `factor` times the penalty's gradient at w, which may be `total` itself."""
         cdef double ridge = 2 * self.l2 * factor, lasso = self.l1 * factor
-        cdef int64_t width = self.rows.n_features, k, j
-        for k in range(self.classes if ridge or lasso else 0):
-            for j in range(k * self.n_coef, k * self.n_coef + width):
-                total[j] += ridge * w[j] + (lasso if w[j] > 0 else -lasso if w[j] < 0 else 0)
+        cdef int64_t n_features = self.rows.n_features, k, j
+        if ridge or lasso:
+            for k in range(self.classes):
+                for j in range(k * self.n_coef, k * self.n_coef + n_features):
+                    total[j] += ridge * w[j] + (lasso if w[j] > 0 else -lasso if w[j] < 0 else 0)
 
     cpdef cnp.ndarray checked(self, object w, bint copy=False, str name="w"):
         """`w` as finite contiguous float64, in the model's shape or flattened."""
@@ -210,10 +218,11 @@ cdef class Model:
         """The penalty at a checked w."""
         cdef double total = 0, size
         cdef int64_t k, j
-        for k in range(self.classes if self.l2 or self.l1 else 0):
-            for j in range(k * self.n_coef, k * self.n_coef + self.rows.n_features):
-                size = abs(doubles(w)[j])
-                total += size * (self.l2 * size + self.l1)
+        if self.l2 or self.l1:
+            for k in range(self.classes):
+                for j in range(k * self.n_coef, k * self.n_coef + self.rows.n_features):
+                    size = abs(doubles(w)[j])
+                    total += size * (self.l2 * size + self.l1)
         return total
 
     def penalty_gradient(self, cnp.ndarray w not None):

@@ -1,22 +1,32 @@
 cimport numpy as cnp
 from libc.stdint cimport int64_t
 
-from .model cimport Model, Worker
 from ..runtime.parallel cimport ParallelContext
+from .model cimport Model, Worker
 
 
-cdef class Pass:
+cdef int64_t rows_for_python(double entries_per_row) noexcept
+
+
+cdef class ChosenRows:
     cdef readonly Model model
     cdef readonly int64_t first, count
     cdef readonly cnp.ndarray index_array
     cdef const int64_t* indices
+    cdef int64_t tile_rows
+
+    cdef int select(self, Model model, object rows) except -1
+    cdef int select_part(self, ChosenRows whole, int64_t start, int64_t stop) except -1
+
+
+cdef class Pass(ChosenRows):
     cdef ParallelContext context
-    cdef int64_t tile_rows, extra, slot_size, range_rows, wave_start, wave_size
+    cdef int64_t extra  # the numbers that a subclass wants in `worker.extra`
+    cdef int64_t slot_size, range_rows, wave_start, wave_size
     cdef double row_work
     cdef double* slots
     cdef double* merged
 
-    cdef int select(self, Model model, object rows) except -1
     cdef void consume(self, Worker* worker, int64_t position, double* total) noexcept nogil
     cdef void walk(self, int64_t position, int64_t end, double* total) noexcept nogil
     cdef void walk_ranges(self, int64_t ranges) noexcept nogil

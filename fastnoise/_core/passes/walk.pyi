@@ -1,25 +1,17 @@
-from typing import final
-
 from typing_extensions import disjoint_base
 
 from ..runtime.aliases import ArrayLike, Floats, Indices
 from .model import Model
 
 @disjoint_base
-class Pass:
+class ChosenRows:
     model: Model
     first: int
     count: int
     index_array: Indices | None
 
-@final
-class GradientSum(Pass): ...
-
-@final
-class LossPass(Pass): ...
-
-@final
-class RowCopy(Pass): ...
+@disjoint_base
+class Pass(ChosenRows): ...
 
 def gradient(
     model: Model, w: ArrayLike, indices: ArrayLike, correction: ArrayLike, out: Floats | None

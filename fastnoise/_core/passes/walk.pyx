@@ -1,40 +1,53 @@
-"""The one walk over rows, and the passes that need no centre.
+"""The one walk over rows, and the passes that need no center.
 
-Rows are cut into ranges that depend only on the data's shape. Each range has its own total, and totals are
-added in order, so the result is the same on any number of threads.
+    chosen rows   |---- range 0 ----|---- range 1 ----|---- range 2 ----| ...    a task for a thread
+                  |tile|tile|tile|ti|                                            load, then `consume`
+    totals              slot 0      +     slot 1      +     slot 2        ...    added in this order
+
+Ranges depend only on the data's shape, so the result is the same on any number of threads. Their slots would take much
+memory for a wide model, so ranges run in waves that reuse them.
+
+A pass subclasses `Pass`, calls `select`, and says in `consume` what to add to its range's total. It may lower or raise
+`tile_rows` and ask for `extra` space before it calls `run`. `consume` runs on many threads at once, without the GIL: it
+may write to its worker, its total and its own rows of an output.
 """
 
 cimport cython
 cimport numpy as cnp
 from libc.stdint cimport INT64_MAX, int64_t
-from libc.string cimport memset
+from libc.string cimport memcpy, memset
 
 from ..runtime.arguments cimport as_floats, as_indices, checked_out, doubles, integers, new_array
+from ..runtime.parallel cimport allocate, assemble, for_each, raise_failure, release, stopped
+from ..simd.tile_math cimport add_scaled, all_finite, weighted_sum
+from ..simd.vectors cimport MAX_LANES, ceil_div, round_up
 from .losses cimport VALUE, Order
 from .model cimport Model, Worker, close
-from ..runtime.parallel cimport allocate, assemble, for_each, raise_failure, release, stopped
-from ..simd.vectors cimport MAX_LANES, ceil_div, round_up
-from ..simd.tile_math cimport add_scaled, all_finite, weighted_sum
 
 cnp.import_array()
 
 # Work is counted in entries of X, which take about a quarter of a nanosecond each.
 cdef enum:
-    RANGES = 64
+    ROW_WORK = 8               # of a row apart from its entries: its target and its loss
+    GATHERED_ROW_WORK = 40     # the same with a cache miss
+    SPARSE_ENTRY_WORK = 4
+    RANGES = 64                # enough to keep many threads evenly busy
+    LEAST_RANGE_WORK = 1 << 16  # 16 microseconds, which pay for a worker's buffers
+    MOST_RANGE_WORK = 1 << 23  # 2 milliseconds, for which the other threads may wait at the end
+    # Each range's total is zeroed and merged. Large ones get ample work down to FEW_RANGES, and the least in any case.
     FEW_RANGES = 16
-    LEAST_RANGE_WORK = 1 << 16
-    MOST_RANGE_WORK = 1 << 23
-    LEAST_WORK_PER_MERGED_NUMBER = 32
     AMPLE_WORK_PER_MERGED_NUMBER = 512
-    WAVE_NUMBERS = 1 << 19
-    POLL_WORK = 1 << 22
-    MERGED_STRETCH = 1 << 14
-    PYTHON_TILE_ENTRIES = 1 << 18
+    LEAST_WORK_PER_MERGED_NUMBER = 32
+    WAVE_NUMBERS = 1 << 19     # of slots, for each thread: 4 MB
+    MERGED_STRETCH = 1 << 14   # numbers that one task merges
+    POLL_WORK = 1 << 22        # a millisecond between looks at Ctrl-C
+    COPIED_ROWS = 32           # at a time: columns are copied in strips, which write to all the rows at once
+    PYTHON_TILE_ENTRIES = 1 << 18  # enough to pay for a call to NumPy, and few enough for a second reading from cache
 
 
-cdef int64_t rows_for_python(Model model) noexcept:
-    """Enough rows to pay for a call to NumPy, and few enough to be in cache for their second reading."""
-    return round_up(<int64_t>(PYTHON_TILE_ENTRIES / (model.rows.entries_per_row + 8)), 8 * MAX_LANES)
+cdef int64_t rows_for_python(double entries_per_row) noexcept:
+    """The height of a tile whose loss is a Python function."""
+    return round_up(<int64_t>(PYTHON_TILE_ENTRIES / (entries_per_row + ROW_WORK)) + 1, 8 * MAX_LANES)
 
 
 cdef void walk_range(void* walk, int64_t slot) noexcept nogil:
@@ -54,8 +67,8 @@ cdef void merge_stretch(void* walk, int64_t stretch) noexcept nogil:
         )
 
 
-cdef class Pass:
-    """A walk over chosen rows of a model. Subclasses say what to do with each tile. One thread runs it."""
+cdef class ChosenRows:
+    """`count` rows of a model: `indices`, or else `first` onward. They are best read `tile_rows` at a time."""
 
     cdef int select(self, Model model, object rows) except -1:
         """`rows` is None for all, a range with step 1, or row numbers."""
@@ -71,8 +84,24 @@ cdef class Pass:
             self.indices, self.count = integers(self.index_array), self.index_array.shape[0]
             self.tile_rows = model.rows.gather_rows
         if model.loss is not None and model.loss.needs_gil:
-            self.tile_rows = max(self.tile_rows, rows_for_python(model))
+            self.tile_rows = max(self.tile_rows, rows_for_python(model.rows.entries_per_row))
         return 0
+
+    cdef int select_part(self, ChosenRows whole, int64_t start, int64_t stop) except -1:
+        """Rows that are checked already."""
+        if not 0 <= start <= stop <= whole.count:
+            raise ValueError(f"{whole.count} rows have no part from {start} to {stop}")
+        self.model, self.count, self.tile_rows = whole.model, stop - start, whole.tile_rows
+        if whole.indices:
+            self.index_array = whole.index_array if self.count == whole.count else whole.index_array[start:stop]
+            self.indices = whole.indices + start
+        else:
+            self.first = whole.first + start
+        return 0
+
+
+cdef class Pass(ChosenRows):
+    """A walk over the chosen rows. Subclasses say what to do with each tile. One thread runs it."""
 
     cdef void consume(self, Worker* worker, int64_t position, double* total) noexcept nogil:
         """Use the loaded tile, whose first row is number `position` of those chosen."""
@@ -117,11 +146,11 @@ cdef class Pass:
         cdef cnp.ndarray result = new_array(cnp.NPY_DOUBLE, self.slot_size)
         self.merged = doubles(result)
         self.row_work = effort * self.model.classes * (
-            self.model.rows.entries_per_row * (4 if self.model.rows.sparse else 1) + (40 if self.indices else 8)
+            self.model.rows.entries_per_row * (SPARSE_ENTRY_WORK if self.model.rows.sparse else 1)
+            + (GATHERED_ROW_WORK if self.indices else ROW_WORK)
         )
         cdef double work = self.row_work * self.count
         cdef double range_work = min(max(work / RANGES, LEAST_RANGE_WORK), MOST_RANGE_WORK)
-        # Large totals are slow to merge, so they get fewer ranges.
         range_work = max(range_work, min(work / FEW_RANGES, <double>AMPLE_WORK_PER_MERGED_NUMBER * total_size))
         range_work = max(range_work, <double>LEAST_WORK_PER_MERGED_NUMBER * total_size)
         assemble(&self.context, work / 4)
@@ -134,7 +163,7 @@ cdef class Pass:
         return result
 
 
-@cython.final
+@cython.internal
 cdef class GradientSum(Pass):
     cdef const double* w
     cdef const double* factors
@@ -150,7 +179,7 @@ def gradient(Model model not None, w, indices, correction, out):
     """`LinearRisk.gradient`; None if the result is not finite, and then `out` is untouched."""
     cdef GradientSum walk = GradientSum.__new__(GradientSum)
     cdef cnp.ndarray point = model.checked(w), factors = None, result
-    cdef double share = 1, scale = 1
+    cdef double penalty_coef = 1, data_coef = 1
     walk.select(model, indices)
     if out is not None:
         result = checked_out(out, cnp.NPY_DOUBLE, (<object>point).shape)
@@ -160,23 +189,23 @@ def gradient(Model model not None, w, indices, correction, out):
         factors = as_floats(correction, "correction")
         if factors.ndim != 1 or factors.shape[0] != walk.count:
             raise ValueError(f"correction must have shape ({walk.count},), not {(<object>factors).shape}")
-        share = weighted_sum(doubles(factors), NULL, walk.count)
+        penalty_coef = weighted_sum(doubles(factors), NULL, walk.count)
     elif walk.count:
-        scale = 1.0 / walk.count
+        data_coef = 1.0 / walk.count
     else:
-        share = 0
+        penalty_coef = 0
     walk.w, walk.factors = doubles(point), doubles(factors)
     cdef cnp.ndarray sums = walk.run(model.n_params)
     cdef double* total = doubles(sums)
-    add_scaled(total, 0, total, scale, model.n_params)
-    model.add_penalty(walk.w, share, total)
+    add_scaled(total, 0, total, data_coef, model.n_params)
+    model.add_penalty(walk.w, penalty_coef, total)
     if not all_finite(total, model.n_params):
         return None
     add_scaled(doubles(result), 0, total, 1, model.n_params)
     return result
 
 
-@cython.final
+@cython.internal
 cdef class LossPass(Pass):
     cdef const double* w
     cdef Order order
@@ -187,9 +216,10 @@ cdef class LossPass(Pass):
         self.model.margins(worker, 1, self.w, worker.residuals)
         self.model.apply_loss(worker, self.order, 0, count, worker.residuals)
         total[0] += weighted_sum(worker.residuals, NULL, count)
-        for k in range(columns if self.out else 0):
-            for i in range(count):
-                self.out[(position + i) * columns + k] = worker.residuals[k * worker.stride + i]
+        if self.out:
+            for k in range(columns):
+                for i in range(count):
+                    self.out[(position + i) * columns + k] = worker.residuals[k * worker.stride + i]
 
 
 def loss_sum(Model model not None, cnp.ndarray w not None):
@@ -211,16 +241,15 @@ def loss_terms(Model model not None, cnp.ndarray w not None, rows, int order):
     return terms
 
 
-@cython.final
+@cython.internal
 cdef class RowCopy(Pass):
     cdef double* out
     cdef double* targets
 
     cdef void consume(self, Worker* worker, int64_t position, double* total) noexcept nogil:
-        cdef int64_t width = worker.tile.n_features, count = worker.tile.count
-        worker.tile.kernels.expand(&worker.tile, worker.extra, width)
-        add_scaled(self.out + position * width, 0, worker.extra, 1, count * width)
-        add_scaled(self.targets + position, 0, worker.targets, 1, count)
+        cdef int64_t n_features = worker.tile.n_features
+        worker.tile.kernels.expand(&worker.tile, self.out + position * n_features, n_features)
+        memcpy(self.targets + position, worker.targets, worker.tile.count * sizeof(double))
 
 
 def copy_of_rows(Model model not None, rows):
@@ -230,7 +259,6 @@ def copy_of_rows(Model model not None, rows):
     cdef cnp.ndarray matrix = new_array(cnp.NPY_DOUBLE, walk.count, model.rows.n_features)
     cdef cnp.ndarray targets = new_array(cnp.NPY_DOUBLE, walk.count)
     walk.out, walk.targets = doubles(matrix), doubles(targets)
-    walk.tile_rows = min(walk.tile_rows, MAX_LANES if model.rows.n_features > 1024 else 32)
-    walk.extra = walk.tile_rows * model.rows.n_features
+    walk.tile_rows = min(walk.tile_rows, COPIED_ROWS)
     walk.run(0)
     return matrix, targets

@@ -10,11 +10,18 @@ from .tile_math cimport add_scaled, all_finite, weighted_sum
 cnp.import_array()
 
 cdef enum:
-    BLOCK = 4096
+    BLOCK = 4096  # summing in blocks keeps the rounding of a long product small
 
 
-cdef inline cnp.ndarray contiguous(values):
-    return cnp.PyArray_FROM_OTF(values, cnp.NPY_DOUBLE, cnp.NPY_ARRAY_CARRAY_RO)
+cdef cnp.ndarray contiguous(object values, int64_t size=-1):
+    """As contiguous float64, with `size` entries if that is given. It need not be finite."""
+    cdef bint is_float64 = type(values) is cnp.ndarray and cnp.PyArray_TYPE(values) == cnp.NPY_DOUBLE
+    if not (is_float64 and cnp.PyArray_ISCARRAY_RO(values)):
+        values = cnp.PyArray_FROM_OTF(values, cnp.NPY_DOUBLE, cnp.NPY_ARRAY_CARRAY_RO)
+    cdef cnp.ndarray array = values
+    if size >= 0 and cnp.PyArray_SIZE(array) != size:
+        raise ValueError(f"vectors of {size} and of {array.size} entries do not match")
+    return array
 
 
 def is_finite(values):
@@ -25,18 +32,12 @@ def is_finite(values):
     return all_finite(doubles(array), cnp.PyArray_SIZE(array))
 
 
-cdef inline int require_one_size(cnp.ndarray first, cnp.ndarray second) except -1:
-    if cnp.PyArray_SIZE(first) != cnp.PyArray_SIZE(second):
-        raise ValueError(f"vectors of {first.size} and of {second.size} entries do not match")
-    return 0
-
-
 cpdef double dot(a, b) except? -1:
     """The inner product of all entries. That of BLAS would round differently for each number of its threads."""
-    cdef cnp.ndarray first = contiguous(a), second = first if b is a else contiguous(b)
+    cdef cnp.ndarray first = contiguous(a)
     cdef int64_t size = cnp.PyArray_SIZE(first), start
+    cdef cnp.ndarray second = first if b is a else contiguous(b, size)
     cdef double total = 0
-    require_one_size(first, second)
     for start from 0 <= start < size by BLOCK:
         total += weighted_sum(doubles(first) + start, doubles(second) + start, min(size - start, BLOCK))
     return total
@@ -48,16 +49,16 @@ def squared_norm(values):
 
 cpdef accumulate(cnp.ndarray total, double keep, values, double factor):
     """total = keep * total + factor * values, without temporaries. An overflow gives infinities and no warning."""
-    cdef cnp.ndarray added = contiguous(values)
+    cdef cnp.ndarray added = contiguous(values, cnp.PyArray_SIZE(total))
     if cnp.PyArray_TYPE(total) != cnp.NPY_DOUBLE or not cnp.PyArray_ISCARRAY(total):
         raise TypeError("total must be a writable, contiguous array of float64")
-    require_one_size(total, added)
     add_scaled(doubles(total), keep, doubles(added), factor, cnp.PyArray_SIZE(total))
 
 
-def plus_scaled(values, double factor, others):
+cpdef cnp.ndarray plus_scaled(object values, double factor, object others):
     """values + factor * others, likewise."""
-    cdef cnp.ndarray result = cnp.PyArray_NewCopy(contiguous(values), cnp.NPY_CORDER)
+    cdef cnp.ndarray first = contiguous(values), result = cnp.PyArray_EMPTY(first.ndim, first.shape, cnp.NPY_DOUBLE, 0)
+    accumulate(result, 0, first, 1)
     accumulate(result, 1, others, factor)
     return result
 
@@ -68,8 +69,9 @@ def power_sums(values, double unit):
     cdef const double* data = doubles(array)
     cdef int64_t size = cnp.PyArray_SIZE(array), i
     cdef double first = 0, second = 0, fourth = 0, value
-    for i in range(0 if unit else size):
-        unit = max(unit, data[i])
+    if not unit:
+        for i in range(size):
+            unit = max(unit, data[i])
     for i in range(size):
         value = data[i] / unit if unit else data[i]
         first += value
@@ -78,9 +80,9 @@ def power_sums(values, double unit):
     return unit, first, second, fourth
 
 
-def inverse_where_positive(chances, double times):
-    """1 / (times * chances), and 0 for rows that are never drawn."""
-    cdef cnp.ndarray array = contiguous(chances), result = new_array(cnp.NPY_DOUBLE, cnp.PyArray_SIZE(array))
+def inverse_where_positive(probabilities, double times):
+    """1 / (times * probabilities), and 0 for rows that are never drawn."""
+    cdef cnp.ndarray array = contiguous(probabilities), result = new_array(cnp.NPY_DOUBLE, cnp.PyArray_SIZE(array))
     cdef const double* data = doubles(array)
     cdef double* inverse = doubles(result)
     cdef int64_t size = cnp.PyArray_SIZE(array), i
@@ -88,7 +90,9 @@ def inverse_where_positive(chances, double times):
     with nogil:
         for i in range(size):
             inverse[i] = factor / data[i]
-    for i in range(0 if all_finite(inverse, size) else size):
+    if all_finite(inverse, size):
+        return result
+    for i in range(size):
         if data[i] == 0:
             inverse[i] = 0
         elif inverse[i] == INFINITY:

@@ -1,9 +1,9 @@
 """Vector loops on short float64 arrays, for the passes to compose."""
 
-from libc.stdint cimport int8_t, int64_t, uint64_t
+from libc.stdint cimport int64_t, uint64_t
 
-from .vectors cimport LANES, MAX_LANES, add_to, load_doubles, load_some, prefetch, splat, store, sum_lanes, vec
 from ..matrix.tile cimport Terms, Vectors
+from .vectors cimport LANES, MAX_LANES, add_to, load_doubles, load_some, prefetch, splat, store, sum_lanes, vec
 
 
 cdef inline vec product(const double* values, const double* weights, int64_t at, int n) noexcept nogil:
@@ -43,19 +43,6 @@ cdef double add_with_squares(const double* values, int64_t count, double* sums, 
     return sum_lanes(total)
 
 
-cdef int64_t select_group(
-    const double* values, const int8_t* codes, int64_t group, int64_t count, double* out
-) noexcept nogil:
-    """Copy the values whose code is `group`, with zeros for the others, and count them."""
-    cdef int64_t members = 0, i
-    cdef double value
-    for i in range(count):
-        value = values[i]
-        out[i] = value if codes[i] == group else 0
-        members += codes[i] == group
-    return members
-
-
 cdef bint all_finite(const double* values, int64_t count) noexcept nogil:
     cdef int64_t bad = 0, i
     for i in range(count):
@@ -85,25 +72,27 @@ cdef void add_scaled(double* total, double keep, const double* values, double fa
         total[i] = (keep * total[i] if keep else 0) + factor * values[i]
 
 
-cdef bint scale_and_centre(Vectors rows, int64_t width, Terms terms, double* out) noexcept nogil:
+cdef bint write_centered(Vectors rows, int64_t n_coef, Terms terms, double* out) noexcept nogil:
     """Write weight[i] * deviation[i] at out + i * rows.step, which may be the row. Returns whether all are finite."""
-    cdef const double* shift = terms.centre.shift
-    cdef const double* offset = terms.centre.offset
-    cdef int64_t whole = width & -LANES, i, j, at
-    cdef double scale, share, weight, value
+    cdef const double* center = terms.centering.center
+    cdef const double* penalty_grad = terms.centering.penalty_grad
+    cdef int64_t whole = n_coef & -LANES, i, j, at
+    cdef double data_coef, penalty_coef, weight, value
     cdef vec values, poison = splat(0)
     cdef bint finite = True
-    for i in range(rows.count if whole else 0):
-        at, scale, share, weight = i * rows.step, terms.scale[i], terms.share[i], terms.weight[i]
-        for j from 0 <= j < whole by LANES:
-            values = scale * load_doubles(rows.first + at + j) - load_doubles(shift + j)
-            values = weight * (values + share * load_doubles(offset + j))
-            store(out + at + j, values)
-            poison += values - values
-    for j in range(whole, width):
+    if whole:
         for i in range(rows.count):
-            value = terms.scale[i] * rows.first[i * rows.step + j] - shift[j]
-            value = out[i * rows.step + j] = terms.weight[i] * (value + terms.share[i] * offset[j])
+            at, weight = i * rows.step, terms.weight[i]
+            data_coef, penalty_coef = terms.data_coef[i], terms.penalty_coef[i]
+            for j from 0 <= j < whole by LANES:
+                values = data_coef * load_doubles(rows.first + at + j) - load_doubles(center + j)
+                values = weight * (values + penalty_coef * load_doubles(penalty_grad + j))
+                store(out + at + j, values)
+                poison += values - values
+    for j in range(whole, n_coef):
+        for i in range(rows.count):
+            value = terms.data_coef[i] * rows.first[i * rows.step + j] - center[j]
+            value = out[i * rows.step + j] = terms.weight[i] * (value + terms.penalty_coef[i] * penalty_grad[j])
             finite &= value - value == 0
     return finite and sum_lanes(poison) == 0
 

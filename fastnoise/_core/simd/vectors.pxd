@@ -1,4 +1,12 @@
-# Cython sees a vector as one number, so kernels use ordinary operators and the C compiler does the rest.
+# One source serves every instruction set:
+#
+#     vectors.h          `vec`, of 2, 4 or 8 LANES, and the few operations that need an intrinsic
+#       vectors.pxd      the same for Cython, which sees a vector as one number, so kernels use ordinary operators
+#         kernel.pyx --> one C file --> baseline/, avx2/ and avx512/kernel.so, of which an import finds one
+#
+# Only the modules that setup.py lists as kernels are built three times. Others have 2 lanes, so a buffer that
+# modules share is padded to MAX_LANES, and no function that crosses modules takes a `vec`. Cython inlines across
+# modules only what stands in a .pxd. A new operation needs a definition for each width in the header, or one here.
 from libc.stdint cimport int16_t, int64_t, uint32_t, uint64_t
 
 
@@ -34,6 +42,7 @@ cdef extern from "vectors.h" nogil:
     # The 64-bit products of the lanes' low halves.
     uvec multiply_halves(uvec a, uvec b)
     vec square_root(vec a)
+    # The same vector, which the compiler must keep in a register.
     vec held(vec a)
     vec where(uvec mask, vec a, vec b)
     # These give b if either is NaN.
