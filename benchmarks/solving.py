@@ -80,12 +80,10 @@ class Minimize(OnRisk):
 
 
 for loss, layout, n, m, peers in [
-    ("logistic", "float64", 61, 5, "newton_cholesky"),
     ("logistic", "float64", 70_001, 23, "newton_cholesky"),
     ("logistic", "correlated", 7001, 190, "newton_cholesky"),
     ("logistic", "float64", 170, 2300, "lbfgs"),
     ("logistic", "skewed CSR", 9001, 40_000, "newton_cg"),
-    ("softmax", "float64", 211, 6, "newton_cg"),
     ("softmax", "Fortran", 9001, 47, "newton_cg"),
     ("softmax", "CSR", 4001, 2000, "newton_cg"),
     ("quadratic", "float64", 70_001, 23, "cholesky"),
@@ -195,7 +193,7 @@ class Constants(OnRisk):
         return constants
 
 
-for layout, n, m in [("float64", 61, 5), ("float64", 3001, 530), ("CSR", 30_011, 7000)]:
+for layout, n, m in [("float64", 3001, 530), ("CSR", 30_011, 7000)]:
     Constants.enter(layout=layout, n=n, m=m)
 
 
@@ -236,7 +234,7 @@ class SteadyState(OnRisk):
         return state
 
 
-for layout, n, m in [("float64", 61, 5), ("float64", 30_011, 23), ("skewed CSR", 501, 160)]:
+for layout, n, m in [("float64", 30_011, 23), ("skewed CSR", 501, 160)]:
     SteadyState.enter(layout=layout, n=n, m=m)
 
 

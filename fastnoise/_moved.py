@@ -19,7 +19,7 @@ MOVED = {
     "gradients.chunked": dict.fromkeys(["ChunkedGradients", "_subtracted"], "integrations.dask.gradients"),
     "gradients.dask_blocks": dict.fromkeys(["Part", "_unchanged"], "integrations.dask.blocks"),
     "risks.chunked": dict.fromkeys(["ChunkedRisk", "_chunk_risk"], "integrations.dask.risk"),
-    "risks.newton": {"ConvergenceError": "solvers.newton"},
+    "risks.newton": {"ConvergenceError": "solvers.problem"},
 }
 
 

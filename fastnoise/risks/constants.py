@@ -1,39 +1,35 @@
 """The constants that say how fast a risk's gradients can change."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
-from typing import TYPE_CHECKING
+from functools import lru_cache
 
 import numpy as np
 
-from .._core.passes import products
 from .._core.runtime.aliases import Floats
 from .._core.simd.small_sums import squared_norm
+from ..losses.base import Loss
 from ..results import Result
+from ..solvers.background import on_matrices
 from ..solvers.curvature import Hessian
-from ..solvers.design import Design, keeping_last
-from ..solvers.krylov import Operator
-from ..solvers.newton_steps import gram_cost
-from ..solvers.spectra import DECOMPOSED_SIZE, iterated_norm, quadratic_extremes
+from ..solvers.design import Design
+from ..solvers.krylov import largest_eigenvalue
+from ..solvers.problem import Problem
+from ..solvers.spectra import quadratic_extremes
 
-if TYPE_CHECKING:
-    from .linear import LinearRisk
-
-# Up to this order, matrices are formed to find their eigenvalues.
-FORMED_SIZE = 1024
-# About how many products iterating takes.
-LANCZOS_STEPS = 50
+# Up to this order, matrices are formed to find all their eigenvalues; up to the next, also for the largest alone.
+FORMED_SIZE, SMALL_SIZE = 1024, 256
+# The relative residual at which iterating stops.
+TOLERANCE = 1e-8
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Constants(Result):
     """How a risk curves. With d the distance between two points, and q one row's gradient:
 
-    - `nu`: the risk is strongly convex with this modulus; above 1024 columns, only the penalty is counted;
+    - `nu`: the risk is strongly convex with this modulus; above 1024 columns, only the penalty is counted. It is
+      negative if the risk may not be convex, and still the least that it curves;
     - `delta`, `delta2`: every q changes by at most `delta * d + delta2`; infinite for an unbounded stream;
     - `delta_ms`, `delta2_ms`: the same for the root mean square of the change, over the rows;
     - `delta_risk`: the full gradient changes by at most `delta_risk * d + delta2_ms`.
@@ -51,12 +47,22 @@ class Constants(Result):
 
 def _largest(gram: Hessian) -> float:
     design = gram.design
-    times: Operator = gram.times
-    if design.n_params <= DECOMPOSED_SIZE:
-        return float(np.linalg.eigvalsh(gram.matrix())[-1])
-    if design.n_params <= FORMED_SIZE and gram_cost(design) < LANCZOS_STEPS:
-        times = partial(products.times, gram.matrix())
-    return iterated_norm(times, design.n_params)
+    if design.n_params <= SMALL_SIZE:
+        return float(on_matrices(np.linalg.eigvalsh, gram.matrix())[-1])
+    is_formed = design.n_params <= min(design.n, FORMED_SIZE) and not design.is_sparse
+    times, start = gram.matrix().dot if is_formed else gram.times, np.random.default_rng(0).normal(size=design.n_params)
+    with design.beside_blas():
+        return largest_eigenvalue(times, start, TOLERANCE)
+
+
+def _max_curvature(loss: Loss) -> float:
+    if loss.max_curvature is None:
+        raise ValueError(
+            "the constants need the loss's max_curvature, the most that its slope changes: pass it to Loss"
+        )
+    if loss.max_curvature == math.inf:
+        raise ValueError(f'the "{loss.name}" loss has no Lipschitz constants: its curvature grows without limit')
+    return loss.max_curvature
 
 
 def _convexity_floor(design: Design, curvature: float, ridge: float) -> float:
@@ -71,9 +77,13 @@ def _convexity_floor(design: Design, curvature: float, ridge: float) -> float:
 def _risk_curvatures(design: Design, curvature: float, ridge: float) -> tuple[float, float]:
     """nu and delta_risk."""
     steepest = Hessian(design, lambda rows: curvature * design.weights(rows), ridge * design.penalised)
-    if not design.risk.loss_function.is_quadratic:
+    if not (design.loss.is_convex or design.loss.is_quadratic):
+        # Every row may curve down as much as it may curve up, and at a kink without limit.
+        largest = _largest(Hessian(design, steepest.curvatures))
+        return -math.inf if design.loss.jump else (0.0 if design.intercept else ridge) - largest, largest + ridge
+    if not design.loss.is_quadratic:
         # Other losses flatten out, so only the penalty counts, and it leaves the intercept free.
-        return 0.0 if design.risk.intercept else ridge, _largest(steepest) if curvature else ridge
+        return 0.0 if design.intercept else ridge, _largest(steepest) if curvature else ridge
     floor = _convexity_floor(design, curvature, ridge)
     # With fewer rows than columns, some direction has only the penalty's curvature.
     if design.n_coef > FORMED_SIZE or (design.n < design.n_coef and design.penalised.all()):
@@ -88,15 +98,15 @@ def _times_shares(values: Floats, shares: Floats | None, rows: range) -> Floats:
 
 def _delta_ms(design: Design, squared_lengths: Callable[[range], Floats], shares: Floats | None = None) -> float:
     """The root of the largest eigenvalue of the mean square of the rows' steepest Hessians."""
-    curvature, ridge = design.risk.loss_function.max_curvature, 2 * design.risk.l2
+    curvature, ridge = _max_curvature(design.loss), 2 * design.risk.l2
     # The penalty skips an intercept, and then does not commute with x x': the two parts are bounded apart.
-    together = 0.0 if design.risk.intercept else ridge
+    together = 0.0 if design.intercept else ridge
 
     def weights(rows: range) -> Floats:
         curvatures = curvature * design.weights(rows)
         return _times_shares(curvatures * (2 * together + curvatures * squared_lengths(rows)), shares, rows)
 
-    largest = _largest(Hessian(design, weights, np.zeros(design.n_params))) if curvature else 0.0
+    largest = _largest(Hessian(design, weights)) if curvature else 0.0
     return ridge - together + math.sqrt(together * together + largest)
 
 
@@ -105,9 +115,7 @@ def row_constants(
     design: Design, squared_lengths: Callable[[range], Floats], shares: Floats | None = None
 ) -> tuple[float, float, float]:
     """delta, delta2 and delta2_ms, which need only the rows' lengths."""
-    risk, spec = design.risk, design.risk.loss_function
-    if spec.max_curvature == math.inf:
-        raise ValueError(f'the "{risk.loss}" loss has no Lipschitz constants: its curvature grows without limit')
+    risk, jump, curvature = design.risk, design.loss.jump, _max_curvature(design.loss)
     heaviest = longest = mean_square = 0.0
     for rows in design.blocks():
         weights = design.weights(rows)
@@ -115,21 +123,21 @@ def row_constants(
         heaviest = max(heaviest, float(squares.max()))
         squares *= weights
         longest = max(longest, float(squares.max()))
-        mean_square += float(_times_shares(squares, shares, rows).sum()) / risk.n
-    delta = 2 * risk.l2 + spec.max_curvature * heaviest
-    signs = 2 * risk.l1 * math.sqrt(risk.model.classes * design.model.rows.n_features)
+        mean_square += float(_times_shares(squares, shares, rows).sum()) / design.n
+    delta = 2 * risk.l2 + curvature * heaviest
+    signs = 2 * risk.l1 * math.sqrt(risk.model.classes * design.n_features)
     if not math.isfinite(delta * delta + mean_square + signs * signs):
         raise ValueError("the constants overflow float64; rescale X or the penalty")
-    return delta, spec.jump * math.sqrt(longest) + signs, spec.jump * math.sqrt(min(mean_square, longest)) + signs
+    return delta, jump * math.sqrt(longest) + signs, jump * math.sqrt(min(mean_square, longest)) + signs
 
 
 @np.errstate(over="ignore", invalid="ignore")
-def linear_constants(risk: LinearRisk) -> Constants:
+def linear_constants(risk: Problem) -> Constants:
     """The constants of a linear risk, from a few passes over its rows."""
-    spec, design, ridge = risk.loss_function, Design(risk, one_class=True), 2 * risk.l2
-    squared_lengths = keeping_last(design.squared_lengths)
+    design, ridge = Design(risk, one_class=True), 2 * risk.l2
+    squared_lengths = lru_cache(1)(design.squared_lengths)
     delta, delta2, delta2_ms = row_constants(design, squared_lengths)
-    nu, delta_risk = _risk_curvatures(design, spec.max_curvature, ridge)
+    nu, delta_risk = _risk_curvatures(design, _max_curvature(design.loss), ridge)
     delta_ms = _delta_ms(design, squared_lengths)
     # Rounding must not upset the order nu <= delta_risk <= delta_ms <= delta.
     delta_risk = min(delta_risk, delta)
@@ -137,9 +145,9 @@ def linear_constants(risk: LinearRisk) -> Constants:
 
 
 @np.errstate(over="ignore", invalid="ignore")
-def reweighted_constants(risk: LinearRisk, shares: Floats) -> tuple[float, float]:
+def reweighted_constants(risk: Problem, shares: Floats) -> tuple[float, float]:
     """delta_ms and delta2_ms, if the mean over the rows weights them by `shares`, whose own mean is 1."""
     design = Design(risk, one_class=True)
-    squared_lengths = keeping_last(design.squared_lengths)
+    squared_lengths = lru_cache(1)(design.squared_lengths)
     delta, _, delta2_ms = row_constants(design, squared_lengths, shares)
     return min(_delta_ms(design, squared_lengths, shares), delta), delta2_ms

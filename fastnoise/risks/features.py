@@ -10,11 +10,13 @@ from .._core.runtime.arguments import as_floats
 from .._core.simd.small_sums import squared_norm
 from ..gradients.weighted_rows import require_covariance
 from ..solvers.background import on_matrices
-from ..solvers.cholesky import PACKED_SIZE, cholesky
 from ..solvers.spectra import Extremes, Spectrum, plain_extremes, plain_spectrum, spectrum_of_factor
 
 # Rounding, even in float32, leaves a computed covariance more symmetric than this.
 ASYMMETRY = 1e-6
+# Between these orders NumPy's Cholesky factor, and with it every generated row, would depend on the threads of BLAS.
+# LAPACK's packed routine starts none, but is too slow for larger ones.
+SMALL_SIZE, PACKED_SIZE = 32, 1500
 
 
 def _times(matrix: Floats, vectors: Floats) -> Floats:
@@ -45,8 +47,12 @@ def _checked(covariance: ArrayLike, width: int) -> Floats:
 
 
 def _lower_factor(covariance: Floats) -> Floats:
-    if len(covariance) <= PACKED_SIZE and (factor := cholesky(covariance)):
-        return factor.lower()
+    if SMALL_SIZE < (size := len(covariance)) <= PACKED_SIZE:
+        from scipy.linalg.lapack import dpptrf, dtpttr, dtrttp
+
+        packed, indefinite = dpptrf(size, dtrttp(covariance.T)[0])
+        if not indefinite:
+            return np.asarray(dtpttr(size, packed)[0].T)
     try:
         lower: Floats = on_matrices(np.linalg.cholesky, covariance)
     except np.linalg.LinAlgError:

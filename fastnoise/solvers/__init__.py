@@ -1,1 +1,1 @@
-"""Minimisers and curvatures of linear problems."""
+"""Minimisers, Hessians and eigenvalues of a linear `Problem`. `minimization` says which solver takes which."""

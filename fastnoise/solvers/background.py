@@ -7,7 +7,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
@@ -54,7 +54,7 @@ def interruptibly(work: Callable[[], T], uses_blas: bool = False) -> T:
     return results[0]
 
 
-def on_matrices(function: Callable[..., Any], *arrays: Floats, **options: Any) -> Any:
+def on_matrices(function: Callable[..., T], *arrays: Floats, **options: object) -> T:
     """Calls a function of `numpy.linalg`, or one like it; in the background if the first or last array is large."""
     if max(arrays[0].size, arrays[-1].size) <= QUICK_ENTRIES:
         return function(*arrays, **options)

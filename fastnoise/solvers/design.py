@@ -1,86 +1,79 @@
-"""The matrix X of a linear risk, for any layout and a bounded number of rows at a time."""
+"""The matrix X of a problem, for any layout and a bounded number of rows at a time."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 
 from .._core.passes import products
 from .._core.passes.model import Model
 from .._core.passes.walk import copy_of_rows
-from .._core.runtime.aliases import Array, Floats
-from .._core.runtime.resources import require_memory
+from .._core.runtime.aliases import Array, ArrayLike, Floats, Indices
+from .._core.runtime.config import threads
 from ..gradients.lazy import Gradients
 from ..gradients.weighted_rows import WeightedRows
-from ..inputs.matrix import as_rows
-
-if TYPE_CHECKING:
-    from ..risks.linear import LinearRisk
+from ..inputs.matrix import Matrix, as_rows
+from .problem import Problem
 
 # The most per-row numbers that are held at once.
 HELD_NUMBERS = 1 << 22
-# Making them takes longer than a pass over so few rows.
-FEW_ONES = np.ones(256)
-FEW_ONES.setflags(write=False)
+# A pass over fewer entries takes less time than our threads lose to those of BLAS, which spin after their work.
+SHORT_PASS = 1 << 22
 
 
-def keeping_last(per_row: Callable[[range], Floats]) -> Callable[[range], Floats]:
-    """Most data is one block, which is then computed once. Setting up an `lru_cache` takes longer than a small pass."""
-    kept: dict[range, Floats] = {}
+class _Rows(NamedTuple):
+    """Rows that pass for gradients, so that `WeightedRows` can read them."""
 
-    def lookup(rows: range) -> Floats:
-        if rows not in kept:
-            kept.clear()
-            kept[rows] = per_row(rows)
-        return kept[rows]
-
-    return lookup
-
-
-def row_products(X: Any) -> Floats:
-    """X X'."""
-    columns = Model(as_rows(X.T, "X")[1])
-    kernel: Floats = products.Grams(columns, None, None, np.ones(columns.rows.n)).matrices()[0]
-    return kernel
-
-
-class _Rows:
-    def __init__(self, X: Any, model: Model) -> None:
-        self.X, self.model = X, model
+    X: Matrix | None
+    model: Model
 
     def difference(self, w: Floats, anchor: Floats) -> NoReturn:
         raise ValueError("the rows of X have no points to subtract")
 
 
 class Design:
-    """X, with a column of ones for the intercept.
+    """X, with a column of ones for the intercept. Its `model` has the problem's loss, and no penalty.
 
     Vectors are flattened like w, and per-row numbers have the shape (classes, rows). With `one_class`, a risk with
-    several classes is seen as if it had one.
+    several classes is seen as if it had one. `columns`, some of those of X, take its place.
     """
 
-    def __init__(self, risk: LinearRisk, one_class: bool = False) -> None:
-        self.risk, self.X, self.n = risk, risk.X, risk.n
-        # Its rows pass for gradients, so that clouds can weight them.
-        self.plain = _Rows(risk.X, Model(risk.model.rows, intercept=risk.intercept))
-        self.model = self.plain.model if one_class else risk.model
+    def __init__(self, risk: Problem, one_class: bool = False, columns: ArrayLike = None) -> None:
+        self.X, rows = (risk.X, risk.model.rows) if columns is None else as_rows(columns, "X")
+        self.risk, self.loss, self.intercept = risk, risk.loss_function, risk.model.intercept
+        self.model = self.plain = Model(rows, intercept=self.intercept)
+        if not one_class:
+            y = risk.targets.encoded if risk.targets else None
+            self.model = Model(rows, risk.model.loss, y, risk.sample_weight, self.intercept, offsets=risk.offset)
+        self.n, self.n_features, self.is_sparse = rows.n, rows.n_features, rows.sparse
         self.classes, self.n_coef, self.n_params = self.model.classes, self.model.n_coef, self.model.n_params
+        self.n_entries = rows.n * rows.entries_per_row
 
     @cached_property
     def penalised(self) -> Array:
         """Which entries of a vector are not intercepts."""
-        return self.for_each_class(np.arange(self.n_coef) < self.model.rows.n_features)
+        return np.tile(np.arange(self.n_coef) < self.n_features, self.classes)
 
-    def for_each_class(self, per_column: Array) -> Array:
-        return per_column if self.classes == 1 else np.tile(per_column, self.classes)
+    def columns_of(self, entries: Array) -> Array:
+        """Which columns have any of these entries of a vector. A matrix needs a column, so the first always counts."""
+        columns: Array = np.logical_or.reduce(entries.reshape(self.classes, -1)[:, : self.n_features])
+        columns[0] = True
+        return columns
 
-    def blocks(self, numbers_per_row: int = 1) -> Iterator[range]:
-        height = max(1, HELD_NUMBERS // (self.classes * numbers_per_row))
-        if self.n <= height:
-            return iter([range(self.n)])
+    def entries_of(self, columns: Array) -> Array:
+        """Which entries of a vector belong to the columns of this mask, or are intercepts."""
+        return np.tile(np.append(columns, np.ones(int(self.intercept), bool)), self.classes)
+
+    def beside_blas(self) -> AbstractContextManager[object]:
+        """For passes that take turns with calls of BLAS."""
+        return threads(1) if self.n_entries < SHORT_PASS else nullcontext()
+
+    def blocks(self, numbers_per_row: float = 1) -> Iterator[range]:
+        height = max(1, int(HELD_NUMBERS / (self.classes * numbers_per_row)))
         return (range(start, min(start + height, self.n)) for start in range(0, self.n, height))
 
     def mean(self, block_sum: Callable[[range], Floats]) -> Floats:
@@ -93,20 +86,21 @@ class Design:
         return total
 
     def weights(self, rows: range) -> Floats:
-        """Read-only."""
-        if (weights := self.risk._weights) is not None:
-            return weights[rows.start : rows.stop]
-        return FEW_ONES[: len(rows)] if len(rows) <= len(FEW_ONES) else np.ones(len(rows))
+        weights = self.risk.sample_weight
+        return np.ones(len(rows)) if weights is None else weights[rows.start : rows.stop]
 
-    def targets(self) -> Floats:
-        """The targets as the loss reads them; generated rows have to be made for that."""
+    def offsets(self, rows: range) -> Floats | float:
+        return 0.0 if self.risk.offset is None else self.risk.offset[rows.start : rows.stop]
+
+    def targets(self, rows: range) -> Floats:
+        """As the loss reads them. Generated rows have to be made for that."""
         if self.risk.targets:
-            return self.risk.targets.encoded
-        require_memory(8.0 * self.n, f"the labels and multipliers of {self.n} rows")
-        return np.concatenate([copy_of_rows(self.risk.model, rows)[1] for rows in self.blocks(self.n_coef)])
+            return self.risk.targets.encoded[rows.start : rows.stop]
+        height = max(1, HELD_NUMBERS // self.n_coef)
+        return np.concatenate([copy_of_rows(self.model, rows[i : i + height])[1] for i in range(0, len(rows), height)])
 
     def margins(self, w: Floats, rows: range) -> Floats:
-        """X w."""
+        """X w, without the offsets."""
         return products.Margins(self.model, rows, w).per_row()
 
     def combination(self, factors: Callable[[range], Floats]) -> Floats:
@@ -117,12 +111,8 @@ class Design:
         """The same with each entry of X squared."""
         return self.mean(lambda rows: products.ColumnSquares(self.model, rows, None, factors(rows)).sums())
 
-    def kernel(self) -> Floats:
-        """X X', without the column of ones."""
-        return row_products(self.explicit() if self.X is None else self.X)
-
-    def cloud(self, rows: range | None = None, weight: float | Floats = 1.0) -> WeightedRows:
-        return WeightedRows(Gradients(self.plain, None, None), rows, weight)
+    def cloud(self, rows: range | Indices | None = None, weight: float | Floats = 1.0) -> WeightedRows:
+        return WeightedRows(Gradients(_Rows(self.X, self.plain), None, None), rows, weight)
 
     def squared_lengths(self, rows: range) -> Floats:
         """Each row's ‖x‖²."""
@@ -130,9 +120,9 @@ class Design:
             return self.cloud(rows).squares()
         except ValueError:
             # The risk's own gradients name the bad row as one of X.
-            self.risk.gradients(np.zeros(self.risk.w_shape)).raise_non_finite(rows)
+            self.risk.gradients(np.zeros(self.risk.model.shape)).raise_non_finite(rows)
 
-    def explicit(self) -> Any:
-        """A float64 copy, sparse if X is."""
-        cloud = self.cloud()
-        return cloud.g.sparse_terms(None, np.ones(self.n)) if self.model.rows.sparse else cloud.matrix()
+    def copy(self, rows: range | Indices) -> Matrix:
+        """These rows in float64, sparse if X is."""
+        cloud = self.cloud(rows)
+        return cloud.g.sparse_terms(np.asarray(rows), np.ones(len(rows))) if self.is_sparse else cloud.matrix()

@@ -1,182 +1,134 @@
-"""A smooth loss with l1: each Newton step goes to the minimiser of its quadratic model plus the penalty itself."""
+"""Proximal Newton steps, for a smooth loss with l1: each goes to the minimiser of its quadratic model plus the penalty.
 
-import math
+On wide data a step moves only a working set of columns. See Yuan, Ho and Lin, "An improved GLMNET for L1-regularized
+logistic regression" (2012).
+"""
+
+from __future__ import annotations
+
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from .._core.optim.coordinates import ActiveSet, RowDescent
 from .._core.passes.model import Model
-from .._core.runtime.aliases import Floats
-from .._core.simd.small_sums import dot, is_finite
-from ..inputs.matrix import as_rows
+from .._core.runtime.aliases import Array, Floats
+from .._core.simd.small_sums import dot
+from ..inputs.matrix import Matrix, as_rows
 from . import newton_steps
 from .curvature import Hessian
-from .narrowing import can_copy
-from .newton import FINEST, FIRST_DAMPING, LAST_DAMPING, ROUGHEST, Newton, next_damping
+from .design import Design
+from .newton import Newton
+from .newton_steps import Step
 from .objective import Objective
-from .rounding import EPSILON, FLAT_PIVOT, ROUNDINGS
+from .problem import ROUNDING
 
-# The fewest columns that join a working set, and how often it may drop some.
-FIRST_COLUMNS, MOST_DROPS = 64, 20
-# A first set of sparse columns may have so many for each row.
-BOLD_SHARE = 0.15
-# A working set with this share of its columns in use was far too small.
-CROWDED = 0.9
-# Proximal steps give up after so many, and coordinate descent after so many sweeps in one of them.
-MOST_STEPS, MOST_SWEEPS = 60, 2000
-# The passes that a sweep over columns takes, and those of a Hessian from which sweeps are tried in its place.
-SWEEP_COST, DEAR_HESSIAN, DEAR_SPARSE_HESSIAN = 2, 60, 20
-# A step that ends on this share of its first slope, uphill, is taken whole, which keeps its zeros.
-OVERSHOOT = 0.2
-# A Hessian serves again until the margins have moved by this much. They are measured only after steps below this size.
-STALE_MOVE, SHORT_STEP = 0.03, 3e-3
+if TYPE_CHECKING:
+    from scipy.sparse import csc_array
 
-
-class WorkingSet:
-    """The `chosen` columns are those in use, and those that pull hardest against l1."""
-
-    def __init__(self, objective: Objective) -> None:
-        self.objective, self.width, self.drops = objective, objective.design.model.rows.n_features, 0
-        self.chosen = np.zeros(self.width, bool)
-        pulls, rows = self._pulls(objective.first_gradient), objective.design.model.rows
-        # Sparse columns are cheap to carry, and dear to copy again.
-        bold = min(int(np.sum(pulls > 0)), int(BOLD_SHARE * rows.n)) if rows.sparse else 0
-        self._add(pulls, max(FIRST_COLUMNS, bold))
-
-    def _by_column(self, vector: Floats) -> Floats:
-        largest: Floats = np.abs(vector).reshape(self.objective.design.classes, -1)[:, : self.width].max(axis=0)
-        return largest
-
-    def _pulls(self, gradient: Floats) -> Floats:
-        """Positive for a column that l1 cannot hold at 0."""
-        lengths = np.maximum(self.objective.columns[: self.width], np.finfo(float).tiny)
-        return (self._by_column(gradient) - self.objective.risk.l1) / lengths
-
-    def _add(self, pulls: Floats, count: int) -> None:
-        others = np.flatnonzero(~self.chosen)
-        self.chosen[others[np.argpartition(-pulls[others], count)[:count]] if count < len(others) else others] = True
-
-    def renew(self, w: Floats, may_drop: bool) -> bool:
-        """Choose again at w, unless l1 holds all other columns at 0."""
-        pulls = self._pulls(self.objective.loss.gradient(w))
-        if not (wanting := np.count_nonzero((pulls > 0) & ~self.chosen)):
-            return False
-        used = self._by_column(w) > 0
-        room = np.count_nonzero(used) * (3 if used.sum() > CROWDED * self.chosen.sum() else 1)
-        if may_drop and self.drops < MOST_DROPS:
-            self.chosen, self.drops = used, self.drops + 1
-        self._add(pulls, max(FIRST_COLUMNS, int(min(room, 2 * wanting))))
-        return True
+# Up to this size all columns move. Above it, at least so many may join the working set in one step.
+WHOLE_SIZE, JOINING = 512, 64
+# The most entries of X that are copied.
+COPIED_NUMBERS = 1 << 24
+# It gives up after so many steps, and coordinate descent after so many sweeps in one of them.
+MOST_STEPS, MOST_SWEEPS = 200, 2000
+# Below this share of its diagonal entry, a pivot of a Gram matrix has too few digits to tell it from 0.
+FLAT_PIVOT = 1e-10
 
 
 def _rounding(w: Floats, gradient: Floats, diagonal: Floats) -> Floats:
-    """How much of each entry of the gradient may be due to it."""
+    """How much of each entry of the model's gradient may be due to it."""
     roots = np.sqrt(diagonal)
-    return ROUNDINGS * EPSILON * (roots * dot(np.abs(w), roots) + np.abs(gradient))
+    return ROUNDING * (roots * dot(np.abs(w), roots) + np.abs(gradient))
+
+
+def _scaled_columns(X: Matrix | csc_array, factors: Floats) -> Matrix:
+    """The columns of X as rows, with each row of X times its factor."""
+    from scipy.sparse import csr_array
+
+    if isinstance(X, np.ndarray):
+        return np.multiply(X.T, factors, order="C")
+    columns = csr_array(X.T)
+    return csr_array((columns.data * factors.take(columns.indices), columns.indices, columns.indptr), columns.shape)
 
 
 class ProximalNewton(Newton):
-    """A step is solved exactly with the Hessian, or where that is dear by coordinate descent on a copy of X."""
-
-    def __init__(self, objective: Objective, w: Floats, tol: float, max_iter: int) -> None:
-        super().__init__(objective.without_l1(), tol, max_iter)
-        self.w, self.limits = w if w.any() else self.w, self.risk.l1 * self.design.penalised
-        self.damping = FIRST_DAMPING if objective.has_flat_stretches else 0.0
-        self.can_form = self.design.n_params <= newton_steps.DIRECT_SIZE
-        cost = self.shortcuts.step_cost if self.can_form else math.inf
-        dear = DEAR_SPARSE_HESSIAN if self.design.model.rows.sparse else DEAR_HESSIAN
-        is_worth_it = cost > dear and self.design.classes == 1 and can_copy(self.risk, self.design.n_coef)
-        self.sweeps = min(cost / SWEEP_COST, MOST_SWEEPS) if is_worth_it else 0
+    def __init__(self, objective: Objective, max_iter: int) -> None:
+        super().__init__(objective, max_iter)
+        self.l1 = objective.risk.l1
+        self.limits = self.l1 * self.design.penalised
 
     @cached_property
-    def _columns(self) -> Any:
+    def _by_column(self) -> Matrix | csc_array:
         X = self.design.X
-        return np.ascontiguousarray(X.T, float) if isinstance(X, np.ndarray) else X.T.tocsr().astype(float, copy=False)
+        assert X is not None
+        return X if isinstance(X, np.ndarray) or X.nnz > COPIED_NUMBERS else X.tocsc()
 
-    def _scaled_columns(self, factors: Floats) -> Model:
-        """The columns of X as rows, with each row of X times its factor."""
-        columns = self._columns
-        if isinstance(columns, np.ndarray):
-            scaled = columns * factors
-        else:
-            arrays = columns.data * factors.take(columns.indices), columns.indices, columns.indptr
-            scaled = type(columns)(arrays, columns.shape)
-        return Model(as_rows(scaled, "X")[1])
+    def _working_set(self, gradient: Floats) -> Array:
+        """The columns in use, and up to as many of those that pull hardest against l1."""
+        design = self.design
+        chosen = design.columns_of(self.w != 0)
+        pulls = np.abs(gradient).reshape(design.classes, -1)[:, : design.n_features].max(axis=0) - self.l1
+        wanting, room = np.flatnonzero((pulls > 0) & ~chosen), max(JOINING, int(chosen.sum()))
+        if len(wanting) > room and not design.is_sparse:
+            wanting = wanting[np.argpartition(-pulls[wanting] / self.objective.lengths[wanting], room)[:room]]
+        chosen[wanting] = True
+        return chosen
 
-    def _by_sweeps(self, hessian: Hessian, gradient: Floats, accuracy: float) -> Floats | None:
-        """An intercept is kept at its best throughout, which centres the columns."""
-        design, width, ridge = self.design, self.design.model.rows.n_features, 2 * self.risk.l2
-        w, diagonal, links, coupling = self.w[:width], hessian.diagonal(), np.zeros(width), 0.0
-        if self.risk.intercept:
-            links, coupling = design.combination(hessian.curvatures)[:width], float(-1 / diagonal[width])
-        offset, curvatures = coupling * gradient[-1], diagonal[:width] + coupling * links * links
-        slopes = gradient[:width] + links * offset
-        violations = np.where(w, np.abs(slopes + self.risk.l1 * np.sign(w)), np.abs(slopes) - self.risk.l1)
-        rounding, curved = _rounding(self.w, gradient, diagonal)[:width], curvatures > FLAT_PIVOT * diagonal[:width]
-        if not is_finite(curvatures) or (violations > rounding)[~curved].any():
+    def _by_sweeps(
+        self, X: Matrix | csc_array, hessian: Hessian, w: Floats, gradient: Floats, accuracy: float
+    ) -> Floats | None:
+        """Coordinate descent on the columns X. An intercept is kept at its best throughout, which centres them."""
+        design, width, ridge = self.design, X.shape[1], 2 * self.objective.risk.l2
+        factors = np.sqrt(np.concatenate([hessian.curvatures(rows)[0] for rows in design.blocks()]) / design.n)
+        columns = _scaled_columns(X, factors)
+        model, links, coupling = Model(as_rows(columns, "X")[1]), np.zeros(width), 0.0
+        diagonal = (columns**2) @ np.ones(design.n) + ridge
+        if design.intercept:
+            links, coupling = columns @ factors, -1 / np.sum(factors**2)
+        x, offset, curvatures = w[:width], coupling * gradient[-1], diagonal + coupling * links * links
+        slopes, rounding = gradient[:width] + links * offset, _rounding(x, gradient[:width], diagonal)
+        violations = np.where(x, np.abs(slopes + self.l1 * np.sign(x)), np.abs(slopes) - self.l1)
+        curved = curvatures > FLAT_PIVOT * diagonal
+        if not np.isfinite(curvatures).all() or (violations > rounding)[~curved].any():
             return None
         rows, roots = np.flatnonzero(curved), np.sqrt(np.abs(curvatures))
         slack = rounding + accuracy * (violations[rows] / roots[rows]).max(initial=0) * roots
-        factors = np.sqrt(np.concatenate([hessian.curvatures(block)[0] for block in design.blocks()]) / design.n)
-        descent = RowDescent(
-            self._scaled_columns(factors),
-            w,
-            self.risk.l1,
-            -np.inf,
-            np.inf,
-            curvatures,
-            slack,
-            gradient[:width] - ridge * w,
-            links,
-            ridge,
-            coupling,
-        )
-        descent.offset, visits = offset, self.sweeps * len(rows)
-        # A descent loses sight of columns at 0, so only one that ends with its first sweep has seen them all.
-        while (left := descent.descend(rows, 1, visits)) != visits - len(rows):
-            if (visits := left) <= len(rows):
-                return None
-        return np.concatenate([descent.x, self.w[width:] + descent.offset])
-
-    def _target(self, hessian: Hessian, gradient: Floats, accuracy: float) -> Floats | None:
-        """The minimiser of the model. Only sweeps stop at the relative `accuracy`."""
-        if self.sweeps and (target := self._by_sweeps(hessian, gradient, accuracy)) is not None:
-            return target
-        self.sweeps = 0
-        if not self.can_form or not is_finite(matrix := hessian.matrix()):
+        linear = gradient[:width] - ridge * x
+        descent = RowDescent(model, x, self.l1, -np.inf, np.inf, curvatures, slack, linear, links, ridge, coupling)
+        descent.offset = offset
+        if descent.descend(rows, 1, MOST_SWEEPS * len(rows) + 1) <= 0:
             return None
-        slack = _rounding(self.w, gradient, matrix.diagonal())
-        return ActiveSet(matrix, gradient, self.w, self.limits, -np.inf, np.inf, slack, FLAT_PIVOT).minimum()
+        return np.concatenate([descent.x, w[width:] + descent.offset])
 
-    @np.errstate(divide="ignore")
-    def arrives(self, tol: float) -> bool:
-        """Take steps until one has a size below `tol`. False if that fails, as it does on nearly dependent columns."""
-        objective, spec, size, moved = self.objective, self.risk.loss_function, math.inf, math.inf
-        is_last = tol <= self.tol
-        for _ in range(MOST_STEPS):
-            self._count_step()
-            if moved > STALE_MOVE:
-                hessian, moved = objective.hessian(self.w, self.damping), 0.0
-            gradient = objective.gradient(self.w)
-            accuracy = FINEST if spec.is_quadratic and is_last else min(max(math.sqrt(size), FINEST), ROUGHEST)
-            if (target := self._target(hessian, gradient, accuracy)) is None:
-                return False
-            # The penalty is convex, so along the step it stays below its chord.
-            step, toll = target - self.w, dot(self.limits, np.abs(target) - np.abs(self.w))
-            descent = -dot(gradient, step) - toll
-            if not math.isfinite(descent):
-                return False
-            size = math.sqrt(abs(descent) / objective.scale)
-            move = self._largest_move(step) if spec.recession_cone and size <= max(SHORT_STEP, self.tol) else math.inf
-            # On an exponential tail, a step that gains nothing can still be long.
-            has_settled = move <= math.sqrt(tol) if spec.recession_cone else self.damping <= LAST_DAMPING
-            if size <= tol and is_last and has_settled:
-                self.w = target
-                return True
-            length, self.w = objective.search(self.w, step, descent, OVERSHOOT, toll)
-            if size <= tol and not is_last:
-                return True
-            self.damping, moved = next_damping(self.damping, length), moved + move
-        return False
+    def _by_active_set(self, hessian: Hessian, w: Floats, gradient: Floats) -> Floats | None:
+        if len(w) > newton_steps.DIRECT_SIZE or not np.isfinite(matrix := hessian.matrix()).all():
+            return None
+        limits, slack = self.l1 * hessian.design.penalised, _rounding(w, gradient, matrix.diagonal())
+        return ActiveSet(matrix, gradient, w, limits, -np.inf, np.inf, slack, FLAT_PIVOT).minimum()
+
+    def direction(self, hessian: Hessian, gradient: Floats, accuracy: float) -> Step | None:
+        design, chosen = self.design, self._working_set(gradient)
+        if self.iterations > MOST_STEPS:
+            return None
+        copied = min(design.n * int(chosen.sum()), design.n_entries)
+        if design.n_params <= WHOLE_SIZE or design.X is None or copied > COPIED_NUMBERS:
+            target = self._by_active_set(hessian, self.w, gradient)
+            return None if target is None else Step(target - self.w)
+        moving, X, target = design.entries_of(chosen), self._by_column[:, np.flatnonzero(chosen)], None
+        w, gradient, step = self.w[moving], gradient[moving], np.zeros(design.n_params)
+        if design.classes == 1 and len(w) > (JOINING if design.is_sparse else WHOLE_SIZE):
+            target = self._by_sweeps(X, hessian, w, gradient, accuracy)
+        if target is None:
+            narrow = Hessian(Design(design.risk, columns=X), hessian.curvatures, hessian.ridge[moving])
+            if (target := self._by_active_set(narrow, w, gradient)) is None:
+                return None
+        step[moving] = target - w
+        return Step(step)
+
+
+def proximal_descent(objective: Objective, tol: float, max_iter: int) -> Floats | None:
+    """None on nearly dependent columns, or if the working set is too large."""
+    descent = ProximalNewton(objective, max_iter)
+    return descent.w if descent.descend(tol) else None

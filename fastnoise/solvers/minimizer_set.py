@@ -5,21 +5,18 @@ penalty holds. The directions that this leaves are flat. They go on without end,
 weight to the end of its straight piece: then the minimisers are a polyhedron.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
-from typing import NoReturn
+from typing import NoReturn, Protocol
 
 import numpy as np
 
 from .._core.runtime.aliases import Array, Floats
 from .._core.runtime.resources import TooLargeError, require_memory
-from ..risks.linear import LinearRisk
 from .background import on_matrices, product
 from .curvature import Hessian
 from .design import Design
-from .narrowing import SomeColumns
 from .polyhedron import Polyhedron
+from .problem import Problem
 from .slack import slack_at
 from .spectra import BLURRED
 
@@ -46,7 +43,7 @@ def _flat_directions(design: Design, weights: Callable[[range], Floats], free: A
     """An orthonormal basis, as rows, of the moves of the `free` weights that no row of positive weight sees."""
     places = np.flatnonzero(free)
     classes, columns = np.divmod(places, design.n_coef)
-    gram = Hessian(Design(design.risk, one_class=True), weights, np.zeros(design.n_coef)).matrix()
+    gram = Hessian(Design(design.risk, True, design.X), weights).matrix()
     gram = gram[np.ix_(columns, columns)]
     scales = np.sqrt(gram.diagonal())
     scales[scales == 0] = 1
@@ -78,15 +75,13 @@ def _seen_by_rows(design: Design, move: Floats) -> Floats:
         rmatvec=lambda u: design.combination(lambda part: design.n * (factors * u)[None, part.start : part.stop]),
         dtype=float,
     )
-    shortest, reason = lsmr(rows, rows @ move, atol=PROJECTED, btol=PROJECTED, conlim=0, maxiter=10 * min(rows.shape))[
-        :2
-    ]
-    if reason > 5:
+    found = lsmr(rows, rows @ move, atol=PROJECTED, btol=PROJECTED, conlim=0, maxiter=10 * min(rows.shape))
+    if found[1] > 5:
         _refuse("X is wide and badly conditioned")
-    return np.asarray(shortest)
+    return np.asarray(found[0])
 
 
-def _flat_part(risk: LinearRisk) -> Callable[[Floats], Floats]:
+def _flat_part(risk: Problem) -> Callable[[Floats], Floats]:
     """The projection of flattened errors on the flat directions, if no kink ends those."""
     design, classes = Design(risk, one_class=True), risk.model.classes
     free = ~design.penalised if risk.l2 else np.ones(design.n_coef, bool)
@@ -106,18 +101,16 @@ def _flat_part(risk: LinearRisk) -> Callable[[Floats], Floats]:
     return project
 
 
-def _free_directions(risk: LinearRisk, fixed: Array, free: Array) -> Floats:
+def _free_directions(design: Design, fixed: Array, free: Array) -> Floats:
     """`_flat_directions` for the `fixed` rows, without the Gram matrix of columns that cannot move."""
-    design = Design(risk)
     if np.count_nonzero(free) > MOST_FREE:
         _refuse(f"the risk has straight pieces and over {MOST_FREE} free weights")
     if design.classes == 1 and not (free & design.penalised).any():
         return free[None].astype(float) if free.any() and not fixed.any() else np.zeros((0, design.n_params))
     kept = np.ones(design.n_params, bool)
-    if design.n_coef > MOST_FREE and risk.X is not None:
-        columns = free.reshape(design.classes, -1).any(0) | (np.arange(design.n_coef) == 0)
-        chosen, kept = columns[: design.model.rows.n_features], design.for_each_class(columns)
-        design = Design(SomeColumns(risk, risk.X[:, np.flatnonzero(chosen)], chosen).risk)
+    if design.n_coef > MOST_FREE and design.X is not None:
+        chosen = design.columns_of(free)
+        kept, design = design.entries_of(chosen), Design(design.risk, columns=design.X[:, np.flatnonzero(chosen)])
     narrow = _flat_directions(design, lambda rows: design.weights(rows) * fixed[rows.start : rows.stop], free[kept])
     require_memory(2.0 * len(narrow) * len(free), "the flat directions")
     directions = np.zeros((len(narrow), len(free)))
@@ -134,19 +127,19 @@ def _row_faces(design: Design, directions: Floats, sides: Floats, room: Floats) 
         yield normals[matters], room[rows.start : rows.stop][matters]
 
 
-def _to_polyhedron(risk: LinearRisk, best: Floats) -> Callable[[Floats], Floats] | None:
+def _to_polyhedron(risk: Problem, best: Floats) -> Callable[[Floats], Floats] | None:
     """Squared distances from errors. None if the minimisers are those of a strictly convex loss."""
-    design, slack = Design(risk), slack_at(risk, best)
+    slack = slack_at(design := Design(risk), best)
     if not risk.l1 and not slack.row_sides.any():
         return None
-    free = (slack.weight_sides != 0) | (~design.penalised if risk._penalised else True)
-    directions = _free_directions(risk, (slack.row_sides == 0) & (design.weights(range(risk.n)) > 0), free)
+    free = (slack.weight_sides != 0) | (~design.penalised if risk.l1 or risk.l2 else True)
+    directions = _free_directions(design, (slack.row_sides == 0) & (design.weights(range(design.n)) > 0), free)
     if not len(directions):
         return _squares
     moving = (slack.weight_sides != 0) & (np.abs(directions) > IGNORED).any(0)
     faces = [((directions[:, moving] * slack.weight_sides[moving]).T, np.abs(best[moving]))]
     if slack.row_sides.any():
-        require_memory(3.0 * risk.n * len(directions), "the faces of the set of minimisers")
+        require_memory(3.0 * design.n * len(directions), "the faces of the set of minimisers")
         faces += _row_faces(design, directions, slack.row_sides, slack.row_room)
     polyhedron = Polyhedron(*(np.concatenate(parts) for parts in zip(*faces, strict=True)))
     if polyhedron.rank > MOST_BOUNDED:
@@ -164,20 +157,25 @@ def _squares(errors: Floats) -> Floats:
     return squares
 
 
-def distances_to_minimizers(risk: object, best: Floats, start: Floats) -> Callable[[Floats], Floats]:
+class MaybeNoisy(Protocol):
+    @property
+    def noiseless(self) -> object: ...
+
+
+def distances_to_minimizers(risk: MaybeNoisy, best: Floats, start: Floats) -> Callable[[Floats], Floats]:
     """A function from flattened iterates of SGD, which began at `start`, to their squared distances.
 
     `best` is one minimiser. An iterate that overflowed has an infinite or NaN distance.
     """
-    plain, best = getattr(risk, "risk", risk), best.ravel()
-    # The Gaussian streams have one minimiser each.
-    if not isinstance(plain, LinearRisk) or (plain.l2 and not plain.intercept):
+    plain, best = risk.noiseless, best.ravel()
+    # The Gaussian streams have one minimiser each, and of another risk no second one is known.
+    if not isinstance(plain, Problem) or (plain.l2 and not plain.model.intercept):
         return lambda points: _squares(points - best)
     is_strict = (plain.loss_function.is_quadratic or plain.loss_function.recession_cone) and (plain.l2 or not plain.l1)
     if not is_strict and (distances := _to_polyhedron(plain, best)):
         return lambda points: distances(points - best)
     flat_part = _flat_part(plain)
-    if plain is risk:
+    if risk.noiseless is risk:
         # No gradient has a flat part, so the minimiser nearest to the start stays the nearest.
         nearest = best + flat_part((start.ravel() - best)[None])[0]
         return lambda points: _squares(points - nearest)

@@ -1,4 +1,7 @@
-"""Newton's method on a linear risk: its damping, and the verdict that it has arrived or never will."""
+"""Damped Newton's method, and its verdict that w has arrived or never will.
+
+The size of a step is the root of what it promises to gain, in units of the risk, so no column's scale matters.
+"""
 
 import math
 
@@ -7,129 +10,144 @@ import numpy as np
 from .._core.runtime.aliases import Floats
 from .._core.simd.small_sums import dot
 from . import newton_steps
+from .curvature import Hessian
+from .newton_steps import Step
 from .objective import Objective
-from .separation import is_separable
-from .shortcuts import Shortcuts
+from .problem import ConvergenceError
+from .separation import refuse_escape, require_no_separation
 
-# Damping, in units of the risk's curvature: at first, after the kinks have moved, where it may end, and at least.
-FIRST_DAMPING, RENEWED_DAMPING, LAST_DAMPING, LEAST_DAMPING = 1e-2, 1e-4, 1e-6, 1e-24
+# Damping, in units of the risk's curvature: at first, where a descent may end, and at least.
+FIRST_DAMPING, LAST_DAMPING, LEAST_DAMPING = 1e-2, 1e-6, 1e-24
 # Steps that fail to halve, before rounding is suspected.
 STALLS = 3
-# Below this size a step has stopped gaining, so it matters whether it still moves margins.
-SETTLED = 1e-5
-# Moves of a margin that hint at an escape: for any step, and for one that is mere rounding.
-LONG_MOVE, LONG_STUCK_MOVE = 0.5, 1e-3
-# Relative residuals of conjugate gradients: the range for common steps, for one that must show an escape although
-# that has next to no slope, and for a quadratic, where restarts would only slow them down.
-ROUGHEST, FINEST, REVEALING, FINAL = 0.1, 1e-3, 1e-8, 1e-12
-
-
-class ConvergenceError(ValueError, RuntimeError):
-    """`minimize` found no minimiser: there is none, or the iterations ran out."""
-
-
-def next_damping(damping: float, length: float) -> float:
-    """Much less after a step that could be taken nearly whole, and more after a short one."""
-    return damping and min(max(damping * (0.03 if length > 0.5 else 1 if length > 0.1 else 5), LEAST_DAMPING), 1)
+# Below this size a step has stopped gaining. It hints at an escape if it still makes a long move of some margin, or
+# a short one although it is mere rounding. Without a recession cone, so many long moves in a row are taken for one.
+IDLE, LONG_MOVE, SHORT_MOVE, IDLE_STEPS = 1e-5, 0.5, 1e-3, 8
+# Relative residuals of an iterated step: the usual range, and that which shows an escape with next to no slope.
+ROUGHEST, FINEST, REVEALING = 0.1, 1e-3, 1e-8
+# Above this size conjugate gradients go first under l2, with few products if a Hessian could be formed instead.
+SMALL_SIZE, FEW_PRODUCTS, MOST_PRODUCTS = 256, 100, 1000
 
 
 class Newton:
-    """The size of a step is the root of what it promises to gain, in units of the risk."""
+    def __init__(self, objective: Objective, max_iter: int) -> None:
+        self.objective, self.design, self.loss = objective, objective.design, objective.loss
+        self.w, self.max_iter, self.iterations = objective.origin, max_iter, 0
+        self.damping = FIRST_DAMPING if objective.may_be_flat else 0.0
+        self.can_form = self.design.n_params <= newton_steps.DIRECT_SIZE
+        self.is_direct = self.can_form
+        self.may_separate = self.loss.recession_cone is not None and not (objective.risk.l1 or objective.risk.l2)
+        # A loss of lines and parabolas has no tail on which a step gains nothing and yet is long.
+        self.has_tails = not self.loss.is_quadratic and self.loss.knots(self.design.targets(range(1))) is None
+        self.idle_steps = 0
+        # The l1 penalty of each entry, for a subclass whose steps take it into account.
+        self.limits: Floats | float = 0.0
 
-    def __init__(self, objective: Objective, tol: float, max_iter: int) -> None:
-        self.objective, self.design, self.risk = objective, objective.design, objective.risk
-        self.tol, self.max_iter, self.iterations = tol, max_iter, 0
-        self.shortcuts = Shortcuts(objective, tol)
-        self.w, self.is_proved = objective.origin, False
-        self.may_escape = self.risk.loss_function.recession_cone is not None and not self.risk._penalised
-        self.damping = FIRST_DAMPING if objective.has_flat_stretches or self.risk.l1 else 0.0
+    def direction(self, hessian: Hessian, gradient: Floats, accuracy: float) -> Step | None:
+        """The step to the minimiser of the quadratic model; None to give up."""
+        if not self.is_direct:
+            most = FEW_PRODUCTS if self.can_form else MOST_PRODUCTS
+            step, solved = newton_steps.iterated(hessian, -gradient, accuracy, most)
+            if solved or not self.can_form:
+                return step
+            self.is_direct = True
+        return newton_steps.direct(hessian, -gradient)
 
-    def renew_damping(self) -> None:
-        """With next to none, rounding would lend dependent columns a curvature, and w would drift along them."""
-        self.damping = max(self.damping, RENEWED_DAMPING)
+    def _accuracy(self, least_size: float, tol: float) -> float:
+        if self.may_separate and least_size < 10 * IDLE:
+            return REVEALING
+        if self.loss.is_quadratic and not self.objective.risk.l1:
+            # Restarts would only slow conjugate gradients down.
+            return min(tol / 10, FINEST) if least_size == math.inf else FINEST
+        return min(max(math.sqrt(least_size), FINEST), ROUGHEST)
 
-    def prove(self) -> bool:
-        """Whether the penalty shows that w has arrived."""
-        if not self.is_proved and (w := self.shortcuts.proved(self.w)) is not None:
-            self.w, self.is_proved = w, True
-        return self.is_proved
+    def _is_rounding(self, hessian: Hessian) -> bool:
+        """Whether that explains all of the least subgradient."""
+        slopes = np.abs(self.objective.gradient(self.w) + self.limits * np.sign(self.w)) - self.limits * (self.w == 0)
+        return bool((slopes <= self.objective.gradient_rounding(self.w, hessian)).all())
 
-    def _count_step(self) -> None:
-        if self.iterations >= self.max_iter:
-            raise ConvergenceError(
-                f"minimize did not converge within max_iter={self.max_iter} steps; raise max_iter or tol, or add to l2"
-            )
-        self.iterations += 1
-
-    def _accuracy(self, least_size: float) -> float:
-        """How well the next step is worth solving for."""
-        wanted = max(math.sqrt(least_size), FINEST)
-        if least_size == math.inf and self.risk.loss_function.is_quadratic and not self.risk.l1:
-            wanted = FINAL
-        elif self.may_escape and least_size < 10 * SETTLED:
-            wanted = REVEALING
-        return min(max(wanted, self.shortcuts.sufficient_accuracy(self.w)), ROUGHEST)
-
-    def _largest_move(self, step: Floats) -> float:
-        """The most that the step changes a margin, or the gap between two margins of a row."""
+    def _largest_margin(self, w: Floats) -> float:
+        """Or the largest gap between two margins of a row."""
         design, largest = self.design, 0.0
         for rows in design.blocks():
-            moves = design.margins(step, rows)
-            sizes = np.ptp(moves, axis=0) if design.classes > 1 else np.abs(moves[0])
+            margins = design.margins(w, rows)
+            sizes = np.ptp(margins, axis=0) if design.classes > 1 else np.abs(margins[0])
             largest = max(largest, sizes[design.weights(rows) > 0].max(initial=0))
         return largest
 
-    def _has_settled(self, step: Floats, tol: float, stuck: bool, lost_rank: bool) -> bool:
-        """On an exponential tail, a step that gains nothing can still be long. Raises if w escapes.
-
-        A step that moves no margin by 1 proves that a minimiser exists, unless a direction has lost all curvature.
-        """
-        move = self._largest_move(step)
-        if self.may_escape and (move > (LONG_STUCK_MOVE if stuck else LONG_MOVE) or lost_rank):
-            if (separable := is_separable(self.design, [self.w, step])) is not False:
-                raise ConvergenceError(
-                    f"the risk {'has' if separable else 'seems to have'} no minimiser: it keeps falling as w grows, "
-                    "because some direction separates all or part of the rows; add a penalty, such as l2=1e-6"
-                )
-            self.may_escape = False
+    def _has_settled(self, step: Floats, tol: float, is_stuck: bool, lost_rank: bool) -> bool:
+        """Whether an idle step is also short. Raises if w escapes."""
+        move = self._largest_margin(step)
+        if self.loss.recession_cone is None:
+            # Nothing is known of this loss, not even the unit of its margins.
+            move /= self._largest_margin(self.w + step) or 1.0
+            self.idle_steps = self.idle_steps + 1 if move > SHORT_MOVE else 0
+            is_held = (self.objective.risk.l1 or self.objective.risk.l2) and not self.design.intercept
+            if self.idle_steps >= IDLE_STEPS and not is_held:
+                refuse_escape(is_certain=False)
+            return move <= min(tol ** (2 / 3), SHORT_MOVE)
+        # A short step proves that a minimiser exists, unless a direction has lost all curvature.
+        if self.may_separate and (move > (SHORT_MOVE if is_stuck else LONG_MOVE) or lost_rank):
+            require_no_separation(self.design, [self.w, step])
+            self.may_separate = False
         return move <= min(math.sqrt(tol), LONG_MOVE)
 
-    def descend(self, tol: float) -> None:
-        """Take steps until one has a size below `tol`, or is only rounding."""
+    def descend(self, tol: float) -> bool:
+        """Take steps until one has a size below `tol`, or is only rounding. False if `direction` gave up."""
         objective, least_size, stalls, rank = self.objective, math.inf, 0, 0
-        solution: newton_steps.Solution | None = None
-        while not self.prove():
-            self._count_step()
+        while self.iterations < self.max_iter:
+            self.iterations += 1
             gradient, hessian = objective.gradient(self.w), objective.hessian(self.w, self.damping)
-            if solution and solution.inverse and self.risk.loss_function.is_quadratic and not self.risk.l1:
-                solution = solution._replace(x=solution.inverse(-gradient))
-            else:
-                solution = newton_steps.solve(hessian, -gradient, self._accuracy(least_size))
-            step, descent = solution.x, -dot(gradient, solution.x)
+            if (step := self.direction(hessian, gradient, self._accuracy(least_size, tol))) is None:
+                return False
+            # The l1 penalty is convex, so along the step it stays below its chord.
+            target = self.w + step.x
+            toll = float(np.sum(self.limits * (np.abs(target) - np.abs(self.w)))) if objective.risk.l1 else 0.0
+            descent = -dot(gradient, step.x) - toll
             if not math.isfinite(descent):
-                raise ValueError(newton_steps.OVERFLOW)
-            size = math.sqrt(abs(descent) / objective.scale)
+                raise ConvergenceError(newton_steps.OVERFLOW)
+            # A w that has gained little is small, and is to have its digits too.
+            unit = min(objective.scale, abs(dot(objective.first_gradient, target)) or math.inf)
+            size = math.sqrt(abs(descent) / unit)
             stalls, least_size = (0, size) if size < least_size / 2 else (stalls + 1, least_size)
-            stuck = stalls >= STALLS and objective.is_rounding(self.w, hessian)
-            done = size <= tol and self.damping <= LAST_DAMPING
-            ignored = solution.ignored / math.sqrt(objective.scale)
-            if ignored > max(tol, size) and not objective.is_rounding(self.w, hessian):
+            is_stuck = stalls >= STALLS and self._is_rounding(hessian)
+            is_done = size <= tol and self.damping <= LAST_DAMPING
+            if step.ignored / math.sqrt(unit) > max(tol, size) and not self._is_rounding(hessian):
                 # The risk slopes along a direction without curvature, which only damping lets a step follow.
-                done, self.damping = False, self.damping and max(self.damping, LAST_DAMPING)
-            if self.may_escape and not rank and self.w.any() and solution.rank < np.count_nonzero(objective.columns):
-                # Only the rank at 0 can tell dependent columns from a direction that has lost its curvature.
-                self.w, least_size = objective.origin, math.inf
-                continue
-            if self.risk.loss_function.recession_cone and (done or stuck or (self.may_escape and size < SETTLED)):
-                done &= self._has_settled(step, tol, stuck, solution.rank < rank)
-            if stuck or not gradient.any():
-                return
-            if done:
-                # Without damping, the Hessian holds along all of a last step, whose slopes would be mere rounding.
-                self.w = objective.search(self.w, step, descent)[1] if self.damping else self.w + step
-                return
-            length, self.w = objective.search(self.w, step, descent)
-            self.damping, rank = next_damping(self.damping, length), max(rank, solution.rank)
-            # A damped Hessian is too rough a model to serve again.
-            if self.shortcuts.pay and solution.inverse and not self.damping:
-                self.w = self.shortcuts.glide(self.w, solution.inverse, self.shortcuts.step_cost)
+                is_done, self.damping = False, self.damping and max(self.damping, LAST_DAMPING)
+            if self.has_tails and (is_done or is_stuck or size < IDLE):
+                is_done &= self._has_settled(step.x, tol, is_stuck, step.rank < rank)
+            if is_stuck or not (gradient.any() or toll):
+                return True
+            if is_done and (toll or not self.damping):
+                # The model holds along all of a last step, whose slopes would be mere rounding. This keeps its zeros.
+                self.w = target
+                return True
+            length, self.w = objective.line_search(self.w, step.x, descent, toll)
+            if is_done:
+                return True
+            factor = 0.03 if length > 0.5 or descent <= 0 else 1 if length > 0.1 else 5
+            self.damping, rank = (
+                self.damping and min(max(self.damping * factor, LEAST_DAMPING), 1),
+                max(rank, step.rank),
+            )
+        hint = "" if objective.is_convex else ". The loss must be smooth, and bounded below"
+        raise ConvergenceError(
+            f"minimize did not converge within max_iter={self.max_iter} steps; "
+            f"raise max_iter or tol, or add to l2{hint}"
+        )
+
+
+def newton(objective: Objective, tol: float, max_iter: int) -> Floats:
+    """For a smooth risk."""
+    descent, l2 = Newton(objective, max_iter), objective.risk.l2
+    if l2 and objective.design.n_params > SMALL_SIZE:
+        descent.is_direct = False
+    descent.descend(tol)
+    if descent.can_form and not descent.is_direct:
+        # Conjugate gradients can overlook a direction with next to no curvature, unless the penalty rules that out.
+        gradient = objective.gradient(descent.w) / math.sqrt(2 * l2 * objective.scale)
+        if not dot(gradient, gradient) <= tol * tol:
+            descent.is_direct = True
+            descent.descend(tol)
+    return descent.w

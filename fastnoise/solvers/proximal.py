@@ -1,26 +1,31 @@
 """Minimisers of a smooth function with a known Hessian plus l1 ‖w‖₁."""
 
-from __future__ import annotations
-
 import math
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import numpy as np
 
 from .._core.optim.coordinates import ActiveSet
-from .._core.passes.products import times
 from .._core.runtime.aliases import Floats
-from .._core.simd.small_sums import squared_norm
+from ..gradients.lazy import Gradients
+from ..gradients.statistics import moments
 from .background import on_matrices
-from .cholesky import PACKED_SIZE, cholesky
-from .newton import ConvergenceError
-from .rounding import EPSILON
-
-if TYPE_CHECKING:
-    from ..risks.gaussian import GaussianRisk
+from .problem import EPSILON, ConvergenceError
 
 # The quadrature's relative error, by which a step may seem to raise the risk.
 QUADRATURE_ERROR = 1e-12
+
+
+class Stream(Protocol):
+    """A risk whose value and derivatives are integrals over its rows' law."""
+
+    @property
+    def covariance(self) -> Floats: ...
+    @property
+    def l1(self) -> float: ...
+    def value(self, w: Floats) -> float: ...
+    def gradients(self, w: Floats) -> Gradients: ...
+    def hessian_matrix(self, w: Floats) -> Floats: ...
 
 
 def soft_threshold(values: Floats, amount: float) -> Floats:
@@ -32,32 +37,32 @@ def lasso_minimum(hessian: Floats, pull: Floats, l1: float) -> Floats:
     units = np.sqrt(hessian.diagonal())
     matrix, b = hessian / units / units[:, None], pull / units
     if not l1:
-        factor = cholesky(matrix) if len(b) <= PACKED_SIZE else None
-        w = factor.solve(b) if factor else on_matrices(np.linalg.solve, matrix, b)
-    elif (w := ActiveSet(matrix, -b, np.zeros_like(b), l1 / units, -np.inf, np.inf, 0.0, EPSILON).minimum()) is None:
+        return np.asarray(on_matrices(np.linalg.solve, matrix, b) / units)
+    if (w := ActiveSet(matrix, -b, np.zeros_like(b), l1 / units, -np.inf, np.inf, 0.0, EPSILON).minimum()) is None:
         raise ConvergenceError("minimize could not settle which entries of w the l1 penalty sets to 0")
     return np.asarray(w / units)
 
 
-def proximal_newton(risk: GaussianRisk, tol: float, max_iter: int) -> Floats:
+def proximal_newton(risk: Stream, tol: float, max_iter: int) -> Floats:
     """Newton's method from 0, until a step changes the margins by less than `tol` of their spread."""
-    features, w = risk._features, np.zeros(risk.w_shape)
-    covariance, value = features.matrix(), risk.value(w)
+    covariance = risk.covariance
+    w = np.zeros(len(covariance))
+    value = risk.value(w)
 
     def spread(vector: Floats) -> float:
-        return math.sqrt(squared_norm(features.whitened(vector)))
+        return math.sqrt(abs(vector @ covariance @ vector))
 
     for _ in range(max_iter):
-        known = risk.gradients(w).moments(False, False)
+        known = moments(risk.gradients(w))
         smooth = known.mean - risk.l1 * np.sign(w)
         least_subgradient = np.where(w, known.mean, soft_threshold(smooth, risk.l1))
         residual = math.sqrt(np.sum(least_subgradient**2 / covariance.diagonal()))
-        if residual <= 4 * EPSILON * math.sqrt(len(w) * known.variance / features.trace):
+        if residual <= 4 * EPSILON * math.sqrt(len(w) * known.variance / covariance.trace()):
             return w
         # Where the risk is flat, damping keeps a step about as long as w. It fades with the gradient.
         hessian = risk.hessian_matrix(w) + residual / (1 + spread(w)) * covariance
         if risk.l1:
-            step = lasso_minimum(hessian, times(hessian, w) - smooth, risk.l1) - w
+            step = lasso_minimum(hessian, hessian @ w - smooth, risk.l1) - w
         else:
             step = lasso_minimum(hessian, -smooth, 0.0)
         if spread(step) <= tol * spread(w + step):

@@ -1,99 +1,135 @@
-"""Decides whether a risk keeps falling along some direction, so that it has no minimiser."""
+"""Decides whether a risk keeps falling along some direction, so that it has no minimiser.
 
+The loss's recession cone gives conditions on the margins. A direction that meets them all, and one strictly, is an
+escape. X is read in blocks, and never copied whole.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, NoReturn
 
 import numpy as np
 
-from .._core.runtime.aliases import Array, Floats
-from .._core.runtime.resources import require_memory
-from ..inputs.labels import distinct_labels
+from .._core.runtime.aliases import Array, Floats, Indices
 from .background import interruptibly
 from .design import Design
+from .problem import ConvergenceError
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
 
 # Relative to the row that a direction favours most, how far another may lie on the wrong side.
 SLACK = 1e-9
 SECONDS = 20.0  # for one linear program
 # A smaller total gain is within the program's own tolerances.
 LEAST_GAIN = 1e-6
-# The rows that each program imposes beyond the last: a vertex rests on one for each weight.
+# The conditions that each program imposes beyond the last: a vertex rests on one for each weight.
 ROWS_PER_WEIGHT, LEAST_ROWS = 4, 100
 
 
-def _conditions(design: Design, X: Any) -> Any:
-    """Unit rows A, such that no loss rises for ever along d just if A d >= 0."""
+def refuse_escape(is_certain: bool = True) -> NoReturn:
+    raise ConvergenceError(
+        f"the risk {'has' if is_certain else 'seems to have'} no minimiser: it keeps falling as w grows, "
+        "because some direction separates all or part of the rows; add a penalty, such as l2=1e-6"
+    )
+
+
+def _conditions(design: Design, numbers_per_row: float = 1) -> Iterator[tuple[range, Indices, Array]]:
+    """For each block of rows: the place in it of each condition's row, and the signs of that row's margins."""
+    assert design.loss.recession_cone is not None
+    for rows in design.blocks(design.classes + numbers_per_row):
+        if len(counted := np.flatnonzero(design.weights(rows))):
+            places, signs = design.loss.recession_cone(design.targets(rows)[counted], design.classes)
+            yield rows, counted[places], signs
+
+
+def require_held_intercept(design: Design) -> None:
+    """No penalty keeps the intercept from escaping."""
+    found = [((signs > 0).any(axis=0), (signs < 0).any(axis=0)) for _, _, signs in _conditions(design)]
+    if np.not_equal(*np.any(found, axis=0)).any():
+        raise ConvergenceError(
+            "the risk has no minimiser: it keeps falling as the intercept grows, because a class has no rows "
+            "of positive weight, or every count is 0"
+        )
+
+
+def require_two_sided_columns(design: Design) -> None:
+    """The common escape is that of one weight alone, such as a rare word's that one class never uses."""
+    gains, losses = np.zeros((2, design.n_coef, design.classes))
+    for rows, places, signs in _conditions(design, design.n_entries / design.n / design.classes):
+        X, (up, down) = design.copy(rows), np.zeros((2, len(rows), design.classes))
+        for marks, (condition, margin) in ((up, np.nonzero(signs > 0)), (down, np.nonzero(signs < 0))):
+            marks[places[condition], margin] = 1
+        positive, negative = (X > 0).T, (X < 0).T
+        gains += positive @ up + negative @ down
+        losses += positive @ down + negative @ up
+    if ((gains > 0) != (losses > 0)).any():
+        refuse_escape()
+
+
+def _is_escape(design: Design, direction: Floats) -> bool:
+    least = most = 0.0
+    for rows, places, signs in _conditions(design):
+        gains = np.einsum("ik,ki->i", signs, design.margins(direction, rows)[:, places])
+        gains /= np.sqrt(np.maximum(design.squared_lengths(rows)[places], np.finfo(float).tiny))
+        least, most = gains.min(initial=least), gains.max(initial=most)
+    return most > 0 and least >= -SLACK * most
+
+
+def _constraints(design: Design, centre: Floats, sizes: Floats) -> Iterator[csr_array]:
+    """Blocks of unit rows A, on centred and scaled columns, such that the conditions are A d >= 0."""
     from scipy import sparse
 
-    escape = design.risk.loss_function.recession_cone
-    assert escape is not None
-    counted = np.flatnonzero(design.weights(range(design.n)))
-    rows, signs = escape(design.targets()[counted], design.classes)
-    chosen = X[counted[rows]]
-    A = sparse.hstack([sparse.diags_array(column, dtype=float) @ chosen for column in signs.T], format="csr")
-    lengths = abs(A).max(axis=1).toarray().ravel()
-    return sparse.diags_array(1 / np.where(lengths > 0, lengths, 1)) @ A
+    entries = design.n_entries / design.n + np.count_nonzero(centre)
+    for rows, places, signs in _conditions(design, 2 * entries):
+        X = sparse.csr_array(design.copy(rows)) - sparse.csr_array(np.ones((len(rows), 1))) @ sparse.csr_array([centre])
+        X = (X @ sparse.diags_array(1 / sizes))[places]
+        A = sparse.hstack([sparse.diags_array(column, dtype=float) @ X for column in signs.T], format="csr")
+        lengths = abs(A).max(axis=1).toarray().ravel()
+        yield sparse.diags_array(1 / np.where(lengths > 0, lengths, 1)) @ A
 
 
-def _is_one_sided(least: Floats, most: Floats) -> Array:
-    """For each column of the conditions, whether moving its weight alone is an escape."""
-    one_sided: Array = (least < 0) != (most > 0)
-    return one_sided
+def _column_units(design: Design) -> tuple[Floats, Floats]:
+    """The intercept absorbs the columns' offsets, which would swamp the program's tolerances."""
+    from scipy import sparse
+
+    low, high = np.full(design.n_coef, np.inf), np.full(design.n_coef, -np.inf)
+    for rows in design.blocks(design.n_entries / design.n + 1):
+        X = sparse.csr_array(design.copy(rows))
+        low, high = np.minimum(low, X.min(axis=0).toarray().ravel()), np.maximum(high, X.max(axis=0).toarray().ravel())
+    centre = np.clip(0, low, high) * design.penalised[: design.n_coef] * design.intercept
+    sizes = np.maximum(high - centre, centre - low)
+    return centre, np.where(sizes > 0, sizes, 1)
 
 
-def _escapes(A: Any, direction: Floats) -> bool:
-    gains = A @ direction
-    return bool(gains.max() > 0 and gains.min() >= -SLACK * gains.max())
+def require_no_separation(design: Design, guesses: list[Floats]) -> None:
+    """Failing the guesses, maximise sum(A d) subject to A d >= 0, imposing only the rows that earlier answers broke."""
+    from scipy import optimize, sparse
 
-
-def _search(A: Any) -> bool | None:
-    """Maximise sum(A d) subject to A d >= 0, imposing only the rows that earlier answers broke."""
-    from scipy.optimize import Bounds, LinearConstraint, milp
-
-    gain, imposed = A.sum(axis=0), np.zeros(A.shape[0], bool)
-    direction = np.sign(gain)
+    if any(_is_escape(design, guess) for guess in guesses):
+        refuse_escape()
+    require_two_sided_columns(design)
+    blocks = partial(_constraints, design, *_column_units(design))
+    gain, count = np.sum([A.sum(axis=0) for A in blocks()], axis=0), ROWS_PER_WEIGHT * design.n_params + LEAST_ROWS
+    direction, imposed = np.sign(gain), sparse.csr_array((0, design.n_params))
     while gain @ direction > LEAST_GAIN:
-        if _escapes(A, direction):
-            return True
-        gains = np.where(imposed, 0, A @ direction)
-        if gains.min() >= 0:
-            break
-        worst = np.argsort(gains)[: ROWS_PER_WEIGHT * A.shape[1] + LEAST_ROWS]
-        imposed[worst[gains[worst] < 0]] = True
-        constraints = LinearConstraint(A[np.flatnonzero(imposed)], 0)
-        options: Any = {"time_limit": SECONDS}
-        found = interruptibly(partial(milp, -gain, constraints=constraints, bounds=Bounds(-1, 1), options=options))
+        worst, most = imposed[:0], 0.0
+        for A in blocks():
+            A = sparse.vstack([worst, A], format="csr")
+            gains = A @ direction
+            worst, most = A[np.argsort(gains)[:count]], max(most, gains.max())
+        gains = worst @ direction
+        if gains.min() >= -SLACK * most:
+            refuse_escape()
+        # The program meets its constraints only within a tolerance, so nothing is learnt by imposing them again.
+        if gains.min() >= 2 * (imposed @ direction).min(initial=0):
+            return
+        imposed = sparse.vstack([imposed, worst[np.flatnonzero(gains < 0)]], format="csr")
+        constraints, box = optimize.LinearConstraint(imposed, 0), optimize.Bounds(-1, 1)
+        program = partial(optimize.milp, -gain, constraints=constraints, bounds=box, options={"time_limit": SECONDS})
+        found = interruptibly(program)
         if not found.success:
-            return None
+            refuse_escape(is_certain=False)
         direction = found.x
-    return False
-
-
-def intercept_escapes(design: Design) -> bool:
-    """Whether the intercept alone can lower the risk for ever, which no penalty prevents."""
-    escape = design.risk.loss_function.recession_cone
-    assert escape is not None
-    targets, weights = design.targets(), design.risk.sample_weight
-    signs = escape(distinct_labels(targets if weights is None else targets[weights > 0]), design.classes)[1]
-    return bool(_is_one_sided(signs.min(axis=0), signs.max(axis=0)).any())
-
-
-def is_separable(design: Design, guesses: list[Floats]) -> bool | None:
-    """Whether an unpenalised risk has no minimiser; None if that could not be decided in time."""
-    from scipy import sparse
-
-    entries = design.n * (design.risk.model.rows.entries_per_row + 1)
-    require_memory(6.0 * entries * design.classes, "testing whether the risk has a minimiser")
-    X = sparse.csr_array(design.explicit())
-    A = _conditions(design, X)
-    # A column with one sign only, such as a rare word that one class never uses, is the common case.
-    if _is_one_sided(A.min(axis=0).toarray(), A.max(axis=0).toarray()).any():
-        return True
-    if any(_escapes(A, guess) for guess in guesses):
-        return True
-    if design.risk.intercept:
-        # The intercept absorbs the columns' offsets, which would swamp the solver's tolerances.
-        offsets = np.maximum(X.min(axis=0).toarray(), 0) + np.minimum(X.max(axis=0).toarray(), 0)
-        offsets = sparse.csr_array(np.append(offsets.ravel()[:-1], 0)[None])
-        A = _conditions(design, X - sparse.csr_array(np.ones((design.n, 1))) @ offsets)
-    sizes = abs(A).max(axis=0).toarray().ravel()
-    return _search(A @ sparse.diags_array(1 / np.where(sizes > 0, sizes, 1)))

@@ -3,33 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from .._core.passes.products import times
 from .._core.runtime.aliases import Floats
 from .._core.runtime.config import threads
 from ..gradients.weighted_rows import WeightedRows
 from .background import on_matrices, product
-from .cholesky import PACKED_SIZE, cholesky
 from .design import Design
-from .krylov import Operator, largest_eigenvalue
-from .rounding import EPSILON, ROUNDINGS
-
-if TYPE_CHECKING:
-    from ..risks.linear import LinearRisk
+from .problem import EPSILON, ROUNDING, Problem
 
 # Eigenvalues at a unit diagonal, over the largest: below the first a Gram matrix has lost half of its digits, and
 # below the second even a factor shows only rounding.
 BLURRED, NULL = 1e-8, 1e-26
 # Above this ratio of the least to the largest eigenvalue, a matrix needs no scaling.
 WELL_CONDITIONED = 1e-6
-# Up to this order LAPACK finds all eigenvalues sooner than iterating finds one, and starts no threads.
-DECOMPOSED_SIZE = 64
-# The relative residual at which iterating stops.
-TOLERANCE = 1e-8
 # A block of rows that fits the cache.
 BLOCK_NUMBERS = 1 << 18
 
@@ -62,23 +51,12 @@ class Extremes(NamedTuple):
         return cls(float(values.min()), float(values.max()), len(values)) if len(values) else cls(0.0, 0.0, 0)
 
 
-def iterated_norm(apply: Operator, size: int) -> float:
-    """The largest eigenvalue, rounded up."""
-    return largest_eigenvalue(apply, np.random.default_rng(0).normal(size=size), TOLERANCE)
-
-
 def plain_extremes(matrix: Floats) -> Extremes | None:
-    """None if the least eigenvalue would lose digits. Iterating rounds both outward."""
-    size = len(matrix)
+    """None if the least eigenvalue would lose digits."""
     if not is_well_conditioned(matrix.diagonal()):
         return None
-    if not DECOMPOSED_SIZE < size <= PACKED_SIZE:
-        found = Extremes.of(on_matrices(np.linalg.eigvalsh, matrix))
-    elif factor := cholesky(matrix):
-        found = Extremes(1 / iterated_norm(factor.solve, size), iterated_norm(partial(times, matrix), size), size)
-    else:
-        return None
-    return found if found.least > WELL_CONDITIONED * found.largest else None
+    values = on_matrices(np.linalg.eigvalsh, matrix)
+    return Extremes.of(values) if is_well_conditioned(values) else None
 
 
 def plain_spectrum(matrix: Floats) -> Spectrum | None:
@@ -108,17 +86,17 @@ def positive_spectrum(matrix: Floats, null: float = 0.0) -> Spectrum:
     scales = np.sqrt(matrix.diagonal())
     divisors = np.where(scales > 0, scales, 1)
     values, vectors = on_matrices(np.linalg.eigh, matrix / divisors / divisors[:, None])
-    return _unscaled(scales, values, vectors, max(null, (ROUNDINGS + len(values)) * EPSILON))
+    return _unscaled(scales, values, vectors, max(null, ROUNDING + len(values) * EPSILON))
 
 
 def positive_extremes(matrix: Floats) -> Extremes:
     return plain_extremes(matrix) or Extremes.of(positive_spectrum(matrix).values)
 
 
-def hessian_rows(risk: LinearRisk) -> WeightedRows:
+def hessian_rows(risk: Problem) -> WeightedRows:
     """The vectors a, as the cloud's matrix, for which a quadratic risk's row has the data Hessian a a'."""
     weights = 1.0 if risk.sample_weight is None else risk.sample_weight
-    return Design(risk).cloud(None, risk.loss_function.max_curvature * weights)
+    return Design(risk).cloud(None, (risk.loss_function.max_curvature or 0.0) * weights)
 
 
 def dense_blocks(cloud: WeightedRows) -> Iterator[tuple[slice, Floats]]:
@@ -131,18 +109,18 @@ def dense_blocks(cloud: WeightedRows) -> Iterator[tuple[slice, Floats]]:
         yield place, block
 
 
-def quadratic_spectrum(risk: LinearRisk, hessian: Floats) -> Spectrum:
+def quadratic_spectrum(risk: Problem, hessian: Floats) -> Spectrum:
     """`positive_spectrum` of a quadratic risk's Hessian, which also resolves nearly dependent columns."""
     spectrum, scales = positive_spectrum(hessian, BLURRED), np.sqrt(hessian.diagonal())
     if len(spectrum.values) == np.count_nonzero(scales):
         return spectrum
     # A triangular factor of the rows themselves does not square their condition number.
-    factor = np.diag(np.sqrt(2 * risk.l2 * risk.n * Design(risk).penalised))
+    factor = np.diag(np.sqrt(2 * risk.l2 * risk.model.rows.n * Design(risk).penalised))
     for _, block in dense_blocks(hessian_rows(risk)):
-        factor = on_matrices(np.linalg.qr, np.vstack([factor, block]), mode="r")
+        factor = on_matrices(lambda rows: np.asarray(np.linalg.qr(rows, "r")), np.vstack([factor, block]))
     _, roots, vectors = on_matrices(np.linalg.svd, factor / np.where(scales > 0, scales, 1))
-    return _unscaled(scales, roots**2 / risk.n, vectors.T, NULL)
+    return _unscaled(scales, roots**2 / risk.model.rows.n, vectors.T, NULL)
 
 
-def quadratic_extremes(risk: LinearRisk, hessian: Floats) -> Extremes:
+def quadratic_extremes(risk: Problem, hessian: Floats) -> Extremes:
     return plain_extremes(hessian) or Extremes.of(quadratic_spectrum(risk, hessian).values)

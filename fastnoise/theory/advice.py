@@ -7,7 +7,7 @@ minimiser, fed by the noise there and by the excess risk so far.
 
 import math
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,11 +16,12 @@ from .._core.runtime.arguments import as_integer, as_real
 from .._core.simd.small_sums import squared_norm
 from ..analysis.table import Table
 from ..gradients.statistics import moments
+from ..risks.base import Risk
 from ..risks.constants import FORMED_SIZE, Constants
 from ..risks.linear import LinearRisk
 from ..solvers.background import on_matrices
 from ..solvers.spectra import Spectrum
-from .premises import Risk, as_point, hessian_spectrum, is_quadratic, require_smooth
+from .premises import constants_of, hessian_spectrum, is_quadratic, minimizer_of, require_convex, require_smooth
 from .row_sums import row_sums
 
 # The forecast aims at this share of the target, and follows the flow down to the next.
@@ -76,9 +77,9 @@ def _global_row_smoothness(constants: Constants) -> float:
 
 def _landscape(risk: Risk, constants: Constants, best: Floats, spectrum: Spectrum | None) -> Landscape:
     if spectrum is None or not len(spectrum.values):
-        variance = moments(risk.gradients(best)).variance
+        variance = moments(risk.checked_gradients(best)).variance
         return Landscape(np.array([constants.delta_risk]), np.array([variance]), _global_row_smoothness(constants))
-    covariance = np.asarray(moments(risk.gradients(best), covariance=True).covariance)
+    covariance = np.asarray(moments(risk.checked_gradients(best), covariance=True).covariance)
     variances = spectrum.diagonal_of(covariance)
     # Noise along flat directions is charged too.
     variances[0] += max(np.trace(covariance) - variances.sum(), 0)
@@ -164,7 +165,7 @@ def _forecast(landscape: Landscape, flow: Flow, top_curvature: float, batch_size
     return float(steps[chosen, 0]), int(counts[chosen])
 
 
-def _batch_sizes(given: Any, n: int) -> list[int]:
+def _batch_sizes(given: Iterable[int] | int | None, n: int) -> list[int]:
     if given is None:
         return [1 << power for power in range(min(n, LARGEST_DEFAULT_BATCH).bit_length())]
     sizes = [as_integer(size, "batch_sizes", 1) for size in (given if isinstance(given, Iterable) else [given])]
@@ -180,13 +181,16 @@ def recommend(
 
     The columns are `batch_size`, `step`, `steps` and `gradients`, which is steps * batch_size. Batches are uniform,
     with or without replacement; by default their sizes are the powers of 2 up to 1024. `w0` defaults to zeros. The
-    risk must be smooth. No step exceeds half of one that is proved stable. The counts are forecasts that lean to
-    the high side, and above 1024 weights they are worst-case counts.
+    rows' losses must be smooth and convex. No step exceeds half of one that is proved stable. The counts are forecasts
+    that lean to the high side, and above 1024 weights they are worst-case counts.
     """
     require_smooth(risk, "recommend")
     target, sizes = as_real(excess_risk, "excess_risk", True), _batch_sizes(batch_sizes, risk.n)
-    start = np.zeros(risk.w_shape) if w0 is None else as_point(risk, w0, "w0")
-    constants, best = risk.constants(), risk.minimize()
+    start = np.zeros(risk.w_shape) if w0 is None else risk.check_point(w0, "w0").reshape(risk.w_shape)
+    constants = constants_of(risk)
+    require_smooth(risk, "recommend", constants)
+    require_convex(risk, "recommend", constants)
+    best = minimizer_of(risk)
     least, end = risk.value(best), FLOW_END * target
     if not constants.delta_risk:
         raise ValueError("the risk is constant, so no step changes it")

@@ -5,7 +5,6 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import cast
 
 import numpy as np
 
@@ -14,12 +13,14 @@ from .._core.simd.small_sums import squared_norm
 from ..analysis.exact import noise
 from ..analysis.report import Check, Report
 from ..results import Result
+from ..risks.base import Risk, require_risk
 from ..risks.constants import Constants, reweighted_constants
 from ..risks.linear import LinearRisk
-from ..sampling.bound_law import Analysed, Premises, Row
+from ..sampling.bound_law import Premises, Row
+from ..sampling.reshuffling import Reshuffling
 from ..sampling.sampler import Sampler
 from .formulas import fourth_moment_bound
-from .premises import Risk, analysed
+from .premises import constants_of, minimizer_of, require_unbiased
 
 # A bound that is attained may be passed by this share, through rounding or quadrature.
 ROUNDING = 1e-8
@@ -44,18 +45,26 @@ class Bound(Result):
     sigma4: float | None = None
 
 
-def _assembled(risk: Risk, scheme: Analysed, c: Constants, minimizer: Floats, fourth: bool) -> Bound:
-    g = risk.gradients(minimizer)
-    # A stream has too many rows for a sampler to weight them one by one.
-    reweighted = partial(reweighted_constants, cast(LinearRisk, risk))
-    row, textbook = scheme.noise_bounds(Premises(c.delta, c.delta2, c.delta_ms, c.delta2_ms, g, reweighted))
-    exact = risk.exact_bound() if hasattr(risk, "exact_bound") else None
-    if exact is not None and hasattr(scheme, "variance_factor"):
-        row = Row("stream-bound", *(scheme.variance_factor * float(value) for value in exact))
+def _reweighted(risk: Risk, c: Constants, shares: Floats) -> tuple[float, float]:
+    """delta_ms and delta2_ms, if the mean over the rows weights them by `shares`."""
+    if isinstance(risk, LinearRisk):
+        return reweighted_constants(risk, shares)
+    # Without the rows' own constants, the steepest may be those with the largest share.
+    most = math.sqrt(shares.max())
+    scaled = most * c.delta_ms, most * c.delta2_ms
+    return (c.delta, c.delta2) if c.delta <= scaled[0] and c.delta2 <= scaled[1] else scaled
+
+
+def _assembled(risk: Risk, sampler: Sampler, c: Constants, minimizer: Floats, fourth: bool) -> Bound:
+    law, g, reweighted = sampler.law(), risk.checked_gradients(minimizer), partial(_reweighted, risk, c)
+    row, textbook = law.noise_bounds(Premises(c.delta, c.delta2, c.delta_ms, c.delta2_ms, g, reweighted))
+    if law.variance_factor is not None and (exact := risk.exact_bound()):
+        row = Row("stream-bound", *(law.variance_factor * float(value) for value in exact))
     if not fourth:
-        return Bound(*row, minimizer, textbook)
-    gain, at_minimum = scheme.fourth_terms(g)
-    return Bound(*row, minimizer, textbook, *fourth_moment_bound(c.delta, at_minimum, delta2=c.delta2, gain=gain))
+        return Bound(row.name, row.beta2, row.sigma2, minimizer, textbook)
+    gain, at_minimum = law.fourth_terms(g)
+    beta4, sigma4 = fourth_moment_bound(c.delta, at_minimum, delta2=c.delta2, gain=gain)
+    return Bound(row.name, row.beta2, row.sigma2, minimizer, textbook, beta4, sigma4)
 
 
 def bound(risk: Risk, sampler: Sampler, *, fourth: bool = False) -> Bound:
@@ -64,13 +73,14 @@ def bound(risk: Risk, sampler: Sampler, *, fourth: bool = False) -> Bound:
     It finds w* with `risk.minimize()`. For `Reshuffling` the bound holds at every point of an epoch.
     `fourth=True` adds a bound on E‖noise‖⁴, which needs rows of bounded length.
     """
-    scheme, constants = analysed(risk, sampler), risk.constants()
+    require_unbiased(risk, sampler)
+    constants = constants_of(risk)
     if fourth and not math.isfinite(constants.delta + constants.delta2):
-        raise ValueError("fourth=True needs rows of bounded length, but this stream's are not")
-    minimizer = risk.minimize()
+        raise ValueError("fourth=True needs rows of bounded length, but this risk's delta or delta2 is infinite")
+    minimizer = minimizer_of(risk)
     try:
         with np.errstate(over="ignore", invalid="ignore"):
-            found = _assembled(risk, scheme, constants, minimizer, fourth)
+            found = _assembled(risk, sampler, constants, minimizer, fourth)
         if not math.isfinite(found.beta2 + found.sigma2 + (found.beta4 or 0) + (found.sigma4 or 0)):
             raise OverflowError
     except OverflowError:
@@ -110,14 +120,15 @@ def verify_bounds(risk: Risk, sampler: Sampler) -> Report:
     A check shows the case that came closest: `expected` is the bound there and `observed` the noise, so their
     ratio is how tight the bound is. The fourth moment is checked where its exact value is cheap.
     """
+    require_risk(risk)
     size = math.prod(risk.w_shape) if isinstance(risk, LinearRisk) else 0
     fourth = size > 0 and risk.n * size * min(risk.n, size) <= FOURTH_MOMENT_WORK
     found, samplers = bound(risk, sampler, fourth=fourth), [sampler]
     # An epoch's last batch is its noisiest.
-    if (per_epoch := getattr(sampler, "batches_per_epoch", 1)) > 1:
+    if isinstance(sampler, Reshuffling) and (per_epoch := sampler.batches_per_epoch) > 1:
         samplers.append(copy.copy(sampler))
         samplers[1].seek(sampler.position // per_epoch * per_epoch + per_epoch - 1)
-    cases = [(w, noise(risk.gradients(w), s, fourth=fourth)) for w in _probes(risk, found) for s in samplers]
+    cases = [(w, noise(risk.checked_gradients(w), s, fourth=fourth)) for w in _probes(risk, found) for s in samplers]
     squares = np.array([squared_norm(w - found.minimizer) for w, _ in cases])
     seconds = np.array([exact.second_moment for _, exact in cases])
     rows = [row for row in (found, found.textbook) if row is not None]

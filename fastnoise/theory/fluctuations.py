@@ -6,16 +6,17 @@ from .._core.runtime.aliases import Floats
 from .._core.runtime.resources import require_memory
 from ..gradients.lazy import Gradients
 from ..gradients.weighted_rows import WeightedRows
+from ..losses.base import CURVATURE
 from ..risks.gaussian import GaussianClassification
 from ..risks.linear import LinearRisk
 from ..sampling.bound_law import Weighting
 from ..solvers.background import product
-from ..solvers.curvature import CURVATURE
+from ..solvers.krylov import LANCZOS_VECTORS
 from ..solvers.spectra import Spectrum
 from .row_sums import row_sums
 
 # The square matrices that an iteration holds, besides one for each group of rows.
-WORKING_MATRICES = 20
+WORKING_MATRICES = 20 + LANCZOS_VECTORS
 
 
 class RowFluctuation:

@@ -41,12 +41,12 @@ def risk_sandwich(constants: Constants, distance: float, gradient_norm: float) -
     """The least and the most that a smooth risk can exceed its minimum by."""
     nu, delta = constants.nu, constants.delta_risk
     low = max(gradient_norm**2 / (2 * delta), nu * distance**2 / 2)
-    return low, min(delta * distance**2 / 2, gradient_norm**2 / (2 * nu) if nu else math.inf)
+    return low, min(delta * distance**2 / 2, gradient_norm**2 / (2 * nu) if nu > 0 else math.inf)
 
 
 def polyak_constant(constants: Constants, beta2: float, sigma2: float) -> float:
-    """The a with E‖noise‖² <= a (1 + ‖G‖²), for a strongly convex risk."""
-    return max(sigma2, beta2 / constants.nu**2)
+    """The a with E‖noise‖² <= a (1 + ‖G‖²), if the risk is strongly convex; else infinite."""
+    return max(sigma2, beta2 / constants.nu**2) if constants.nu > 0 else math.inf
 
 
 def bound_from_polyak(constants: Constants, a: float) -> tuple[float, float]:

@@ -7,15 +7,18 @@ import numpy as np
 
 from .._core.runtime.arguments import as_real
 from .._core.runtime.resources import TooLargeError
+from ..gradients.statistics import moments
 from ..results import Result
 from ..risks.constants import row_constants
 from ..risks.linear import LinearRisk
 from ..sampling.sampler import Sampler
+from ..solvers.background import product
+from ..solvers.curvature import loss_curvatures
 from ..solvers.design import Design
 from ..solvers.spectra import positive_extremes, quadratic_extremes
 from .bounds import ROUNDING
 from .formulas import best_interpolation_step
-from .premises import analysed, require_smooth
+from .premises import require_convex, require_smooth, require_unbiased
 from .steady import MOST_WEIGHTS
 
 # A minimum below this share of the risk at 0 is rounding, in float32 targets too.
@@ -43,18 +46,19 @@ class Interpolation(Result):
         return max(math.ceil(needed / shrinkage), 1) if needed > 0 else 0
 
 
-def _least_curvature(design: Design) -> float:
+def _least_curvature(risk: LinearRisk, design: Design) -> float:
     """The least eigenvalue of a quadratic risk's Hessian that is not zero, from the smaller Gram matrix."""
-    risk = design.risk
     if not risk.loss_function.is_quadratic:
-        raise ValueError(f'pl_constant is needed, since the "{risk.loss}" loss has none that is known')
+        raise ValueError(f'pl_constant is needed, since the "{design.loss.name}" loss has none that is known')
     if min(risk.n, design.n_coef) > MOST_WEIGHTS:
         raise TooLargeError(f"pl_constant is needed if X has more than {MOST_WEIGHTS} rows and as many columns")
     if risk.n >= design.n_coef or risk.l2:
         found = quadratic_extremes(risk, risk.hessian_matrix(np.zeros(risk.w_shape)))
     else:
-        roots = np.sqrt(risk.loss_function.max_curvature * design.weights(range(risk.n)) / risk.n)
-        found = positive_extremes((design.kernel() + risk.intercept) * roots * roots[:, None])
+        roots = np.sqrt(loss_curvatures(design, np.zeros(design.n_params), range(risk.n))[0] / risk.n)
+        X = design.copy(range(design.n))
+        kernel = product(X, X.T) if isinstance(X, np.ndarray) else (X @ X.T).toarray()
+        found = positive_extremes(kernel * roots * roots[:, None])
     if not found.rank:
         raise ValueError("X is all zero, so no step changes the risk")
     return found.least
@@ -69,15 +73,20 @@ def interpolation_step(risk: LinearRisk, sampler: Sampler, *, pl_constant: float
     if not isinstance(risk, LinearRisk):
         raise TypeError(f"risk must be a LinearRisk, whose rows have bounded length, not {type(risk).__name__}")
     require_smooth(risk, "interpolation_step")
-    analysed(risk, sampler)
-    if not hasattr(sampler, "variance_factor"):
+    require_convex(risk, "interpolation_step")
+    require_unbiased(risk, sampler)
+    if (factor := sampler.law().variance_factor) is None:
         raise ValueError(f"sampler must be WithReplacement or WithoutReplacement, not {type(sampler).__name__}")
     design = Design(risk)
-    smoothness, minimum = row_constants(design, design.squared_lengths)[0], risk.value(risk.minimize())
-    if minimum > VANISHING * risk.value(np.zeros(risk.w_shape)):
+    smoothness, best = row_constants(design, design.squared_lengths)[0], risk.minimize()
+    minimum, negligible = risk.value(best), VANISHING * risk.value(np.zeros(risk.w_shape))
+    if abs(minimum) > negligible:
         raise ValueError(f"the model does not interpolate: its least risk is {minimum:.6g}, not 0; use recommend")
-    least = _least_curvature(design) if pl_constant is None else as_real(pl_constant, "pl_constant", True)
+    # Losses that can be negative may cancel.
+    if moments(risk.gradients(best)).variance > 2 * smoothness * negligible:
+        raise ValueError("the model does not interpolate: its rows' gradients do not vanish together; use recommend")
+    least = _least_curvature(risk, design) if pl_constant is None else as_real(pl_constant, "pl_constant", True)
     if pl_constant is not None and least > (most := risk.constants().delta_risk) * (1 + ROUNDING):
         raise ValueError(f"pl_constant is {least}, but cannot exceed the largest curvature, {most}")
-    step = best_interpolation_step(smoothness, least, sampler.variance_factor)
+    step = best_interpolation_step(smoothness, least, factor)
     return Interpolation(step, max(1 - least * step, 0.0), smoothness, least)

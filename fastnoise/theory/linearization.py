@@ -11,14 +11,15 @@ from typing import NamedTuple, NoReturn
 import numpy as np
 
 from .._core.runtime.aliases import Floats
+from .._core.runtime.resources import NonFiniteError
 from .._core.simd.small_sums import squared_norm
 from ..analysis.exact import noise
+from ..risks.base import Risk
 from ..risks.linear import LinearRisk
 from ..sampling.sampler import Sampler
 from ..solvers.background import on_matrices, product
 from ..solvers.spectra import Spectrum
 from ..training.descent import sgd
-from .premises import Risk, undisturbed
 
 # The factor by which probes or runs may contradict the prediction.
 PROBED_FACTOR, RUN_FACTOR = 1.3, 1.5
@@ -59,18 +60,19 @@ def _probed(
 
     The recursion amplifies errors by `gain`.
     """
-    (curvatures, basis), g = spectrum, risk.gradients(best)
+    (curvatures, basis), g = spectrum, risk.checked_gradients(best)
     errors = _normal_errors(curvatures, S)
     moves = product(errors, basis.T).reshape(-1, *best.shape)
     try:
         ahead, behind = (
             product(np.array([risk.gradient(best + move).ravel() for move in side]), basis) for side in (moves, -moves)
         )
-        real = np.mean([noise(risk.gradients(best + move), sampler).second_moment for move in (*moves, *-moves)])
-    except ValueError:
-        # The gradients overflow.
+        real = np.mean(
+            [noise(risk.checked_gradients(best + move), sampler).second_moment for move in (*moves, *-moves)]
+        )
+    except NonFiniteError:
         return math.inf, math.inf
-    changes = [noise(risk.gradients(best + NEARBY * move) - g, sampler).second_moment for move in moves]
+    changes = [noise(risk.checked_gradients(best + NEARBY * move) - g, sampler).second_moment for move in moves]
     linear = noise(g, sampler).second_moment + np.mean(changes) / NEARBY**2
     # The Newton steps from opposite probes are opposite too, but for a drift of the runs' centre.
     pulls = (ahead - behind) / 2 / curvatures
@@ -85,13 +87,15 @@ def _probed(
 
 
 def _run_length(risk: Risk, sampler: Sampler) -> int:
-    plain = undisturbed(risk)
-    rows = plain.n if plain is not risk and isinstance(plain, LinearRisk) else sampler.batch_size
+    plain = risk.noiseless
+    # An exact gradient of a stream takes a quadrature, and that of a user's risk may take anything.
+    if plain.model is None or not (plain is risk or isinstance(plain, LinearRisk)):
+        return FEWEST_STEPS
+    rows = sampler.batch_size if plain is risk else plain.n
     work = max(rows, 1) * plain.model.classes * (plain.model.rows.entries_per_row + ROW_WORK)
-    # Outside a linear risk, no row is rare. An exact gradient of a stream takes a quadrature.
+    # Outside a linear risk, no row is rare.
     if not isinstance(risk, LinearRisk):
-        is_dear = plain is not risk and not isinstance(plain, LinearRisk)
-        return FEWEST_STEPS if is_dear else int(np.clip(RUN_WORK / work, FEWEST_STEPS, ENOUGH_STEPS / 10))
+        return int(np.clip(RUN_WORK / work, FEWEST_STEPS, ENOUGH_STEPS / 10))
     epoch = risk.n / sampler.batch_size
     return int(max(min(RUN_WORK / work, max(MOST_EPOCHS * epoch, ENOUGH_STEPS)), min(epoch, risk.n), FEWEST_STEPS))
 
@@ -111,7 +115,7 @@ def _run_ratio(risk: Risk, sampler: Sampler, step: float, best: Floats, spectrum
 
 
 def _diverges_from_zero(risk: Risk, sampler: Sampler, step: float) -> bool:
-    if undisturbed(risk).loss_function.bounded_slope:
+    if (loss := risk.noiseless.loss_function) and loss.bounded_slope:
         return False
     steps = _run_length(risk, sampler)
     runs = sgd(risk, np.zeros(risk.w_shape), sampler.replica(RUN_KEY, 0), step, steps=steps, runs=RUNS)

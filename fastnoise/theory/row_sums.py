@@ -1,6 +1,6 @@
 """Sums over the rows of a risk, in the eigenbasis of its Hessian at one point.
 
-Row i has the Hessian A + D, where D is the penalty's. With one margin, A = a a' for the row's scaled features `a`.
+Row i has the Hessian A + D, where D is the penalty's. With one margin, A = ±a a' for the row's scaled features `a`.
 """
 
 from abc import ABC, abstractmethod
@@ -30,8 +30,9 @@ SHORT_PASS = 1 << 25
 
 
 class RowSums(ABC):
-    def __init__(self, design: Design, features: WeightedRows, basis: Floats) -> None:
-        self.design, self.features, self.basis = design, features, basis
+    def __init__(self, design: Design, features: WeightedRows, basis: Floats, signs: Floats | None = None) -> None:
+        """`signs` are those of the rows' curvatures, if some are negative."""
+        self.design, self.features, self.basis, self.signs = design, features, basis, signs
         self.intercepts = basis[~self.design.penalised]
 
     def times_penalty(self, S: Floats) -> Floats:
@@ -49,7 +50,11 @@ class RowSums(ABC):
 
     def hessian_sum(self, weights: PerRow, rows: Indices | None = None) -> Floats:
         """The weighted sum of A, over some or all rows."""
-        return self.scatter(self._chosen(weights, rows))
+        if self.signs is None:
+            return self.scatter(self._chosen(weights, rows))
+        signs = self.signs if rows is None else self.signs[rows]
+        up, down = (self.scatter(self._chosen(weights * (signs == side), rows)) for side in (1, -1))
+        return up - down
 
     def scatter(self, cloud: WeightedRows) -> Floats:
         """That of any cloud as wide as w."""
@@ -144,15 +149,16 @@ class ClassSums(RowSums):
 
 
 def row_sums(risk: LinearRisk, w: Floats, spectrum: Spectrum) -> RowSums:
-    design, features = Design(risk), hessian_rows(risk)
+    design, features, signs = Design(risk), hessian_rows(risk), None
     if not risk.loss_function.is_quadratic:
         require_memory(2.0 * design.classes * risk.n, "the curvatures of the rows")
         curvatures = np.hstack([loss_curvatures(design, w.ravel(), rows) for rows in design.blocks()])
         if design.classes > 1:
             weights = 1.0 if risk.sample_weight is None else risk.sample_weight
             return ClassSums(design, design.cloud(None, weights), spectrum.basis, curvatures.T)
-        features = design.cloud(None, curvatures[0])
+        features = design.cloud(None, np.abs(curvatures[0]))
+        signs = np.sign(curvatures[0]) if curvatures.min() < 0 else None
     suits_core = design.n_coef <= NARROW or products.is_mostly_zero(risk.model)
     # Rotating a matrix there and back costs as much as two rows for each column.
     last = suits_core and risk.n > 2 * design.n_coef and is_well_conditioned(spectrum.values)
-    return (RotatedLast if last else RotatedFirst)(design, features, spectrum.basis)
+    return (RotatedLast if last else RotatedFirst)(design, features, spectrum.basis, signs)

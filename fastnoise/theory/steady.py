@@ -12,6 +12,7 @@ from .._core.runtime.arguments import as_real
 from .._core.runtime.resources import TooLargeError
 from ..analysis.exact import noise
 from ..results import Result
+from ..risks.base import Risk
 from ..risks.gaussian import GaussianClassification
 from ..risks.linear import LinearRisk
 from ..sampling.bound_law import Weighting
@@ -20,7 +21,7 @@ from ..solvers.background import product
 from ..solvers.spectra import Spectrum
 from .fluctuations import RowFluctuation, StreamFluctuation
 from .linearization import tested_limits
-from .premises import Risk, analysed, hessian_spectrum, is_quadratic, require_smooth
+from .premises import hessian_spectrum, is_quadratic, minimizer_of, require_smooth, require_unbiased
 from .quadratic import ErrorRecursion
 
 # The Hessian is decomposed, which beyond this order takes minutes.
@@ -73,7 +74,7 @@ def _approximate(
     risk: Risk, sampler: Sampler, step: float, weighting: Weighting, best: Floats, spectrum: Spectrum
 ) -> SteadyState:
     curvatures, basis = spectrum
-    covariance = np.asarray(noise(risk.gradients(best), sampler, covariance=True).covariance)
+    covariance = np.asarray(noise(risk.checked_gradients(best), sampler, covariance=True).covariance)
     first_order = _from_modes(curvatures, first_order_variances(spectrum, covariance, step))
     if len(curvatures) < best.size and first_order[1] < (1 - FLAT_NOISE) * step / 4 * np.trace(covariance):
         raise ValueError("the risk is flat at its minimiser in a direction that has noise; add to l2")
@@ -96,14 +97,21 @@ def steady_state(risk: Risk, sampler: Sampler, step: float) -> SteadyState:
     `msd` is to the nearest.
     """
     require_smooth(risk, "steady_state")
-    weighting, step = analysed(risk, sampler).weighting(), as_real(step, "step", True)
-    if hasattr(risk, "exact_steady_state") and (known := risk.exact_steady_state(sampler.batch_size, step)):
-        return SteadyState(known[0], known[1], known[2], "exact")
+    require_unbiased(risk, sampler)
+    law, step = sampler.law(), as_real(step, "step", True)
+    weighting, is_iid = law.weighting(), law.variance_factor == 1 / sampler.batch_size
+    if is_iid and (known := risk.exact_steady_state(int(sampler.batch_size), step)):
+        return SteadyState(*known, "exact")
+    if risk.loss_function is None and risk.noiseless is risk:
+        raise TypeError(
+            f"steady_state needs each row's Hessian, which a {type(risk).__name__} does not give; pass a Loss to "
+            "LinearRisk, or measure it with sgd"
+        )
     if (size := math.prod(risk.w_shape)) > MOST_WEIGHTS:
         raise TooLargeError(
             f"risk has {size} weights, but steady_state takes at most {MOST_WEIGHTS}; measure it with sgd"
         )
-    best = risk.minimize()
+    best = minimizer_of(risk)
     spectrum = hessian_spectrum(risk, best)
     curvatures = spectrum.values
     if not len(curvatures):

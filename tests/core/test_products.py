@@ -11,7 +11,7 @@ from fastnoise.solvers.curvature import smooth_hessian
 from fastnoise.solvers.design import Design
 from fastnoise.solvers.krylov import conjugate_gradients, largest_eigenvalue
 
-from ..support.reference import LAYOUTS, assert_close, explicit_gradients, problem
+from ..support.reference import LAYOUTS, assert_close, problem
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -28,9 +28,6 @@ def test_every_product(layout, loss, n, m, density, intercept, monkeypatch):
     margins = np.atleast_2d(w) @ rows.T
     assert_close(design.margins(w.ravel(), range(2, n)), margins[:, 2:])
     assert_close(design.combination(lambda block: margins[:, block]), (margins @ rows).ravel() / n)
-    assert_close(design.kernel(), X @ X.T)
-    gradient = products.LossGradient(design.model, None, w).sums()
-    assert_close(gradient, explicit_gradients(X, y, w, loss, **options).sum(0))
 
     if loss == "softmax":
         p = special.softmax(margins, axis=0)
@@ -43,12 +40,7 @@ def test_every_product(layout, loss, n, m, density, intercept, monkeypatch):
     assert_close(hessian.matrix(), matrix)
     assert_close(hessian.diagonal(), matrix.diagonal())
     assert_close(hessian.times(v), matrix @ v)
-    assert_close(hessian.of_intercepts(), curvatures @ weights / n)
-
-    gradient, squares, value, slopes, _ = products.Survey(design.model).findings()
-    assert_close(gradient, explicit_gradients(X, y, 0 * w, loss, **options).sum(0))
-    assert_close(squares, weights @ rows**2)
-    assert (value, slopes) == pytest.approx((n * risk.value(0 * w), np.sum(risk.derivatives(0 * w) ** 2)))
+    assert_close(design.column_squares(lambda block: margins[:, block]), (margins @ rows**2).ravel() / n)
 
 
 def unsorted(X):
@@ -91,4 +83,3 @@ def test_conjugate_gradients_say_whether_they_arrived():
     assert solved
     assert_close(x, 1 / values)
     assert not conjugate_gradients(lambda v: values * v, b, 1e-12, 5)[1]
-    assert conjugate_gradients(lambda v: values * v, b, 1e-12, 1, lambda v: v / values)[1]

@@ -11,9 +11,8 @@ from sklearn.linear_model import ElasticNet
 from sklearn.svm import SVC
 
 import fastnoise as fn
-from fastnoise.solvers import design, hinge, lasso, minimization, newton, newton_steps, separation, shortcuts
-from fastnoise.solvers.minimization import ConvergenceError
-from fastnoise.solvers.objective import Objective
+from fastnoise import ConvergenceError
+from fastnoise.solvers import design, kinks, lasso, minimization, newton, newton_steps, separation
 
 from ..support.reference import LAYOUTS, LOSSES, assert_close, explicit_gradients, problem
 
@@ -21,24 +20,17 @@ SMOOTH = [loss for loss in LOSSES if loss not in ("hinge", "perceptron")]
 PENALTIES = [{}, {"l2": 0.01}, {"l1": 0.02}, {"l1": 0.02, "l2": 0.01}]
 
 
-@pytest.fixture(params=["as-chosen", "with-shortcuts"])
-def any_route(request, monkeypatch):
-    """Small problems take no shortcuts by themselves."""
-    if request.param == "with-shortcuts":
-        monkeypatch.setattr(shortcuts, "DEAR_STEP", 0)
-
-
 @pytest.fixture
 def exact_kinks(monkeypatch):
     """Rounding the kinks off is the last resort, which would hide a failure of the quick routes."""
-    monkeypatch.delattr(minimization, "_in_rounds")
+    monkeypatch.delattr(minimization, "augmented_lagrangian")
 
 
 @pytest.fixture(params=["as-chosen", "rounded"])
 def any_kinks(request, monkeypatch):
     if request.param == "rounded":
         monkeypatch.setattr(lasso, "MOST_STEPS", 0)
-        monkeypatch.setattr(hinge, "MOST_ROUNDS", 0)
+        monkeypatch.setattr(kinks, "FEW_ROUNDS", 0)
 
 
 def assert_optimal(X, y, w, loss, *, l2=0.0, l1=0.0, intercept=False, sample_weight=None, tolerance=1e-8):
@@ -95,7 +87,7 @@ def test_more_columns_than_rows(loss, penalty, direct, monkeypatch):
 @pytest.mark.parametrize("loss", ["quadratic", "logistic", "poisson", "softmax"])
 @pytest.mark.parametrize("intercept", [False, True])
 @pytest.mark.parametrize("spread", [0, 2])
-def test_medium_widths_start_with_cheap_steps(loss, intercept, spread):
+def test_medium_widths(loss, intercept, spread):
     X, y, _ = problem(loss, 60, 200)
     X *= np.logspace(-spread, spread, 200)
     options = {"l2": 0.1, "intercept": intercept}
@@ -105,25 +97,20 @@ def test_medium_widths_start_with_cheap_steps(loss, intercept, spread):
 @pytest.mark.parametrize("loss", SMOOTH)
 @pytest.mark.parametrize("intercept", [False, True])
 @pytest.mark.parametrize("layout", ["c", "csr"])
-def test_the_penalty_proves_a_well_conditioned_risk_without_a_hessian(loss, intercept, layout, monkeypatch):
-    monkeypatch.delattr(newton_steps, "solve")
+def test_a_well_conditioned_risk_needs_no_hessian(loss, intercept, layout, monkeypatch):
+    monkeypatch.delattr(newton_steps, "direct")
     X, y, _ = problem(loss, 600, 400)
     options = {"l2": 20.0, "intercept": intercept, "sample_weight": 1 + np.arange(600) % 2}
     w = fn.LinearRisk(LAYOUTS[layout](X), y, loss, **options).minimize()
     assert_optimal(X, y, w, loss, **options, tolerance=1e-10)
 
 
-@pytest.mark.parametrize("loss", ["quadratic", "logistic", "softmax"])
-def test_the_proof_refuses_a_wrong_weight_or_intercept(loss):
-    X, y, _ = problem(loss, 400, 300)
-    # The intercepts' error leaves the gradient of the other weights at 0.
-    risk = fn.LinearRisk(
-        np.vstack([X, -X]), np.tile(y, 2), loss, l2=0.1, intercept=True, sample_weight=np.tile(y + 1, 2)
-    )
-    w, judge = risk.minimize().ravel(), shortcuts.Shortcuts(Objective(design.Design(risk)), 1e-10)
-    assert_close(judge.proved(w), w)
-    for entry in (0, 300):
-        assert judge.proved(w + 1e-7 * (np.arange(w.size) == entry)) is None
+@pytest.mark.parametrize("loss", ["quadratic", "logistic"])
+def test_conjugate_gradients_do_not_overlook_a_timestamp_column(loss):
+    X, y, _ = problem(loss, 900, 300)
+    X = np.round(X * 64) / 64
+    near, far = (fn.LinearRisk(X + t * np.eye(300)[0], y, loss, l2=0.01, intercept=True) for t in (0, 1.7e9))
+    np.testing.assert_allclose(far.minimize()[:-1], near.minimize()[:-1], atol=1e-5)
 
 
 @pytest.mark.parametrize("loss", ["quadratic", "huber", "logistic", "softmax"])
@@ -135,11 +122,10 @@ def test_a_heavily_penalised_minimiser_has_its_digits(loss):
 
 @pytest.mark.parametrize("loss", ["quadratic", "logistic", "softmax", "squared_hinge"])
 @pytest.mark.parametrize("layout", ["c", "fortran32", "strided"])
-def test_wide_rows_are_solved_in_their_span(loss, layout, monkeypatch):
+def test_wide_unscaled_and_repeated_rows(loss, layout):
     X, y, _ = problem(loss, 40, 1600)
     X = (X * np.logspace(-1, 1, 40)[:, None] + 8).astype(np.float32).astype(float)
     X[-1], X[-2] = X[0], 0
-    monkeypatch.delattr(newton_steps, "_iterated")
     options = {"l2": 0.01, "intercept": True, "sample_weight": 1 + np.arange(40) % 3}
     assert_optimal(X, y, fn.LinearRisk(LAYOUTS[layout](X), y, loss, **options).minimize(), loss, **options)
 
@@ -160,16 +146,16 @@ def test_empty_sparse_columns_are_left_out(loss, layout):
 @pytest.mark.parametrize(("first", "l1"), [(64, 0.05), (2, 0.05), (2, 10.0), (64, 1e-3)])
 @pytest.mark.usefixtures("exact_kinks")
 def test_the_lasso_works_on_a_growing_set_of_columns(loss, layout, first, l1, monkeypatch):
-    monkeypatch.setattr(lasso, "FIRST_COLUMNS", first)
+    monkeypatch.setattr(lasso, "JOINING", first)
+    monkeypatch.setattr(lasso, "WHOLE_SIZE", 0)
     X, y, _ = problem(loss, 70, 150)
     options = {"l1": l1, "l2": 1e-3, "intercept": True, "sample_weight": 1 + np.arange(70) % 3}
     assert_optimal(X, y, fn.LinearRisk(LAYOUTS[layout](X), y, loss, **options).minimize(), loss, **options)
 
 
 @pytest.mark.parametrize("loss", ["quadratic", "logistic"])
-def test_working_sets_go_on_when_proximal_steps_fail(loss, monkeypatch):
+def test_a_wide_lasso_is_solved_when_proximal_steps_fail(loss, monkeypatch):
     monkeypatch.setattr(lasso, "MOST_STEPS", 0)
-    monkeypatch.setattr(lasso, "FIRST_COLUMNS", 2)
     X, y, _ = problem(loss, 70, 300)
     assert_optimal(X, y, fn.LinearRisk(X, y, loss, l1=0.05).minimize(), loss, l1=0.05)
 
@@ -179,7 +165,8 @@ def test_working_sets_go_on_when_proximal_steps_fail(loss, monkeypatch):
 @pytest.mark.parametrize("options", [{}, {"l2": 0.01, "intercept": True, "sample_weight": np.arange(90) % 3}])
 @pytest.mark.usefixtures("exact_kinks")
 def test_the_lasso_without_a_hessian(loss, layout, options, monkeypatch):
-    monkeypatch.setattr(newton_steps, "DIRECT_SIZE", 0)
+    for module, name in ((newton_steps, "DIRECT_SIZE"), (lasso, "WHOLE_SIZE"), (lasso, "JOINING")):
+        monkeypatch.setattr(module, name, int(name == "JOINING"))
     X, y, _ = problem(loss, 90, 20)
     X *= 2.0 ** np.arange(-5, 15)
     X[:, 3] = 0
@@ -266,7 +253,7 @@ def test_ctrl_c_does_not_wait_for_the_linear_program(monkeypatch):
     monkeypatch.setattr(optimize, "milp", slow_program)
     X, y, _ = problem("logistic", 50, 3)
     with pytest.raises(KeyboardInterrupt):
-        separation.is_separable(design.Design(fn.LinearRisk(X, y, "logistic")), [])
+        separation.require_no_separation(design.Design(fn.LinearRisk(X, y, "logistic")), [])
     assert not finished.is_set()
     released.set()
 
@@ -280,7 +267,6 @@ def test_a_hundred_thousand_sparse_columns():
 
 
 @pytest.mark.parametrize("loss", ["hinge", "logistic", "softmax"])
-@pytest.mark.usefixtures("any_route")
 def test_rows_are_taken_in_blocks(loss, monkeypatch):
     X, y, _ = problem(loss, 100, 3)
     monkeypatch.setattr(design, "HELD_NUMBERS", 60)
@@ -301,7 +287,6 @@ def test_hinge_matches_libsvm_and_a_linear_program():
 
 @pytest.mark.parametrize("loss", [*SMOOTH, "hinge"])
 @pytest.mark.parametrize("penalty", PENALTIES, ids=str)
-@pytest.mark.usefixtures("any_route")
 def test_a_timestamp_column_changes_only_the_intercept(loss, penalty):
     X, y, _ = problem(loss, 120, 3)
     X = np.round(X * 64) / 64
@@ -313,7 +298,6 @@ def test_a_timestamp_column_changes_only_the_intercept(loss, penalty):
 
 
 @pytest.mark.parametrize("loss", [*SMOOTH, "hinge"])
-@pytest.mark.usefixtures("any_route")
 def test_dependent_constant_and_empty_columns(loss):
     X, y, _ = problem(loss, 100, 3)
     full = fn.LinearRisk(X, y, loss, intercept=True)
@@ -334,7 +318,6 @@ def test_rounding_does_not_move_the_hinge_minimiser_along_dependent_columns():
 
 @pytest.mark.parametrize("scale", [1e-30, 1e30])
 @pytest.mark.parametrize("loss", ["quadratic", "poisson"])
-@pytest.mark.usefixtures("any_route")
 def test_targets_of_any_size(loss, scale):
     X, y, _ = problem(loss, 50, 3)
     w, scaled = (fn.LinearRisk(X, y * s, loss, intercept=True).minimize() for s in (1, scale))
@@ -343,7 +326,7 @@ def test_targets_of_any_size(loss, scale):
 
 @pytest.mark.parametrize("size", [1e-100, 1e70])
 @pytest.mark.parametrize("shape", [(600, 300), (40, 300), (900, 1600)])
-def test_units_do_not_fool_the_shortcuts(shape, size):
+def test_units_do_not_fool_the_iterations(shape, size):
     X, y, _ = problem("quadratic", *shape)
     w, scaled = (fn.LinearRisk(X * s, y * s, "quadratic", l2=s * s).minimize() for s in (1, size))
     assert_close(scaled, w, 1e-8)
@@ -382,13 +365,11 @@ def separable_cases():
 
 @pytest.mark.parametrize(("X", "y", "loss", "options"), list(separable_cases()))
 @pytest.mark.parametrize("tol", [1e-10, 1e-2])
-@pytest.mark.usefixtures("any_route")
 def test_a_missing_minimiser_is_an_error(X, y, loss, options, tol):
     with pytest.raises(ConvergenceError, match="has no minimiser"):
         fn.LinearRisk(X, y, loss, **options).minimize(tol=tol)
 
 
-@pytest.mark.usefixtures("any_route")
 def test_distant_minimisers_are_found():
     X, y, _ = problem("logistic", 100, 2, density=1)
     separable = fn.LinearRisk(X, X[:, 0] > 0, "logistic", l2=1e-30)
@@ -401,7 +382,6 @@ def test_distant_minimisers_are_found():
 
 
 @pytest.mark.parametrize("direct", [False, True])
-@pytest.mark.usefixtures("any_route")
 def test_awkward_small_problems(direct, monkeypatch):
     """Few rows, tiny penalties and huge targets leave directions with a slope but next to no curvature."""
     monkeypatch.setattr(newton_steps, "DIRECT_SIZE", 1000 * direct)

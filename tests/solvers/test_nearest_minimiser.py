@@ -100,7 +100,7 @@ def test_additive_noise_drifts_along_the_minimisers():
 def nearest_by_duality(risk, point):
     """The minimiser of risk + ε‖w - point‖² tends to the nearest one. Each kink becomes a variable above two lines."""
     X = np.column_stack([risk.X, np.ones(risk.n)]) if risk.intercept else risk.X
-    (n, size), width, y = X.shape, risk.X.shape[1], risk._targets.encoded
+    (n, size), width, y = X.shape, risk.X.shape[1], risk.targets.encoded
     zero, unit = np.zeros((n, width)), np.eye(width, size)
     # The variables are w, each row's distance beyond its kink, and each |w|.
     if risk.loss == "huber":
@@ -215,3 +215,25 @@ def test_a_refused_distance_costs_neither_the_runs_nor_their_excess_risk(record_
 
 def test_runs_that_overflow_are_infinitely_far():
     assert run(straight_pieces("rare", "squared_hinge"), 1e3, 2000).msd[-1] == np.inf
+
+
+def distance(risk, w0):
+    return fn.sgd(risk, w0, fn.WithReplacement(risk.n, 1), 1.0, steps=0).msd[0]
+
+
+@pytest.mark.parametrize(("q", "low", "high"), [(0.25, 2, 3), (0.75, 6, 7), (0.3, 3, 3)])
+def test_a_quantile_between_two_targets_is_an_interval(q, low, high):
+    offset = np.cos(np.arange(8))
+    risk = fn.LinearRisk(np.ones((8, 1)), np.arange(1, 9) + offset, fn.Quantile(q), offset=offset)
+    for w0 in (-1, 2.5, 6.2, 11):
+        assert distance(risk, [w0]) == pytest.approx((w0 - np.clip(w0, low, high)) ** 2, abs=1e-7)
+
+
+def test_a_users_loss_has_its_flat_directions_or_is_refused():
+    X, y = one_hot()
+    squares = fn.Loss(lambda m, y: (m - y) ** 2, lambda m, y: 2 * (m - y))
+    own, built_in = (fn.LinearRisk(X, y, loss, intercept=True) for loss in (squares, "quadratic"))
+    assert distance(own, np.arange(6)) == pytest.approx(distance(built_in, np.arange(6)))
+    huber = fn.Huber(0.5)
+    with pytest.raises(ValueError, match="define its knots"):
+        distance(fn.LinearRisk(X[:, :4], 9 * y, fn.Loss(huber.value, huber.derivative)), np.zeros(4))

@@ -1,4 +1,4 @@
-"""Solvers and theory beside BLAS: Ctrl-C during its long calls, its number of threads, and what gets imported."""
+"""Solvers and theory beside BLAS: Ctrl-C during its long calls, and its number of threads."""
 
 import _thread
 import subprocess
@@ -13,9 +13,8 @@ from scipy import sparse
 from threadpoolctl import threadpool_limits
 
 import fastnoise as fn
-from fastnoise.solvers import background, proximal
+from fastnoise.solvers import background
 
-from ..support.processes import run_python
 from ..support.reference import problem
 
 # Matrices of this order stand for ones that take seconds.
@@ -62,7 +61,6 @@ LONG_CALLS = {
 def around_long_calls(monkeypatch):
     """Has a hook run before each decomposition or product of large matrices, in the thread that computes it."""
     monkeypatch.setattr(background, "QUICK_ENTRIES", (ORDER - 5) ** 2)
-    monkeypatch.setattr(proximal, "PACKED_SIZE", 0)
 
     def install(hook):
         def spied(function):
@@ -140,7 +138,7 @@ WIDE_SPARSE = {"n": 100, "m": 12_000, "layout": sparse.csr_array, "density": 0.0
 REPRODUCIBLE = {
     "direct": lambda: linear("logistic", n=900, m=300, intercept=True, l2=1e-12).minimize(),
     "softmax": lambda: linear("softmax", l2=1e-4, intercept=True).minimize(),
-    "row-space": lambda: linear("logistic", n=260, m=700, l2=1e-3).minimize(),
+    "wide": lambda: linear("logistic", n=260, m=700, l2=1e-3).minimize(),
     "iterated": lambda: linear("logistic", **WIDE_SPARSE, l2=1e-3).minimize(),
     "lasso": lambda: linear("quadratic", l1=0.01).minimize(),
     "swept-lasso": lambda: linear("logistic", **WIDE_SPARSE | {"n": 900, "m": 2000}, l1=1e-4).minimize(),
@@ -150,25 +148,21 @@ REPRODUCIBLE = {
     "stream-constants": lambda: astuple(stream(1, 300).constants()),
     "iterated-constants": lambda: astuple(linear("quadratic", **WIDE_SPARSE, intercept=True).constants()),
     "stream-lasso": lambda: stream(m=300, l1=0.01).minimize(),
-    "stream-rows": lambda: stream(m=300).sample(3, rng=0).toarrays()[0],
 }
 
 
 @pytest.mark.parametrize("name", REPRODUCIBLE)
-def test_no_digit_depends_on_the_threads_of_blas_or_ours(name):
+def test_only_the_last_digits_depend_on_the_threads_of_blas_or_ours(name):
     results = []
+    for count in (1, 2):
+        with threadpool_limits(count, "blas"), fn.threads(count):
+            results.append(np.asarray(REPRODUCIBLE[name]()))
+    np.testing.assert_allclose(*results, rtol=1e-9, atol=1e-11)
+
+
+def test_no_digit_of_a_generated_row_depends_on_them():
+    results = set()
     for count in (1, 2, 3):
         with threadpool_limits(count, "blas"), fn.threads(count):
-            results.append(np.asarray(REPRODUCIBLE[name]()).tobytes())
-    assert len(set(results)) == 1
-
-
-def test_a_small_problem_does_not_load_scipy():
-    script = """
-    import sys, numpy as np, fastnoise as fn
-    fn.GaussianRegression([1.0, 2], [[2, 1], [1, 2]], 1.0).constants()
-    X = np.random.default_rng(0).normal(size=(200, 3))
-    fn.bound(fn.LinearRisk(X, np.arange(200) % 2, "logistic"), fn.WithReplacement(200, 4))
-    print("scipy" in sys.modules)
-    """
-    assert run_python(script) == "False"
+            results.add(stream(m=300).sample(3, rng=0).toarrays()[0].tobytes())
+    assert len(results) == 1

@@ -18,7 +18,7 @@ import pytest
 from scipy import sparse
 
 import fastnoise as fn
-from fastnoise.solvers import cholesky
+from fastnoise.solvers import newton
 from fastnoise.sweeps.fingerprints import fingerprint
 
 from ..support import reference
@@ -554,8 +554,8 @@ def test_a_minimize_checkpoint_resumes_when_lapack_rounds_differently(lab, monke
     np.save("rows.npy", np.c_[X, Y])
     command = ("sweep", "rows.npy", "--l2", "0.01", "--minimize", "--batches", "20", "--json", "--checkpoint")
     status, first, _ = run(*command, lab.path)
-    # Newton's steps now come from SciPy's packed routines, in place of NumPy's.
-    monkeypatch.setattr(cholesky, "SMALL_SIZE", 0)
+    # Newton's steps now come from conjugate gradients, in place of Cholesky's factor.
+    monkeypatch.setattr(newton, "SMALL_SIZE", 0)
     assert status == run(*command, "other.jsonl")[0] == 0
     before = lab.path.read_bytes()
     old, new = (json.loads(text.splitlines()[0]) for text in (before, (lab.folder / "other.jsonl").read_text()))

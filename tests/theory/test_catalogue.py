@@ -53,7 +53,7 @@ FAULTS = [
     ("unbiased", fn.Importance, "correction", times(0.5)),
     ("unbiased", fn.WithoutReplacement, "correction", times(SLIGHTLY)),
     ("estimate-second-moment", identities, "estimate_second_moment", times(SLIGHTLY)),
-    ("additive-gaussian-noise", fn.AdditiveNoise, "_population", times(0.96, "variance")),
+    ("additive-gaussian-noise", fn.AdditiveNoise, "exact_moments", times(0.96, "variance")),
     ("subset-counting", identities, "sum_of_subset_means", times(SLIGHTLY)),
     ("weighted-without-replacement", identities, "weighted_draws_factor", times(SLIGHTLY)),
     ("total-variance", fn.Moments, "__add__", times(SLIGHTLY, "variance")),
@@ -119,7 +119,7 @@ FAULTS = [
         for name in stream_bounds.RegressionBound._fields
     ],
     *[
-        ("gaussian-regression", fn.GaussianRegression, "_population", times(SLIGHTLY, name))
+        ("gaussian-regression", fn.GaussianRegression, "exact_moments", times(SLIGHTLY, name))
         for name in ("variance", "covariance", "fourth")
     ],
     ("gaussian-regression", fn.GaussianRegression, "exact_bound", times(SLIGHTLY, 0)),

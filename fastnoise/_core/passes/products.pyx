@@ -9,17 +9,18 @@ cimport cython
 cimport numpy as cnp
 from libc.math cimport sqrt
 from libc.stdint cimport int32_t, int64_t
-from libc.string cimport memcpy, memset
+from libc.string cimport memcpy
 
 from ..runtime.arguments cimport doubles, new_array
-from .losses cimport SLOPE, Order
 from .model cimport Model, Worker
 from .walk cimport Pass
 from ..matrix.row_major cimport point_at
 from ..matrix.rows cimport DenseRows
-from ..simd.vectors cimport CACHE_LINE, LANES, MAX_LANES, less, load_doubles, maximum, round_up, splat, store, vec, where
+from ..simd.vectors cimport (
+    CACHE_LINE, LANES, MAX_LANES, less, load_doubles, maximum, round_up, splat, store, vec, where,
+)
 from ..matrix.sparse cimport add_interleaved, interleaved_margins
-from ..matrix.tile cimport Tile, Vectors, one
+from ..matrix.tile cimport Tile, Vectors
 from ..simd.tile_math cimport add_outer_products, add_scaled, weighted_sum
 
 cnp.import_array()
@@ -92,39 +93,11 @@ cdef class Product(Pass):
         else:
             self.model.add_gradients(worker, 0, worker.tile.count, 1, worker.residuals, total)
 
-    cdef void make_room_for_squares(self) noexcept:
-        cdef int64_t width = self.model.rows.n_features
-        if self.model.rows.sparse:
-            # A sparse loader has room to copy a tile's entries.
-            self.extra = self.model.rows.scratch_size(self.tile_rows, False) // sizeof(double)
-        else:
-            self.tile_rows = min(self.tile_rows, round_up(SQUARED_TILE_NUMBERS // (width + 1) + 1, MAX_LANES))
-            self.extra = self.tile_rows * (width + 1)
-
-    cdef void square_tile(self, Worker* worker) noexcept nogil:
-        """Point the tile at the squares of its entries."""
-        cdef Tile* tile = &worker.tile
-        cdef double* squares = worker.extra
-        cdef const double* values = tile.values
-        cdef int64_t i
-        if self.model.rows.sparse:
-            for i in range(tile.starts[tile.count]):
-                squares[i] = values[i] * values[i]
-            tile.values = squares
-            return
-        squares += self.tile_rows
-        tile.kernels.expand(tile, squares, tile.n_features)
-        for i in range(tile.count * tile.n_features):
-            squares[i] *= squares[i]
-        point_at(tile, squares, tile.count, <const char**>worker.extra)
-
-    cdef cnp.ndarray like_w(self, cnp.ndarray totals):
+    def sums(self):
+        cdef cnp.ndarray totals = self.run(self.model.n_params)
         if self.interleaved:
             return transposed(totals, self.model.n_coef, self.model.classes)
         return totals[:self.model.n_params]
-
-    def sums(self):
-        return self.like_w(self.run(self.model.n_params))
 
 
 @cython.final
@@ -164,6 +137,32 @@ cdef class Combination(Product):
 cdef class ColumnSquares(Product):
     """X' factors, with each entry of X squared."""
 
+    cdef void make_room_for_squares(self) noexcept:
+        cdef int64_t width = self.model.rows.n_features
+        if self.model.rows.sparse:
+            # A sparse loader has room to copy a tile's entries.
+            self.extra = self.model.rows.scratch_size(self.tile_rows, False) // sizeof(double)
+        else:
+            self.tile_rows = min(self.tile_rows, round_up(SQUARED_TILE_NUMBERS // (width + 1) + 1, MAX_LANES))
+            self.extra = self.tile_rows * (width + 1)
+
+    cdef void square_tile(self, Worker* worker) noexcept nogil:
+        """Point the tile at the squares of its entries."""
+        cdef Tile* tile = &worker.tile
+        cdef double* squares = worker.extra
+        cdef const double* values = tile.values
+        cdef int64_t i
+        if self.model.rows.sparse:
+            for i in range(tile.starts[tile.count]):
+                squares[i] = values[i] * values[i]
+            tile.values = squares
+            return
+        squares += self.tile_rows
+        tile.kernels.expand(tile, squares, tile.n_features)
+        for i in range(tile.count * tile.n_features):
+            squares[i] *= squares[i]
+        point_at(tile, squares, tile.count, <const char**>worker.extra)
+
     cdef void consume(self, Worker* worker, int64_t position, double* total) noexcept nogil:
         self.fetch_factors(worker, position, worker.residuals)
         self.square_tile(worker)
@@ -172,16 +171,6 @@ cdef class ColumnSquares(Product):
     def sums(self):
         self.make_room_for_squares()
         return Product.sums(self)
-
-
-@cython.final
-cdef class LossGradient(Product):
-    """The gradient of the losses at the vector, which may overflow."""
-
-    cdef void consume(self, Worker* worker, int64_t position, double* total) noexcept nogil:
-        self.multiply(worker)
-        self.model.apply_loss(worker, SLOPE, 0, worker.tile.count, worker.residuals)
-        self.add(worker, total)
 
 
 cdef inline void curve_softmax(const double* probabilities, vec weights, Vectors moves) noexcept nogil:
@@ -216,41 +205,6 @@ cdef class HessianProduct(Product):
                     Vectors(worker.residuals + i, worker.stride, self.model.classes),
                 )
         self.add(worker, total)
-
-
-@cython.final
-cdef class Survey(Product):
-    """What a solver wants to know at w = 0."""
-
-    cdef void consume(self, Worker* worker, int64_t position, double* total) noexcept nogil:
-        cdef int64_t count = worker.tile.count, k, i
-        cdef double* squares = total + self.model.n_params + MAX_LANES
-        cdef double* tallies = squares + self.model.n_coef + MAX_LANES
-        self.at_zero(worker, Order.VALUE)
-        tallies[0] += weighted_sum(worker.residuals, NULL, count)
-        self.at_zero(worker, Order.CURVATURE)
-        tallies[2] += weighted_sum(worker.residuals, NULL, count)
-        self.at_zero(worker, SLOPE)
-        for k from 0 <= k < self.model.classes * worker.stride by worker.stride:
-            tallies[1] += weighted_sum(worker.residuals + k, worker.residuals + k, count)
-        self.add(worker, total)
-        for i in range(0 if self.model.sample_weights else count):
-            worker.sample_weights[i] = 1
-        self.square_tile(worker)
-        worker.tile.kernels.add_rows(&worker.tile, 0, count, one(worker.sample_weights), one(squares))
-        if self.model.intercept:
-            squares[self.model.n_coef - 1] += weighted_sum(worker.sample_weights, NULL, count)
-
-    cdef inline void at_zero(self, Worker* worker, Order order) noexcept nogil:
-        memset(worker.residuals, 0, self.model.classes * worker.stride * sizeof(double))
-        self.model.apply_loss(worker, order, 0, worker.tile.count, worker.residuals)
-
-    def findings(self):
-        """Sums of gradients, of each column's weighted squares, and of losses, squared slopes and curvatures."""
-        cdef int64_t squares = self.model.n_params + MAX_LANES, tallies = squares + self.model.n_coef + MAX_LANES
-        self.make_room_for_squares()
-        cdef cnp.ndarray totals = self.run(tallies + 3)
-        return self.like_w(totals), totals[squares:squares + self.model.n_coef], *totals[tallies:tallies + 3].tolist()
 
 
 cdef void add_sparse_products(Tile* tile, const double* factors, bint intercept, int64_t step,
@@ -340,8 +294,8 @@ cdef class Grams(Product):
         return count
 
     def matrices(self):
-        cdef int64_t classes = self.model.classes, pairs = max(1, classes * (classes - 1) // 2), span = self.model.n_coef
-        cdef int64_t step = round_up(span, MAX_LANES), pair, i, j
+        cdef int64_t classes = self.model.classes, pairs = max(1, classes * (classes - 1) // 2)
+        cdef int64_t span = self.model.n_coef, step = round_up(span, MAX_LANES), pair, i, j
         cdef double entries = self.model.rows.entries_per_row + 1, products = step * step / 8.0
         self.step, self.by_entry = step, is_mostly_zero(self.model)
         if self.by_entry:
