@@ -1,4 +1,4 @@
-"""Whole processes: the import, and each command against the script that a user would write in its place."""
+"""Each command on a large file, against the script that a user would write in its place."""
 
 import compileall
 import functools
@@ -14,38 +14,11 @@ import pandas as pd
 import fastnoise as fn
 
 from .problems import make_problem
-from .race import NOTES, OURS, Job, contender
+from .race import Job, contender
 
 
 def python(*arguments):
     return subprocess.run([sys.executable, *map(str, arguments)], check=True, capture_output=True, text=True).stdout
-
-
-class Process(Job):
-    def prepare(self):
-        # Installing does this. A checkout may have no bytecode, and every process would then compile it.
-        compileall.compile_dir(Path(fn.__file__).parent, quiet=1)
-
-
-class Import(Process):
-    title, target = "starting Python and importing fastnoise, against NumPy alone", None
-
-    def check(self, name, answer):
-        if name == OURS:
-            program = "import numpy, time; t = time.perf_counter(); import fastnoise; print(time.perf_counter() - t)"
-            added = np.median([float(python("-c", program)) for _ in range(5)])
-            NOTES.append(f"`import fastnoise` adds {1000 * added:.0f} ms to NumPy (target 30)")
-
-    @contender
-    def fastnoise(self):
-        return lambda: python("-c", "import fastnoise")
-
-    @contender
-    def numpy(self):
-        return lambda: python("-c", "import numpy")
-
-
-Import.enter()
 
 
 def save(path, form, X, y):
@@ -84,11 +57,12 @@ LOADING = {
 }
 
 
-class Command(Process):
+class Command(Job):
     """`SCRIPT` has X, y and the rows' `squares`, and sets the `answer` that `figure` finds in the command's JSON."""
 
     def prepare(self):
-        super().prepare()
+        # Installing does this. A checkout may have no bytecode, and every process would then compile it.
+        compileall.compile_dir(Path(fn.__file__).parent, quiet=1)
         self.path, self.answers = data_file(self.form, self.n, self.m), []
 
     def check(self, name, answer):
@@ -155,8 +129,6 @@ answer = np.mean(distances[-25:])"""
 
 
 for command in (Sweep, Report, Bound, Sgd):
-    for n in (1000, 2 * 10**6):
-        command.enter(form=".npy", n=n, m=30, once=command is not Sweep)
+    command.enter(form=".npy", n=2 * 10**6, m=30, once=True)
 for form, n, m in (("CSV", 200_000, 30), ("Parquet", 200_000, 30), ("LIBSVM", 50_000, 5000)):
-    Sweep.enter(form=form, n=1000, m=m, once=True)
     Sweep.enter(form=form, n=n, m=m, once=True)

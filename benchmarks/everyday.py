@@ -1,4 +1,4 @@
-"""Every call on gradients, on tiny, narrow, tall, wide and sparse data, against NumPy's closed form for it.
+"""Every call on gradients, on narrow, tall, wide and sparse data, against NumPy's closed form for it.
 
 The ratios print as a grid.
 """
@@ -14,7 +14,6 @@ from .race import contender
 
 L2, STRATA = 0.1, 5
 SHAPES = [
-    (20, 3, "float64"),
     (3001, 1, "float64"),
     (5003, 37, "Fortran"),
     (300_007, 21, "float64"),

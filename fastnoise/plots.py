@@ -1,4 +1,4 @@
-"""Figures for a paper. `fastnoise.plots` is their public home."""
+"""Figures for a paper. They need matplotlib."""
 
 from __future__ import annotations
 
@@ -14,22 +14,28 @@ from ._core.runtime.aliases import Array, ArrayLike
 from ._core.runtime.arguments import as_floats, as_numbers
 from .analysis.exact import noise
 from .analysis.table import Table
+from .risks.base import Risk
+from .sampling.registry import SAMPLERS
 from .sampling.sampler import Sampler
+from .theory.bounds import bound
+from .theory.steady import SteadyState
 from .training.runs import Runs
 
 if TYPE_CHECKING:
-    from .theory.steady import SteadyState
+    from matplotlib.axes import Axes
+    from matplotlib.typing import ColorType
 
 # Okabe and Ito's colours, which most colour-blind readers can tell apart. Dashes and markers serve in grey, and
 # where two schemes coincide.
-STYLES: dict[str, tuple[str, Any, str]] = {
-    "with-replacement": ("#000000", "-", "o"),
-    "without-replacement": ("#56B4E9", (0, (7, 1.5)), "s"),
-    "reshuffling": ("#0072B2", (0, (1.2, 2.2)), "x"),
-    "poisson": ("#D55E00", (0, (4, 2.5)), "^"),
-    "importance": ("#009E73", (0, (5, 1.5, 1.2, 1.5)), "D"),
-    "stratified": ("#CC79A7", (0, (2, 1.2)), "v"),
-}
+LOOKS = [
+    ("#000000", "-", "o"),
+    ("#56B4E9", (0, (7, 1.5)), "s"),
+    ("#0072B2", (0, (1.2, 2.2)), "x"),
+    ("#D55E00", (0, (4, 2.5)), "^"),
+    ("#009E73", (0, (5, 1.5, 1.2, 1.5)), "D"),
+    ("#CC79A7", (0, (2, 1.2)), "v"),
+]
+STYLES = dict(zip(SAMPLERS, LOOKS, strict=False))
 OTHER_STYLE = ("#777777", "-", "+")
 CURVE_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 INCHES = (5.5, 3.6)
@@ -48,7 +54,7 @@ def scheme_label(scheme: str) -> str:
     return scheme.replace("-", " ").replace("poisson", "Poisson")
 
 
-def _styles(scheme: str, colour: Any = None) -> tuple[Style, Style]:
+def _styles(scheme: str, colour: ColorType | None = None) -> tuple[Style, Style]:
     """How a scheme's lines and its points look."""
     own, dashes, marker = STYLES.get(scheme, OTHER_STYLE)
     colour = own if colour is None else colour
@@ -56,7 +62,7 @@ def _styles(scheme: str, colour: Any = None) -> tuple[Style, Style]:
     return {"color": colour, "linestyle": dashes, "linewidth": 1.3}, point
 
 
-def _axes(ax: Any, x: str, y: str) -> Any:
+def _axes(ax: Axes | None, x: str, y: str) -> Axes:
     if ax is None:
         from matplotlib import pyplot
 
@@ -73,7 +79,7 @@ def _drawable(values: Array) -> Array:
     return np.where((values > 0) & (values < 1e150), values, np.nan)
 
 
-def _finish(ax: Any, keys: Mapping[str, Style], title: str | None, loc: str = "best") -> Any:
+def _finish(ax: Axes, keys: Mapping[str, Style], title: str | None, loc: str = "best") -> Axes:
     from matplotlib.lines import Line2D
 
     if any(np.isfinite(line.get_ydata()).any() for line in ax.lines):
@@ -86,7 +92,7 @@ def _finish(ax: Any, keys: Mapping[str, Style], title: str | None, loc: str = "b
     return ax
 
 
-def _short(value: Any) -> str:
+def _short(value: float) -> str:
     power = round(math.log10(max(value, 1)))
     return f"$10^{{{power}}}$" if power > 2 and value == 10**power else f"{value:,}"
 
@@ -101,7 +107,7 @@ def _noise_table(columns: Mapping[str, Any], x: str) -> Table:
     return Table(table | {name: as_numbers(table[name], f"table[{name!r}]").astype(np.float64) for name in drawn})
 
 
-def _coloured(table: Table, name: str) -> tuple[list[tuple[Table, Any]], dict[str, Style]]:
+def _coloured(table: Table, name: str) -> tuple[list[tuple[Table, ColorType]], dict[str, Style]]:
     """The rows for each value of a column with their colour, and a few keys for the legend."""
     from matplotlib import colormaps
 
@@ -112,7 +118,7 @@ def _coloured(table: Table, name: str) -> tuple[list[tuple[Table, Any]], dict[st
     return [(table.where(**{name: value}), colour) for value, colour in zip(values, colours, strict=True)], keys
 
 
-def plot_noise(table: Mapping[str, Any], *, x: str = "batch_size", ax: Any = None) -> Any:
+def plot_noise(table: Mapping[str, Any], *, x: str = "batch_size", ax: Axes | None = None) -> Axes:
     """Draw the noise of each scheme against the column `x`, and return the matplotlib axes.
 
     `table` is a result of `noise_sweep`, or any mapping of columns with `scheme`, `exact` and `x`. The exact noise
@@ -145,13 +151,13 @@ def plot_noise(table: Mapping[str, Any], *, x: str = "batch_size", ax: Any = Non
     return _finish(ax, keys, title, "lower left" if x == "batch_size" and "point" not in varying else "best")
 
 
-def plot_bound(risk: Any, samplers: Sampler | Iterable[Sampler], *, direction: ArrayLike = None, ax: Any = None) -> Any:
+def plot_bound(
+    risk: Risk, samplers: Sampler | Iterable[Sampler], *, direction: ArrayLike = None, ax: Axes | None = None
+) -> Axes:
     """Draw each sampler's `bound` above its exact noise, along a ray from the minimiser. Returns the axes.
 
     The ray follows `direction`, by default towards w = 0.
     """
-    from .theory.bounds import bound
-
     samplers = list(samplers) if isinstance(samplers, Iterable) and not isinstance(samplers, Sampler) else [samplers]
     if not samplers:
         raise ValueError("samplers is empty")
@@ -188,8 +194,8 @@ def plot_sgd(
     steady: SteadyState | Mapping[str, SteadyState] | None = None,
     *,
     quantity: str = "msd",
-    ax: Any = None,
-) -> Any:
+    ax: Axes | None = None,
+) -> Axes:
     """Draw the curves of `sgd`, with each predicted `steady_state` as a dashed level. Returns the axes.
 
     Give one of each, or mappings from the same labels. `quantity` is "msd", with a band of two standard errors, or
@@ -201,7 +207,7 @@ def plot_sgd(
     if not curves or not all(isinstance(curve, Runs) for curve in curves.values()):
         raise TypeError("runs must be a result of sgd, or a mapping from labels to such results")
     levels = steady if isinstance(steady, Mapping) else {} if steady is None else dict.fromkeys(curves, steady)
-    if not all(hasattr(level, quantity) for level in levels.values()):
+    if not all(isinstance(level, SteadyState) for level in levels.values()):
         raise TypeError("steady must be a result of steady_state, or a mapping from labels to such results")
     if unknown := [label for label in levels if label not in curves]:
         raise ValueError(f"steady has the label {unknown[0]!r}, but runs does not")
@@ -223,7 +229,7 @@ def plot_sgd(
     return _finish(ax, keys, None)
 
 
-def save(path: Path, draw: Callable[..., Any], *arguments: Any, **options: Any) -> None:
+def save(path: Path, draw: Callable[..., Axes], *arguments: object, **options: object) -> None:
     """Draw to a file, with no window and with none of pyplot's state."""
     import matplotlib
     from matplotlib.figure import Figure

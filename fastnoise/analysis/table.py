@@ -5,11 +5,11 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterable, Mapping
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import numpy as np
 
-from .._core.runtime.aliases import Array
+from .._core.runtime.aliases import Array, ArrayLike
 from ..results import format_table
 
 PRINTED_ROWS = 60
@@ -21,11 +21,9 @@ def _column_type(cells: list[Any]) -> type:
     kinds = set(map(type, cells))
     if kinds and kinds <= {bool, np.bool_}:
         return np.bool_
-    if kinds == {float} or str in kinds:
-        return object if str in kinds else np.float64
     integer_kinds = {kind for kind in kinds if issubclass(kind, (int, np.integer)) and kind is not bool}
     others = kinds - integer_kinds
-    integers = [cell for cell in cells if type(cell) in integer_kinds] if others else cells
+    integers = [cell for cell in cells if type(cell) in integer_kinds]
     largest = max(int(max(integers)), -int(min(integers))) if integers else 0
     if not others:
         return np.int64 if kinds and largest < 2**63 else object
@@ -34,10 +32,10 @@ def _column_type(cells: list[Any]) -> type:
     return object
 
 
-def _as_column(name: str, values: Any) -> Array:
+def _as_column(name: str, values: Iterable[object]) -> Array:
     if not isinstance(name, str):
         raise TypeError(f"a column's name must be text, not {name!r}")
-    if isinstance(values, np.ndarray) and hasattr(values, "mask"):
+    if isinstance(values, np.ma.MaskedArray):
         values = values.tolist()
     if isinstance(values, np.ndarray) and values.ndim == 1:
         column = np.array(values)
@@ -55,18 +53,18 @@ def _holds_scalars(column: Array) -> bool:
     return column.dtype != object or set(map(type, column.tolist())) <= _SCALARS
 
 
-def _matches(column: Array, value: Any) -> Array:
+def _matches(column: Array, value: object) -> Array:
     matches: Array
     if isinstance(value, int) and abs(value) > 2**53:
         column = column.astype(object)
     if (type(value) in _SCALARS or isinstance(value, np.generic)) and _holds_scalars(column):
         matches = column == (np.array(value, object) if column.dtype == object else value)
     else:
-        matches = np.fromiter((np.array_equal(cell, value) for cell in column), bool, len(column))
+        matches = np.fromiter((np.array_equal(cell, cast(ArrayLike, value)) for cell in column), bool, len(column))
     return matches
 
 
-def _are_equal(first: Any, second: Any) -> bool:
+def _are_equal(first: object, second: object) -> bool:
     """Whether two columns or cells have the same shape and values. NaN equals NaN."""
     if isinstance(first, np.ndarray) and isinstance(second, np.ndarray):
         if first.shape != second.shape:
@@ -95,6 +93,7 @@ class Table(dict[str, Array]):
     # It is a dict because pandas and its peers take no other mapping for a set of columns.
 
     def __init__(self, columns: Mapping[str, Any]) -> None:
+        # A data frame is no Mapping.
         if not hasattr(columns, "items"):
             raise TypeError(f"columns must be a mapping from names to values, not {type(columns).__name__}")
         super().__init__((name, _as_column(name, values)) for name, values in columns.items())
@@ -122,13 +121,11 @@ class Table(dict[str, Array]):
         lines = zip(*(column.tolist() for column in self.values()), strict=True)
         return [dict(zip(self, line, strict=True)) for line in lines]
 
-    def where(self, **wanted: Any) -> Table:
+    def where(self, **wanted: object) -> Table:
         """The rows with these values, as in `table.where(scheme="poisson", n=1000)`."""
-        rows = np.arange(self.height)
-        # Objects are slow to compare, so they get only the rows that the numbers leave.
-        for name in sorted(wanted, key=lambda name: self[name].dtype == object):
-            column = self[name] if len(rows) == self.height else self[name][rows]
-            rows = rows[_matches(column, wanted[name])]
+        rows = np.ones(self.height, bool)
+        for name, value in wanted.items():
+            rows &= _matches(self[name], value)
         return Table({name: column[rows] for name, column in self.items()})
 
     def __missing__(self, name: object) -> NoReturn:
@@ -161,7 +158,7 @@ class Table(dict[str, Array]):
     def __reduce__(self) -> tuple[Any, ...]:
         return Table, (dict(self),)
 
-    def _refuse(self, *args: Any, **options: Any) -> NoReturn:
+    def _refuse(self, *args: object, **options: object) -> NoReturn:
         raise TypeError("a Table is read-only; make a new one, as in Table({**table, name: values})")
 
     __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse

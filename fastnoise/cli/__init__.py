@@ -1,4 +1,4 @@
-"""The `fastnoise` command: its subcommands, the files that they read, and their plots."""
+"""The `fastnoise` command: its subcommands, and the files that they read."""
 
 from .program import main, run_process
 

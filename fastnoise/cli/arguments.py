@@ -6,7 +6,6 @@ import decimal
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from ..losses.builtin import LOSSES
 from ..sweeps.swept_schemes import SCHEMES
@@ -83,8 +82,7 @@ def _encoding(text: str) -> str:
     return text
 
 
-def add_problem(parser: argparse.ArgumentParser) -> Any:
-    """Returns the group of the model's options."""
+def add_problem(parser: argparse.ArgumentParser, *, takes_point: bool = True) -> None:
     parser.add_argument(
         "file", nargs="?", type=Path, metavar="FILE", help="LIBSVM, CSV, Parquet or .npy (default: generated rows)"
     )
@@ -106,13 +104,10 @@ def add_problem(parser: argparse.ArgumentParser) -> Any:
     model.add_argument("--l1", type=amount, default=0.0, help="the factor of the 1-norm of w (default: 0)")
     model.add_argument("--intercept", action="store_true", help="end w with an intercept, which is not penalised")
     parser.add_argument("--seed", type=whole, default=0, help="of the batches and of generated rows (default: 0)")
-    return model
-
-
-def add_point(model: Any) -> None:
-    where = model.add_mutually_exclusive_group()
-    where.add_argument("--weights", type=Path, metavar="FILE", help="w, from a .npy or text file (default: zero)")
-    where.add_argument("--minimize", "--minimise", action="store_true", help="take the minimiser as w")
+    if takes_point:
+        where = model.add_mutually_exclusive_group()
+        where.add_argument("--weights", type=Path, metavar="FILE", help="w, from a .npy or text file (default: zero)")
+        where.add_argument("--minimize", "--minimise", action="store_true", help="take the minimiser as w")
 
 
 def add_schemes(parser: argparse.ArgumentParser, default: Sequence[str]) -> None:

@@ -3,17 +3,19 @@
 import argparse
 
 from ..analysis.report import Report
+from ..plots import plot_bound, save
 from ..sweeps.swept_schemes import SCHEMES
 from ..theory.bounds import bound, verify_bounds
 from .arguments import add_plot, add_problem, add_schemes, count
 from .output import Output, Row
 from .problem import load_risk
-from .remembering import RememberingRisk
-from .schemes import Samplers
+from .schemes import samplers
+
+SUMMARY = "The bound on each scheme's noise at every w, and how near the exact noise comes to it."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_problem(parser)
+    add_problem(parser, takes_point=False)
     add_schemes(parser, SCHEMES)
     parser.add_argument("--batch-size", type=count, default=16, metavar="B", help="default: 16")
     add_plot(parser, "each bound above the exact noise")
@@ -21,18 +23,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     output = Output()
-    risk = load_risk(options, output, RememberingRisk)
+    risk = load_risk(options, output)
     output.line("w*", "the minimiser", w_source="the minimiser")
-    samplers = dict(Samplers(risk, risk.minimize(), options.seed).each(options.schemes, [options.batch_size], output))
+    chosen = list(samplers(risk, risk.minimize(), options.schemes, [options.batch_size], options.seed, output))
     bounds, checks, verdicts = [], [], []
-    for scheme, sampler in samplers.items():
+    for sampler in chosen:
         found = bound(risk, sampler)
-        bounds.append({"scheme": scheme, "name": found.name, "beta2": found.beta2, "sigma2": found.sigma2})
+        bounds.append({"scheme": sampler.name, "name": found.name, "beta2": found.beta2, "sigma2": found.sigma2})
         for check in verify_bounds(risk, sampler).checks:
             verdicts.append(check)
             figures: Row = {"bound": check.expected, "noise": check.observed}
             figures |= {"share": check.observed / check.expected if check.expected else None, "status": check.status}
-            checks.append({"scheme": scheme, "name": check.name} | figures)
+            checks.append({"scheme": sampler.name, "name": check.name} | figures)
     report = Report(tuple(verdicts))
     output.table(f"Mean squared norm of the noise <= beta2 |w - w*|^2 + sigma2, at B = {options.batch_size}", bounds)
     output.table("Where the exact noise came nearest to each bound", checks)
@@ -40,7 +42,5 @@ def run(options: argparse.Namespace) -> int:
     output.fields |= {"batch_size": options.batch_size, "bounds": bounds, "checks": checks, "passed": report.passed}
     output.show(options.json)
     if options.plot:
-        from ..plots import plot_bound, save
-
-        save(options.plot, plot_bound, risk, list(samplers.values()))
+        save(options.plot, plot_bound, risk, chosen)
     return 0 if report.passed else 1

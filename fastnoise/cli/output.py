@@ -34,7 +34,7 @@ class Output:
     blocks: list[str] = dataclasses.field(default_factory=list)
     fields: Row = dataclasses.field(default_factory=dict)
 
-    def line(self, label: str, text: str, /, **fields: Any) -> None:
+    def line(self, label: str, text: str, /, **fields: object) -> None:
         self.lines.append((label, text))
         self.fields |= fields
 
@@ -57,7 +57,7 @@ class Output:
         print("\n".join(f"{label + ':':{width}}{text}" for label, text in lines), *self.blocks, sep="\n\n")
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     """JSON has no arrays, NaN or infinity."""
     if isinstance(value, (np.ndarray, np.generic)):
         value = value.tolist()

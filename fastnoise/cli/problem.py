@@ -3,14 +3,13 @@
 import argparse
 import math
 import unicodedata
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from .._core.runtime.aliases import Array, Floats
 from .._core.runtime.resources import require_memory
 from ..inputs.labels import distinct_labels
+from ..risks.base import Risk
 from ..risks.linear import LinearRisk
 from .output import Output, plural, quoted
 from .reading import FORMATS_OF_OPTION, flag, read_dataset, read_numbers
@@ -40,15 +39,15 @@ def _generated(options: argparse.Namespace) -> Dataset:
 def _refuse_stray_labels(y: Array) -> None:
     """A misspelt label would become a class of its own, and a column of names a class for each row."""
     labels, sizes = np.unique(y, return_counts=True)
-    mend = "correct it or choose another --target, or pass --loss softmax if every value is a class"
+    remedy = "correct it or choose another --target, or pass --loss softmax if every value is a class"
     if len(labels) > MOST_CLASSES:
-        raise ValueError(f"the target is text with {len(labels):,} different values; {mend}")
+        raise ValueError(f"the target is text with {len(labels):,} different values; {remedy}")
     spellings: dict[str, str] = {}
     for label in labels.tolist():
         if (other := spellings.setdefault(unicodedata.normalize("NFKC", label).casefold(), label)) != label:
-            raise ValueError(f"the target has both {other!a} and {label!a}; {mend}")
+            raise ValueError(f"the target has both {other!a} and {label!a}; {remedy}")
     if sizes.min() == 1:
-        raise ValueError(f"the target is {quoted(labels[sizes.argmin()].item())} in only one row; {mend}")
+        raise ValueError(f"the target is {quoted(labels[sizes.argmin()].item())} in only one row; {remedy}")
 
 
 def _suited_loss(y: Array) -> tuple[str, str]:
@@ -76,7 +75,7 @@ def describe_model(output: Output, loss: str, reason: str, options: argparse.Nam
     output.line("model", ", ".join(terms), l2=options.l2, l1=options.l1, intercept=options.intercept)
 
 
-def load_risk(options: argparse.Namespace, output: Output, kind: type[LinearRisk] = LinearRisk) -> LinearRisk:
+def load_risk(options: argparse.Namespace, output: Output) -> LinearRisk:
     """The risk that the options ask for. What was read and chosen goes into `output`."""
     form, data = ("generated", _generated(options)) if options.file is None else read_dataset(options.file, options)
     n, width = data.X.shape
@@ -95,7 +94,7 @@ def load_risk(options: argparse.Namespace, output: Output, kind: type[LinearRisk
         output.note(note)
     loss, reason = (options.loss, "") if options.loss else _suited_loss(data.y)
     try:
-        risk = kind(data.X, data.y, loss, l2=options.l2, l1=options.l1, intercept=options.intercept)
+        risk = LinearRisk(data.X, data.y, loss, l2=options.l2, l1=options.l1, intercept=options.intercept)
     except (ValueError, TypeError) as error:
         cause = str(error).partition(";")[0]
         raise ValueError(f"the {loss} loss cannot take this target: {cause}; see --target and --loss") from None
@@ -108,19 +107,21 @@ def load_risk(options: argparse.Namespace, output: Output, kind: type[LinearRisk
     return risk
 
 
-def _read_points(path: Path, risk: Any, many: bool) -> Floats:
-    given, shape = read_numbers(path), risk.w_shape
+def _read_points(options: argparse.Namespace, shape: tuple[int, ...], many: bool) -> Floats:
+    given = read_numbers(path := options.weights)
     if given.dtype.kind not in "biuf" or not np.isfinite(given).all():
         raise ValueError(f"{path}: every weight must be a finite real number")
     forms = (shape, (math.prod(shape),))
     is_one = given.squeeze().shape in [tuple(length for length in form if length > 1) for form in forms]
     if not (is_one or (many and given.size and given.shape[1:] in forms)):
-        hint = ", the intercept last" if getattr(risk, "intercept", False) else "; --intercept adds one at the end"
+        hint = ", the intercept last" if options.intercept else "; --intercept adds one at the end"
         raise ValueError(f"{path} has shape {given.shape}, but w must have shape {shape}{hint}")
     return np.array(given, np.float64).reshape(-1, *shape)
 
 
-def load_points(risk: Any, options: argparse.Namespace, output: Output, label: str = "w", many: bool = False) -> Floats:
+def load_points(
+    risk: Risk, options: argparse.Namespace, output: Output, label: str = "w", many: bool = False
+) -> Floats:
     """The w that the options ask for, along a first axis. With `many`, a file may hold several."""
     size = math.prod(risk.w_shape)
     require_memory(16.0 * size, f"working with {plural(size, 'weight')}")
@@ -130,7 +131,7 @@ def load_points(risk: Any, options: argparse.Namespace, output: Output, label: s
     elif options.weights is None:
         points, source = np.zeros((1, *risk.w_shape)), "zero"
     else:
-        points, source = _read_points(options.weights, risk, many), str(options.weights)
+        points, source = _read_points(options, risk.w_shape, many), str(options.weights)
     detail = f", {len(points):,} points" if len(points) > 1 else f", of norm {math.hypot(*points.ravel()):.6g}"
     output.line(label, source + detail * bool(points.any()), w_source=source)
     return points

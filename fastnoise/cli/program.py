@@ -2,31 +2,24 @@
 
 import argparse
 import contextlib
-import gc
-import importlib
 import io
 import os
 import re
+import signal
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
 from .._core.runtime.config import threads
 from .._core.version import __version__
+from . import bound, report, sgd, sweep, verify
 from .arguments import count
 
-# Each is a module with `add_arguments` and `run`. Only the one that is used gets imported.
-COMMANDS = {
-    "report": "Exact noise beside measured noise, for each scheme and several batch sizes, and the checks.",
-    "sweep": "The noise over numbers of rows, schemes and batch sizes, in a sweep that can be stopped and resumed.",
-    "bound": "The bound on each scheme's noise at every w, and how near the exact noise comes to it.",
-    "sgd": "Runs of SGD with a constant step, beside the steady state that the theory predicts.",
-    "verify": "Check every named result of the theory against an independent route.",
-}
+# Each is a module with a `SUMMARY`, `add_arguments` and `run`.
+COMMANDS = {"report": report, "sweep": sweep, "bound": bound, "sgd": sgd, "verify": verify}
 EXTRAS = {"sklearn": "files", "duckdb": "files", "matplotlib": "plot"}
 # The last two are what a shell reports for SIGINT and SIGPIPE.
 MISTAKE, INTERRUPTED, PIPE_CLOSED = 2, 130, 141
-OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 
 class _Parser(argparse.ArgumentParser):
@@ -34,15 +27,12 @@ class _Parser(argparse.ArgumentParser):
         raise ValueError(f"{message} (see {self.prog} --help)")
 
 
-def _parser(chosen: str | None) -> argparse.ArgumentParser:
+def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="fastnoise", description="The noise of mini-batch gradients, exact and measured.")
     parser.add_argument("--version", action="version", version=f"fastnoise {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for name, summary in COMMANDS.items():
-        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        if name != chosen:
-            continue
-        module = importlib.import_module(f".{name}", __package__)
+    for name, module in COMMANDS.items():
+        command = commands.add_parser(name, help=module.SUMMARY, description=module.SUMMARY, allow_abbrev=False)
         module.add_arguments(command)
         command.add_argument("--threads", type=count, metavar="N", help="default: every core that may be used")
         command.add_argument("--json", action="store_true", help="print one JSON object instead of text")
@@ -51,7 +41,7 @@ def _parser(chosen: str | None) -> argparse.ArgumentParser:
 
 
 def _run(arguments: Sequence[str]) -> int:
-    parser = _parser(next((word for word in arguments if word in COMMANDS), None))
+    parser = _parser()
     options = parser.parse_args(arguments)
     if "run" not in options:
         parser.print_help()
@@ -93,12 +83,9 @@ def main(arguments: Sequence[str]) -> int:
 
 def run_process() -> NoReturn:
     """Run this process's command line, and exit."""
-    # Imports make many objects and no garbage. Searching them for cycles, above all on the way out, would take a
-    # good part of a short command's time.
-    gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
     status = main(sys.argv[1:])
     if status == INTERRUPTED:
-        # An orderly exit would wait for an abandoned call into LAPACK. Every file has been closed by now.
-        os._exit(status)
-    gc.freeze()
+        # Ending by the signal stops a shell's loop too, and does not wait for an abandoned call into LAPACK.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGINT)
     sys.exit(status)

@@ -11,14 +11,15 @@ from ..analysis.table import Table
 from ..analysis.verification import verify
 from ..gradients.lazy import Gradients
 from ..gradients.statistics import Moments, moments
+from ..plots import plot_noise, save
 from ..sampling.sampler import Sampler
 from ..sweeps.swept_schemes import SCHEMES
-from .arguments import add_plot, add_point, add_problem, add_schemes, counts, several
+from .arguments import add_plot, add_problem, add_schemes, counts, several
 from .output import Output, Row
 from .problem import load_points, load_risk
-from .remembering import RememberingGradients
-from .schemes import Samplers
+from .schemes import samplers
 
+SUMMARY = "Exact noise beside measured noise, for each scheme and several batch sizes, and the checks."
 BATCH_SIZES = (4, 16, 64, 256)
 BATCHES, QUICK_BATCHES, FEWEST_BATCHES = 2000, 300, 50
 # Each batch's noise is as long as w, so by default a very long w gets fewer batches.
@@ -26,7 +27,7 @@ MEASURED_NUMBERS = 1e8
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_point(add_problem(parser))
+    add_problem(parser)
     add_schemes(parser, SCHEMES)
     parser.add_argument("--batch-sizes", type=counts, metavar="A,B", help="default: 4,16,64,256, as far as they fit")
     parser.add_argument("--batches", type=several, metavar="N", help="to measure and check on (default: enough)")
@@ -71,13 +72,13 @@ def run(options: argparse.Namespace) -> int:
     output = Output()
     risk = load_risk(options, output)
     (w,) = load_points(risk, options, output)
-    g, samplers = RememberingGradients(risk.gradients(w)), Samplers(risk, w, options.seed)
+    g = risk.gradients(w)
     _add_gradient(output, moments(g))
     sizes = options.batch_sizes or [size for size in BATCH_SIZES if size <= risk.n] or [risk.n]
     batches = options.batches or int(min(max(MEASURED_NUMBERS / w.size, FEWEST_BATCHES), BATCHES))
     rows, checks, reports = [], [], []
-    for scheme, sampler in samplers.each(options.schemes, sizes, output):
-        case: Row = {"scheme": scheme, "batch_size": int(sampler.batch_size)}
+    for sampler in samplers(risk, w, options.schemes, sizes, options.seed, output):
+        case: Row = {"scheme": sampler.name, "batch_size": int(sampler.batch_size)}
         exact, found = noise(g, sampler).second_moment, simulate(g, sampler, batches=batches)
         rows.append(case | {"exact": exact, "measured": found.second_moment, "error": found.second_moment_error})
         reports.append(_verified(g, sampler, options.batches, batches < BATCHES))
@@ -89,7 +90,5 @@ def run(options: argparse.Namespace) -> int:
     output.fields["passed"] = passed = all(reports)
     output.show(options.json)
     if options.plot:
-        from ..plots import plot_noise, save
-
         save(options.plot, plot_noise, Table.from_rows(rows))
     return 0 if passed else 1

@@ -1,7 +1,6 @@
 """A sampler of each scheme, with the parameters that the commands choose for it."""
 
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 
 import numpy as np
 
@@ -18,32 +17,20 @@ def strata_of(risk: LinearRisk) -> Array:
     return y if risk.classes is not None else np.searchsorted(np.quantile(y, [0.25, 0.5, 0.75]), y)
 
 
-class Samplers:
-    """Importance sampling follows the gradients at `w`."""
-
-    def __init__(self, risk: LinearRisk, w: Floats, seed: int) -> None:
-        self.risk, self.g, self.seed = risk, risk.gradients(w), seed
-
-    @cached_property
-    def _strata(self) -> Array:
-        return strata_of(self.risk)
-
-    def _of(self, scheme: str, size: int) -> Sampler:
-        options = SchemeOptions(strata=self._strata if SWEPT[scheme].needs_strata else None)
-        rng = np.random.default_rng([self.seed, SCHEMES.index(scheme), size])
-        return SWEPT[scheme].sampler(self.g, size, options, rng)
-
-    def each(self, schemes: Sequence[str], sizes: Sequence[int], output: Output) -> Iterator[tuple[str, Sampler]]:
-        """The samplers that exist. Why the others do not is noted in `output`."""
-        refusals = []
-        for scheme in schemes:
-            for size in sizes:
-                try:
-                    sampler = self._of(scheme, size)
-                except ValueError as error:
-                    refusals.append(f"no {scheme} batches: {error}")
-                    output.note(refusals[-1])
-                else:
-                    yield scheme, sampler
-        if len(refusals) == len(schemes) * len(sizes):
-            raise ValueError(refusals[0])
+def samplers(
+    risk: LinearRisk, w: Floats, schemes: Sequence[str], sizes: Sequence[int], seed: int, output: Output
+) -> Iterator[Sampler]:
+    """Those that exist; `output` notes why the others do not. Importance sampling follows the gradients at `w`."""
+    g, refusals = risk.gradients(w), []
+    for scheme in schemes:
+        options = SchemeOptions(strata=strata_of(risk) if SWEPT[scheme].needs_strata else None)
+        for size in sizes:
+            try:
+                yield SWEPT[scheme].sampler(
+                    g, size, options, np.random.default_rng([seed, SCHEMES.index(scheme), size])
+                )
+            except ValueError as error:
+                refusals.append(f"no {scheme} batches: {error}")
+                output.note(refusals[-1])
+    if len(refusals) == len(schemes) * len(sizes):
+        raise ValueError(refusals[0])

@@ -12,12 +12,12 @@ from ..sweeps.swept_schemes import SCHEMES
 from ..theory.steady import SteadyState, steady_state
 from ..training.descent import sgd
 from ..training.runs import Runs
-from .arguments import add_plot, add_point, add_problem, add_schemes, amount, count, counts, several
+from .arguments import add_plot, add_problem, add_schemes, amount, count, counts, several
 from .output import Output, Row
 from .problem import load_points, load_risk
-from .remembering import RememberingRisk
-from .schemes import Samplers
+from .schemes import samplers
 
+SUMMARY = "Runs of SGD with a constant step, beside the steady state that the theory predicts."
 RECORDS = 100
 # Entries of X that one curve of the excess risk may read, though its last record is always found.
 VALUE_WORK = 1e9
@@ -26,7 +26,7 @@ STEP_SHARE = 0.25
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_point(add_problem(parser))
+    add_problem(parser)
     add_schemes(parser, SCHEMES[:1])
     parser.add_argument("--batch-sizes", type=counts, default=[4, 16, 64], metavar="A,B", help="default: 4,16,64")
     parser.add_argument("--step", type=amount, help="default: a small one, from the risk's smoothness")
@@ -51,7 +51,7 @@ def _curve(runs: Runs, risk: LinearRisk, output: Output) -> Row:
     affordable = VALUE_WORK / (len(runs.w) * risk.n * (risk.model.rows.entries_per_row + 1) * risk.model.classes)
     chosen = np.arange(len(runs.steps))[:: -math.ceil(len(runs.steps) / max(affordable, 1))]
     excess_risk = np.full(len(runs.steps), np.nan)
-    excess_risk[chosen] = runs._excess_risk_at(chosen)
+    excess_risk[chosen] = runs.excess_risk_at(chosen)
     try:
         msd, msd_error = runs.msd, runs.msd_error
     except ValueError as error:
@@ -89,13 +89,14 @@ def _add_warnings(output: Output, all_runs: Collection[Runs], curves: list[Row])
 
 def run(options: argparse.Namespace) -> int:
     output = Output()
-    risk = load_risk(options, output, RememberingRisk)
+    risk = load_risk(options, output)
     (start,) = load_points(risk, options, output, "start")
     step = _small_step(risk, options.batch_sizes[0]) if options.step is None else options.step
     output.line("runs", f"{options.runs:,} of {options.steps:,} steps of size {step:.6g}", runs=options.runs, step=step)
-    samplers, every = Samplers(risk, risk.minimize(), options.seed), math.ceil(options.steps / RECORDS)
+    every = math.ceil(options.steps / RECORDS)
     rows, curves, all_runs, predictions = [], [], {}, {}
-    for scheme, sampler in samplers.each(options.schemes, options.batch_sizes, output):
+    for sampler in samplers(risk, risk.minimize(), options.schemes, options.batch_sizes, options.seed, output):
+        scheme = sampler.name
         label = f"{scheme_label(scheme)}, $B$ = {sampler.batch_size:g}"
         all_runs[label] = runs = sgd(
             risk, start, sampler, step, steps=options.steps, runs=options.runs, record_every=every

@@ -11,21 +11,25 @@ import numpy as np
 
 from .._core.runtime.resources import require_memory
 from ..analysis.table import Table
+from ..plots import plot_noise, save
+from ..risks.base import Risk
+from ..risks.gaussian import GaussianClassification, GaussianRegression, GaussianRisk
 from ..sweeps.noise_sweeps import noise_sweep
 from ..sweeps.swept_schemes import SCHEMES, SWEPT
 from ..sweeps.tasks import SweepWarning
-from .arguments import add_plot, add_point, add_problem, add_schemes, counts, several
+from .arguments import add_plot, add_problem, add_schemes, counts, several
 from .output import Output, plural
 from .problem import describe_model, load_points, load_risk, refuse_file_options
 from .schemes import strata_of
 
+SUMMARY = "The noise over numbers of rows, schemes and batch sizes, in a sweep that can be stopped and resumed."
 SIZES, FEATURES = (10**3, 10**4, 10**5, 10**6), 10
 # Measuring costs the rows of every batch, so by default it stops at this size.
 LARGEST_MEASURED = 1000
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_point(add_problem(parser))
+    add_problem(parser)
     parser.add_argument("--sizes", type=counts, metavar="A,B", help="of generated data (default: 1e3,1e4,1e5,1e6)")
     add_schemes(parser, SCHEMES[:2])
     parser.add_argument("--batch-sizes", type=counts, metavar="A,B", help="default: 1,2,5,10,20,50 and so on")
@@ -34,10 +38,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_plot(parser, "noise against batch size")
 
 
-def _stream(options: argparse.Namespace, sizes: list[int], output: Output) -> Any:
+def _stream(options: argparse.Namespace, sizes: list[int], output: Output) -> GaussianRisk:
     """Where generated rows come from."""
-    from ..risks.gaussian import GaussianClassification, GaussianRegression
-
     refuse_file_options(options)
     if options.intercept:
         raise ValueError("--intercept needs a FILE")
@@ -74,8 +76,9 @@ def _problem(options: argparse.Namespace, output: Output) -> tuple[dict[str, Any
     """The arguments of `noise_sweep` that give the data and the points, and the numbers of rows."""
     if options.file is None:
         sizes = options.sizes or list(SIZES)
-        model = _stream(options, sizes, output)
-        data: dict[str, Any] = {"risk": lambda n: model.sample(n, rng=options.seed), "sizes": sizes}
+        stream = _stream(options, sizes, output)
+        model: Risk = stream
+        data: dict[str, Any] = {"risk": lambda n: stream.sample(n, rng=options.seed), "sizes": sizes}
     elif options.sizes:
         raise ValueError("--sizes is for generated rows; a FILE is swept whole")
     else:
@@ -95,9 +98,7 @@ def run(options: argparse.Namespace) -> int:
     problem, sizes = _problem(options, output)
     largest = min(sizes[-1], LARGEST_MEASURED) if options.batches else sizes[-1]
     batch_sizes = options.batch_sizes or _round_numbers(largest)
-    # A seed imports `numpy.random`, which takes longer than a small exact sweep.
-    seed = options.seed if options.batches or options.checkpoint else None
-    settings = {"schemes": options.schemes, "batches": options.batches, "path": options.checkpoint, "rng": seed}
+    settings = {"schemes": options.schemes, "batches": options.batches, "path": options.checkpoint, "rng": options.seed}
     with warnings.catch_warnings(action="ignore", category=SweepWarning):
         table = noise_sweep(**problem, batch_sizes=batch_sizes, **settings)
     points = int(table["point"].max()) + 1
@@ -109,8 +110,6 @@ def run(options: argparse.Namespace) -> int:
     output.fields |= {"seed": options.seed, "batches": options.batches, "noise": table.rows()}
     output.show(options.json)
     if options.plot:
-        from ..plots import plot_noise, save
-
         x = "batch_size" if len(batch_sizes) > 1 else "n" if len(sizes) > 1 else "point" if points > 1 else "batch_size"
         save(options.plot, plot_noise, table, x=x)
     return int("failure" in table)

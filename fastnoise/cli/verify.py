@@ -7,6 +7,8 @@ import json
 from ..theory.catalogue import CHECK_NAMES, verify_all
 from .output import Output
 
+SUMMARY = "Check every named result of the theory against an independent route."
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("names", nargs="*", metavar="NAME", help="the results to check (default: all)")

@@ -20,7 +20,7 @@ import numpy as np
 from ..gradients.lazy import Gradients
 from ..inputs.matrix import is_sparse
 from ..sampling.sampler import Sampler
-from .fingerprints import Describer, Parents, digest
+from .fingerprints import Describer, Parents, digest, sparse_parts
 from .source_code import enclosed, nested_code
 from .stored_values import Json
 
@@ -30,14 +30,13 @@ MODIFYING_METHODS = {"append", "clear", "extend", "insert", "pop", "remove", "se
 
 
 class _Early(Describer):
-    def _contents(self, value: Any, parents: Parents) -> Json:
+    def _contents(self, value: object, parents: Parents) -> Json:
         if isinstance(value, (types.FunctionType, types.MethodType, functools.partial)):
             return _function_parts(value, parents)
         if isinstance(value, types.CodeType):
             return _instructions(value)
         if is_sparse(value):
-            matrix = value.tocsr()
-            return self.described([matrix.shape, matrix.data, matrix.indices, matrix.indptr], parents)
+            return self.described(sparse_parts(value, is_sorted=False), parents)
         is_frame = type(value).__module__.startswith("pandas")
         return self._pickled(value, parents) if is_frame else super()._contents(value, parents)
 
@@ -63,7 +62,7 @@ def _instructions(code: types.CodeType) -> list[Any]:
 def _changed_names(steps: list[dis.Instruction]) -> set[str]:
     """The outer variables, and attributes as ".name", that the code assigns or modifies: counters, logs, caches."""
 
-    def start(step: dis.Instruction) -> Any:
+    def start(step: dis.Instruction) -> object:
         return step.positions and (step.positions.lineno, step.positions.col_offset)
 
     def modifies(step: dis.Instruction) -> bool:
@@ -80,7 +79,7 @@ def _changed_names(steps: list[dis.Instruction]) -> set[str]:
     }
 
 
-def _is_setting(value: Any, module: str, depth: int = 0) -> bool:
+def _is_setting(value: object, module: str, depth: int = 0) -> bool:
     """Whether a variable holds constants, data or helpers from the function's own module."""
     if isinstance(value, (numbers.Number, str, bytes, type(None), range, os.PathLike, enum.Enum, np.generic, type)):
         return True
@@ -117,7 +116,7 @@ def _variables(function: types.FunctionType, owner: object) -> dict[str, Any]:
     return {name: found[name] for name in sorted(found.keys() - _changed_names(steps))}
 
 
-def _function_parts(function: Any, parents: Parents = ()) -> dict[str, str]:
+def _function_parts(function: object, parents: Parents = ()) -> dict[str, str]:
     """What decides a function's results, as far as can be seen, under names that suit a message."""
     if isinstance(function, functools.partial):
         arguments = _Early().described([function.args, function.keywords], parents)
@@ -125,7 +124,11 @@ def _function_parts(function: Any, parents: Parents = ()) -> dict[str, str]:
     parts = {"function": getattr(function, "__qualname__", type(function).__qualname__), "bound arguments": ""}
     owner, plain = getattr(function, "__self__", None), getattr(function, "__func__", function)
     if not isinstance(plain, types.FunctionType):
-        owner, plain = (None, inspect.unwrap(plain)) if hasattr(plain, "__wrapped__") else (plain, type(plain).__call__)
+        owner, plain = (
+            (None, inspect.unwrap(plain))
+            if callable(plain) and hasattr(plain, "__wrapped__")
+            else (plain, type(plain).__call__)
+        )
     if not isinstance(plain, types.FunctionType):
         return parts
     read = _variables(plain, owner)

@@ -108,7 +108,7 @@ def _notice(event: str, arguments: tuple[Any, ...]) -> None:
         return
     # An error here would fail the user's own call. Descriptors, for one, are no paths.
     with contextlib.suppress(Exception):
-        first, caller = arguments[1 if event == "os.rename" else 0], sys._getframe(1).f_globals["__name__"]
+        first, caller = arguments[1 if event == "os.rename" else 0], sys._getframe(1).f_globals["__name__"]  # noqa: SLF001  (documented by Python)
         path = first.co_filename if event == "exec" else os.fsdecode(first or ".")
         if event in LISTINGS:
             path = os.path.join(glob.escape(path), "**" if "rglob" in event else "", *arguments[1:] or "*")

@@ -23,7 +23,7 @@ from typing import Any
 import numpy as np
 
 from .file_reads import Digests, file_digests
-from .fingerprints import Describer, Parents, digest, is_library, wrapped_by
+from .fingerprints import PARTLY_STORED, Describer, Parents, digest, is_library, own_attributes, wrapped_by
 from .source_code import compiled_form, definition, enclosed, nested_code, written_form
 from .stored_values import Json
 from .suspects import Suspects
@@ -47,7 +47,7 @@ class _Lasting(Describer):
         super().__init__()
         self.code: list[object] = []
 
-    def _contents(self, value: Any, parents: Parents) -> Json:
+    def _contents(self, value: object, parents: Parents) -> Json:
         self.code.append(value if isinstance(value, (type, types.FunctionType)) else type(value))
         is_stream = isinstance(value, (np.random.RandomState, random.Random, Iterator))
         if is_stream or MACHINERY.match(type(value).__module__):
@@ -81,7 +81,7 @@ class _Walk:
     def _note(self, name: str, found: str) -> None:
         self.digests[name] = found if name not in self.digests else digest([self.digests[name], found])
 
-    def visit(self, name: str, value: Any, key: str | None = None) -> None:
+    def visit(self, name: str, value: object, key: str | None = None) -> None:
         """`key` is the attribute or entry that holds the value, if any."""
         if isinstance(value, (str, os.PathLike)):
             self.paths.append((key, value))
@@ -94,7 +94,7 @@ class _Walk:
             self._take_apart(name, value, key)
             self._open.remove(id(value))
 
-    def _take_apart(self, name: str, value: Any, key: str | None) -> None:
+    def _take_apart(self, name: str, value: object, key: str | None) -> None:
         if isinstance(value, types.FunctionType) and self._is_own(value.__globals__.get("__name__", "")):
             self._function(name, value)
         elif isinstance(value, types.ModuleType) and self._is_own(value.__name__):
@@ -122,6 +122,9 @@ class _Walk:
             self.visit(f"{name}'s class", type(value))
             if isinstance(value, (list, tuple, set, frozenset)) or hasattr(value, "__array_priority__"):
                 return self._whole(name, value)
+            if isinstance(value, PARTLY_STORED):
+                self._whole(name, value)
+                return self._entries(name, own_attributes(value), "{}.{}")
             state: Any = object.__getstate__(value)
             for attributes in state if isinstance(state, tuple) else [state]:
                 self._entries(name, dict(attributes or {}), "{}.{}")

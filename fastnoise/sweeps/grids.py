@@ -17,7 +17,7 @@ from ..analysis.table import Table
 from .fingerprints import described
 from .resuming import Resumption
 from .sweep_file import Label, SweepFile, point_key
-from .tasks import Failure, Task, failure_column, point_rng, require_executor, run_tasks, warn_of_failures
+from .tasks import Failure, Task, as_list, failure_column, point_rng, require_executor, run_tasks, warn_of_failures
 
 Grid = Mapping[str, Iterable[Any]] | Iterable[Mapping[str, Any]]
 # About how many 8-byte words a point occupies while the sweep runs.
@@ -37,21 +37,20 @@ def _product(grid: Mapping[str, Any]) -> list[dict[str, Any]]:
     return [dict(zip(grid, values, strict=True)) for values in itertools.product(*axes)] if axes else []
 
 
-def _has_names(value: Any) -> bool:
-    return isinstance(value, (dict, Mapping)) and all(map(isinstance, value, itertools.repeat(str)))
+def _has_names(value: object) -> bool:
+    return isinstance(value, Mapping) and all(isinstance(name, str) for name in value)
 
 
-def _points(grid: Any, reserved: set[str]) -> list[dict[str, Any]]:
-    is_product = isinstance(grid, Mapping)
-    points = _product(grid) if is_product else list(grid) if isinstance(grid, Iterable) else [grid]
+def _points(grid: Grid, reserved: set[str]) -> list[dict[str, Any]]:
+    points = _product(grid) if isinstance(grid, Mapping) else as_list(grid)
     if not points:
         raise ValueError("grid is empty")
-    for point in points[:1] if is_product else points:
+    for point in points:
         if not _has_names(point):
             raise TypeError(f"grid must be a dict of lists or a list of dicts, with names as keys; got {point!r:.60}")
         for name in reserved.intersection(point):
             raise ValueError(f"grid has the name {name!r}, which the sweep itself uses")
-    return points if is_product else [dict(point) for point in points]
+    return [dict(point) for point in points]
 
 
 def _labels(points: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -81,7 +80,7 @@ def _evaluate(function: Callable[..., Any], key: int | None, point: dict[str, An
 
 
 def _result_names(varying: Iterable[str] | str) -> set[str]:
-    names = list(varying) if isinstance(varying, Iterable) and not isinstance(varying, str) else [varying]
+    names = as_list(varying)
     if not all(isinstance(name, str) for name in names):
         raise TypeError(f"varying must be the name of a result or a list of names, not {varying!r:.60}")
     return set(names)

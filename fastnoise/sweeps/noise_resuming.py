@@ -8,7 +8,10 @@ import numpy as np
 
 from .._core.runtime.aliases import Floats
 from ..inputs.matrix import is_sparse
-from .fingerprints import fingerprint
+from ..losses.base import Loss
+from ..risks.base import Risk
+from ..risks.linear import LinearRisk
+from .fingerprints import fingerprint, is_ours
 from .reruns import distance
 from .stored_values import Json, decode, encode
 from .sweep_file import SweepFile
@@ -24,7 +27,7 @@ SAME_POINT, OTHER_POINT = 1e-9, 1e-3
 class Case(NamedTuple):
     """One size of data."""
 
-    risk: Any
+    risk: Risk
     points: Floats
     options: SchemeOptions
 
@@ -55,6 +58,12 @@ def _are_alike(pairs: Iterable[tuple[Summary, Outcome]]) -> bool:
     return True
 
 
+def _runs_users_code(risk: Risk) -> bool:
+    """Such a risk may depend on anything and keep a log or a cache, so only its results can tell."""
+    loss = risk.loss_function
+    return not is_ours(type(risk)) or (loss is not None and (type(loss) is Loss or not is_ours(type(loss))))
+
+
 def _checked(file: SweepFile, case: Case, sized: bool, reread: Rereader) -> tuple[Case, dict[str, Json]]:
     """Refuse a file with other data or points for this size. Returns the case as the file has it, and its settings."""
     data, w, strata, values = (
@@ -69,14 +78,16 @@ def _checked(file: SweepFile, case: Case, sized: bool, reread: Rereader) -> tupl
             case = case._replace(points=kept)
         elif (gaps > OTHER_POINT * np.maximum(scales, SAME_POINT)).any():
             file.refuse(f"they differ in {w}")
-    parts = {data: case.risk, w: case.points, strata: case.options.strata}
+    is_users = _runs_users_code(case.risk)
+    parts = {data: "the user's" if is_users else case.risk, w: case.points, strata: case.options.strata}
     settings: dict[str, Json] = {name: fingerprint(value) for name, value in parts.items() if value is not None}
     doubts = [name for name, value in settings.items() if file.settings.get(name, value) != value]
     # The first release, whose files lack the values of w, digested sparse rows in the order of their storage.
-    may_differ = values not in file.settings and is_sparse(getattr(case.risk, "X", None))
-    for name in doubts:
-        if name == strata or (name == data and not may_differ):
-            file.refuse(f"they differ in {name}")
+    may_differ = values not in file.settings and isinstance(case.risk, LinearRisk) and is_sparse(case.risk.X)
+    if strata in doubts or (data in doubts and not (may_differ or is_users)):
+        file.refuse(f"they differ in {data if data in doubts else strata}")
+    if is_users:
+        doubts.append(data)
     if doubts and not _are_alike(reread(case)):
         file.refuse(f"they differ in {doubts[0]}")
     return case, settings | {values: encode(case.points if case.points.size <= MOST_STORED else np.empty(0))}

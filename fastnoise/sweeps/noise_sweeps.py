@@ -4,14 +4,13 @@ The work comes in two rounds of tasks. The first reads the data and keeps summar
 at any batch size follows. The second, on request, measures each row of the table.
 """
 
-from __future__ import annotations
-
 import contextlib
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Executor
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,13 +24,22 @@ from ..analysis.variance_reduction import as_mix
 from ..gradients.statistics import Moments
 from ..inputs.axes import row_labels, same_rows
 from ..inputs.labels import as_labels
+from ..risks.base import Risk, require_risk
+from ..risks.linear import LinearRisk
 from .noise_resuming import Case, begin_file
 from .sweep_file import SweepFile, point_key
 from .swept_schemes import DEFAULT_MIX, SCHEMES, SWEPT, SchemeOptions, Summary, moments_summary
-from .tasks import Failure, Outcome, Task, failure_column, point_rng, require_executor, run_tasks, warn_of_failures
-
-if TYPE_CHECKING:
-    from concurrent.futures import Executor
+from .tasks import (
+    Failure,
+    Outcome,
+    Task,
+    as_list,
+    failure_column,
+    point_rng,
+    require_executor,
+    run_tasks,
+    warn_of_failures,
+)
 
 # A summary's data size, and its point and scheme unless it is the shared reading of the moments.
 Source = tuple[int] | tuple[int, int, str]
@@ -43,35 +51,35 @@ class _Series(NamedTuple):
     n: int
     point: int
     scheme: str
-    batch_sizes: list[int]
-    exact: list[float]
+    exact: dict[int, float]  # by batch size
     failure: Failure | None = None
 
 
-def _counts(values: Any, name: str) -> list[int]:
+def _counts(values: Iterable[int] | int, name: str) -> list[int]:
     """Distinct positive integers, in the given order. Whole floats such as 1e9 are accepted."""
     if isinstance(values, range):
         require_memory(20.0 * len(values), f"{len(values)} {name}")
-    values = values.tolist() if isinstance(values, np.ndarray) else values
+    given = values.tolist() if isinstance(values, np.ndarray) else values
     counts = [
         as_integer(int(value) if isinstance(value, (float, np.floating)) and value.is_integer() else value, name, 1)
-        for value in (values if isinstance(values, Iterable) and not isinstance(values, str) else [values])
+        for value in as_list(given)
     ]
     if not counts:
         raise ValueError(f"{name} is empty")
     return list(dict.fromkeys(counts))
 
 
-def _scheme_names(schemes: Any) -> list[str]:
-    names = list(schemes) if isinstance(schemes, Iterable) and not isinstance(schemes, str) else [schemes]
+def _scheme_names(schemes: Iterable[str] | str) -> list[str]:
+    names = as_list(schemes)
     for name in names or [names]:
         if name not in SCHEMES:
             raise ValueError(f"schemes must be among {', '.join(SCHEMES)}, not {name!r:.60}")
     return list(dict.fromkeys(names))
 
 
-def _risks(risk: Any, sizes: Any) -> Iterator[Any]:
-    if not callable(risk):
+def _risks(risk: Risk | Callable[[int], Risk], sizes: Iterable[int] | int | None) -> Iterator[Risk]:
+    if isinstance(risk, Risk) or not callable(risk):
+        require_risk(risk)
         if sizes is not None:
             raise TypeError("sizes needs a function from n to a risk, such as `lambda n: model.sample(n, rng=0)`")
         yield risk
@@ -80,15 +88,17 @@ def _risks(risk: Any, sizes: Any) -> Iterator[Any]:
         raise TypeError("risk is a function, so sizes must list the values of n to call it with")
     for n in _counts(sizes, "sizes"):
         made = risk(n)
-        if getattr(made, "n", None) != n:
+        if not isinstance(made, Risk) or made.n != n:
             raise ValueError(f"risk({n}) must return a risk of {n} rows, not {made!r:.100}")
         yield made
 
 
-def _strata_of(risk: Any, strata: Any) -> Array:
-    if strata is None and (getattr(risk, "classes", None) is None or getattr(risk, "y", None) is None):
+def _strata_of(risk: Risk, strata: ArrayLike) -> Array:
+    given = strata(risk) if callable(strata) else strata
+    if strata is None and isinstance(risk, LinearRisk) and risk.classes is not None:
+        given = risk.y
+    if given is None:
         raise ValueError('the scheme "stratified" needs strata, since this risk stores no class labels')
-    given = risk.y if strata is None else strata(risk) if callable(strata) else strata
     same_rows(X=risk.axes.rows, strata=row_labels(given))
     labels = as_labels(given, "strata")
     if len(labels) != risk.n:
@@ -96,7 +106,7 @@ def _strata_of(risk: Any, strata: Any) -> Array:
     return labels
 
 
-def _case(risk: Any, w: ArrayLike, mix: float, strata: ArrayLike, stratified: bool) -> Case:
+def _case(risk: Risk, w: ArrayLike, mix: float, strata: ArrayLike, stratified: bool) -> Case:
     points = as_points(risk, w(risk) if callable(w) else w, "w")
     return Case(risk, points, SchemeOptions(mix, _strata_of(risk, strata) if stratified else None))
 
@@ -111,19 +121,19 @@ def _read_moments(case: Case, keep_means: bool) -> dict[str, Any]:
     return {"points": summaries}
 
 
-def _read_for_scheme(case: Case, point: int, summary: Callable[..., Summary]) -> Summary:
-    return summary(case.risk.gradients(case.points[point]), case.options)
+def _read_for_scheme(case: Case, point: int, name: str) -> Summary:
+    return SWEPT[name].summary(case.risk.gradients(case.points[point]), case.options)
 
 
 def _readings(cases: dict[int, Case], names: list[str], measuring: bool) -> Iterator[tuple[Source, Task]]:
     for n, case in cases.items():
-        if measuring or any(SWEPT[name].summary is None for name in names):
+        if measuring or any(SWEPT[name].is_uniform for name in names):
             yield (n,), Task({"point": {"n": n}}, partial(_read_moments, case, measuring))
         for name in names:
-            if (summary := SWEPT[name].summary) is not None:
+            if not SWEPT[name].is_uniform:
                 for point in range(len(case.points)):
                     label = {"point": {"n": n, "point": point, "scheme": name}}
-                    yield (n, point, name), Task(label, partial(_read_for_scheme, case, point, summary))
+                    yield (n, point, name), Task(label, partial(_read_for_scheme, case, point, name))
 
 
 def _reread(file: SweepFile, executor: Executor | None, case: Case) -> Iterator[tuple[Summary, Outcome]]:
@@ -143,12 +153,11 @@ def _reusable(
 
 
 def _exact_series(n: int, point: int, name: str, batch_sizes: list[int], read: dict[Source, Outcome]) -> _Series:
-    shared, own = read.get((n,)), read.get((n, point, name))
-    for outcome in (shared, own):
-        if isinstance(outcome, Failure):
-            return _Series(n, point, name, batch_sizes, [math.nan] * len(batch_sizes), outcome)
-    summary: Any = own or shared["points"][point]  # type: ignore[index, call-overload]
-    return _Series(n, point, name, *SWEPT[name].curve(summary, n, batch_sizes))
+    shared = read.get((n,), {})
+    outcome = shared if isinstance(shared, Failure) else read.get((n, point, name)) or shared["points"][point]
+    if isinstance(outcome, Failure):
+        return _Series(n, point, name, dict.fromkeys(batch_sizes, math.nan), outcome)
+    return _Series(n, point, name, SWEPT[name].curve(outcome, n, batch_sizes))
 
 
 def _measure(
@@ -163,30 +172,30 @@ def _measure(
     return {"measured": found.second_moment, "error": found.second_moment_error}
 
 
-def _measurements(series: _Series, case: Case, shared: Any, batches: int, key: int) -> Iterator[Task]:
-    for batch_size, exact in () if series.failure else zip(series.batch_sizes, series.exact, strict=True):
+def _measurements(series: _Series, case: Case, shared: Outcome, batches: int, key: int) -> Iterator[Task]:
+    if series.failure or isinstance(shared, Failure):
+        return
+    for batch_size, exact in series.exact.items():
         label = {"point": {"n": series.n, "point": series.point, "scheme": series.scheme, "batch_size": batch_size}}
         yield Task(label, partial(_measure, case, label, shared["points"][series.point], exact, batches, key))
 
 
 def _exact_columns(all_series: list[_Series]) -> dict[str, Any]:
-    lengths = [len(series.batch_sizes) for series in all_series]
+    lengths = [len(series.exact) for series in all_series]
     return {
         "n": np.repeat(np.array([series.n for series in all_series], np.int64), lengths),
         "point": np.repeat([series.point for series in all_series], lengths),
         "scheme": np.repeat(np.array([series.scheme for series in all_series], object), lengths),
-        "batch_size": np.concatenate([np.array(series.batch_sizes, np.int64) for series in all_series]),
-        "exact": np.concatenate([series.exact for series in all_series]),
+        "batch_size": np.array([size for series in all_series for size in series.exact], np.int64),
+        "exact": np.array([exact for series in all_series for exact in series.exact.values()]),
     }
 
 
 def _tabulated(all_series: list[_Series], measured: list[Outcome] | None) -> tuple[Table, list[tuple[int, Failure]]]:
     """The table, and its rows that failed. `measured` has an outcome for each row of a series that did not fail."""
     columns = _exact_columns(all_series)
-    if measured is None and not any(series.failure for series in all_series):
-        return Table(columns), []
     outcomes = iter(measured or ())
-    ends = [series.failure or next(outcomes, {}) for series in all_series for _ in series.batch_sizes]
+    ends = [series.failure or next(outcomes, {}) for series in all_series for _ in series.exact]
     for name in () if measured is None else ("measured", "error"):
         columns[name] = [math.nan if isinstance(end, Failure) else end[name] for end in ends]
     failures = [(place, end) for place, end in enumerate(ends) if isinstance(end, Failure)]
@@ -198,7 +207,7 @@ def _tabulated(all_series: list[_Series], measured: list[Outcome] | None) -> tup
 
 
 def noise_sweep(
-    risk: Any,
+    risk: Risk | Callable[[int], Risk],
     w: ArrayLike,
     *,
     batch_sizes: Iterable[int] | int,
@@ -223,7 +232,7 @@ def noise_sweep(
 
     With `batches`, each row is also simulated on that many batches, which adds the column `measured` and its
     standard `error`. `executor`, `path`, `rng` and failures are as for `sweep`, except that a file is checked by its
-    data, points and options and not by a rerun, and that a ValueError is raised if every row fails.
+    data, points and options, and that a ValueError is raised if every row fails.
     """
     names, counts = _scheme_names(schemes), _counts(batch_sizes, "batch_sizes")
     batches = None if batches is None else as_integer(batches, "batches", 1)
@@ -251,7 +260,7 @@ def noise_sweep(
             for point in range(len(case.points))
             for name in names
         ]
-        if not any(series.batch_sizes for series in all_series):
+        if not any(series.exact for series in all_series):
             raise ValueError(f"none of the batch_sizes can be drawn by {' or '.join(names)} from {max(cases)} rows")
         measured = None
         if batches:

@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from .._core.runtime.aliases import Array
+
 # How far two computations of one number may differ: by a share of it, and by a share of the largest beside it.
 DOUBLE, SINGLE = (1e-6, 1e-12), (1e-4, 1e-6)
 # In units of rounding: two fresh runs this far apart show that a result varies by itself.
@@ -26,7 +28,7 @@ def entries(result: Mapping[Any, object], varying: Collection[str], within: str 
     return found
 
 
-def _floats(value: Any) -> np.ndarray[Any, Any] | None:
+def _floats(value: object) -> Array | None:
     if isinstance(value, (list, tuple)) and value and all(type(item) is float for item in value):
         value = np.array(value)
     if isinstance(value, (float, complex)) or (isinstance(value, np.ndarray) and value.dtype.kind in "fc"):
@@ -34,7 +36,7 @@ def _floats(value: Any) -> np.ndarray[Any, Any] | None:
     return None
 
 
-def _rounding(numbers: np.ndarray[Any, Any]) -> tuple[float, float]:
+def _rounding(numbers: Array) -> tuple[float, float]:
     """A result of float32 is stored as a Python float, and known by its digits. Small whole numbers show nothing."""
     parts = np.concatenate([numbers.real.ravel(), numbers.imag.ravel()])
     parts = parts[np.isfinite(parts)]
@@ -43,7 +45,7 @@ def _rounding(numbers: np.ndarray[Any, Any]) -> tuple[float, float]:
         return SINGLE if (parts.astype(np.float32) == parts).all() and not is_whole.all() else DOUBLE
 
 
-def distance(first: Any, second: Any) -> float:
+def distance(first: object, second: object) -> float:
     """How far apart two stored values are, in units of what rounding explains. NaN equals NaN."""
     a, b = _floats(first), _floats(second)
     if a is not None and b is not None:
@@ -63,7 +65,9 @@ def distance(first: Any, second: Any) -> float:
     if isinstance(first, (list, tuple)) and isinstance(second, (list, tuple)):
         return max(map(distance, first, second), default=0.0) if len(first) == len(second) else math.inf
     if isinstance(first, np.ndarray) or isinstance(second, np.ndarray):
-        return 0.0 if type(first) is type(second) and np.array_equal(first, second) else math.inf
+        return (
+            0.0 if type(first) is type(second) and np.array_equal(np.asarray(first), np.asarray(second)) else math.inf
+        )
     return 0.0 if not isinstance(first, dict) and first == second else math.inf
 
 

@@ -6,9 +6,6 @@ Digests of the function's inputs say how much to check, and running points again
     no input has changed        run the quickest point again, which sees what has no digest
     a value or a file differs   run every point again, since it may be no setting but a start time or a flag
     a suspect differs           the same, and results that cannot be compared are replaced
-
-Inputs that the function itself changes are its own, such as logs and caches. The file marks them, and they are never
-compared.
 """
 
 import contextlib
@@ -17,74 +14,24 @@ import math
 import os
 import re
 import sys
-import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from concurrent.futures import Executor
 from dataclasses import replace
 from typing import Any, NoReturn
 
-import numpy as np
-
 from .early_digests import early_description, early_differences
-from .file_reads import (
-    ABSENT,
-    FILE,
-    MIXED,
-    OWN,
-    SUSPECT,
-    Digests,
-    Observed,
-    file_digests,
-    file_name,
-    is_suspect,
-    observed,
-    version,
-)
-from .fingerprints import digest
-from .function_inputs import SOURCE, read_inputs
+from .file_reads import MIXED, OWN, SUSPECT, Digests, Observed, observed
+from .function_inputs import SOURCE
 from .reruns import Entries, differing, entries, is_telling, varies_by_itself
-from .stored_values import decode, encode, sorted_json
-from .suspects import spells
+from .stored_values import decode, encode
 from .sweep_file import Label, Record, SweepFile, point_key
 from .tasks import Failure, Outcome, Task, run_tasks
+from .tracked_inputs import OUTPUT, UNSEEN, Grid, Inputs, Point
 
-Point = dict[str, Any]
-Grid = list[tuple[Point, Label]]
 Call = Callable[[Point, Label], dict[str, Any]]
 ADVICE = ", or pass function_changed=True if its finished points still hold"
 UNSTEADY_DIGEST = re.compile(r'("\$object": \["(?!ndarray|LinearRisk)[^"]*"), "\w+"')
-NUMBERS = (int, float, np.generic, np.ndarray)
-UNSEEN = "what no digest shows"
-# A suspect that changed while the sweep ran. Unlike OWN, it gives way if a point is seen to read the file.
-OUTPUT = SUSPECT + OWN
-# The most of a sweep's time that may go to looking for such files.
-WATCHING_SHARE = 0.02
-
-
-def _paths(inputs: Digests, suspects: bool) -> list[str]:
-    files = (
-        name for name, found in inputs.items() if found not in (None, OWN, OUTPUT) and is_suspect(found) == suspects
-    )
-    return [name.removeprefix(FILE) for name in files if name.startswith(FILE)]
-
-
-def _present_digests(stored: Digests, folder: str) -> Digests:
-    return file_digests(_paths(stored, False), folder) | file_digests(_paths(stored, True), folder, are_suspects=True)
-
-
-def _spelled(points: Iterable[Point]) -> set[str]:
-    """The values that may be part of a name."""
-    return {
-        str(value) for point in points for value in point.values() if isinstance(value, (str, int, float, np.number))
-    }
-
-
-def _grid_values(grid: Grid) -> dict[str, object]:
-    """The values of a grid that may lead to code or to a file, which their labels do not cover."""
-    pairs = ((label["point"][name], value) for point, label in grid for name, value in point.items())
-    found = {sorted_json(d): v for d, v in pairs if isinstance(v, str) or not isinstance(v, NUMBERS)}
-    return {f"grid value {digest(description)[:12]}": value for description, value in found.items()}
 
 
 class Resumption:
@@ -100,14 +47,7 @@ class Resumption:
             function = function.func
         self._name = getattr(function, "__qualname__", type(function).__qualname__)
         home = getattr(function, "__module__", None) or ""
-        self._spelled = _spelled(point for point, _ in grid)
-        self._read_inputs = functools.partial(read_inputs, self._function, home, _grid_values(grid), self._spelled)
-        self._folder = file.settings.get("folder", os.getcwd())
-        named, self._suspects = self._read_inputs()
-        self._versions, self._next_look = self._suspects.versions(), 0.0
-        gone: Digests = {FILE + path: ABSENT for path in _paths(file.inputs, False) + _paths(file.inputs, True)}
-        guessed = file_digests(self._versions, are_suspects=True)
-        self._inputs = gone | guessed | named | self._earlier_files() | {file_name(file.path): OWN}
+        self._inputs = Inputs(file, self._function, home, grid, executor, varying)
         # What goes into the file once every check has passed.
         self._new_records: list[Record] = []
         # The results that the caller said to vary, and the entries that were found to.
@@ -120,8 +60,9 @@ class Resumption:
         if not function_changed or "use of sizes" in file.settings:
             file.require({"function": self._name}, "" if function_changed else ADVICE)
         self._adopt_early_points()
-        news = file.news(self._checked_inputs()) if file.finished and not function_changed else {"inputs": self._inputs}
-        settings = {"seed": seed, "function": self._name, "folder": self._folder, **news}
+        is_checked = file.finished and not function_changed
+        news = file.news(self._checked_inputs()) if is_checked else {"inputs": self._inputs.digests}
+        settings = {"seed": seed, "function": self._name, "folder": self._inputs.folder, **news}
         file.begin(settings | ({"reference": None} if function_changed else {}), vouched=function_changed)
         for record in self._new_records:
             file.add(record)
@@ -129,42 +70,14 @@ class Resumption:
         file.announce(len(self._grid.keys() & file.finished.keys()), len(self._grid), remark if self._unchecked else "")
         try:
             tasks = [Task(label, functools.partial(self._call, point, label)) for point, label in self._grid.values()]
-            outcomes = run_tasks(tasks, self._executor, file, self._watch)
+            outcomes = run_tasks(tasks, self._executor, file, self._inputs.watch)
             if function_changed:
                 self._keep_a_reference()
             return outcomes
         finally:
-            file.update(file.news(self._outputs(file.inputs)))
-            self._learn_state()
-            file.update(file.news({name: OWN for name, value in self._inputs.items() if value == OWN}))
-
-    def _earlier_files(self) -> Digests:
-        """The files behind the finished points, as they are now where the points run."""
-        stored = self._file.inputs
-        reading = functools.partial(_present_digests, stored, self._folder)
-        is_needed = _paths(stored, False) or _paths(stored, True)
-        (found,) = run_tasks([Task({}, reading)], self._executor if is_needed else None, None)
-        return reading() if isinstance(found, Failure) else found
-
-    def _outputs(self, known: Digests) -> Digests:
-        """The suspects that have changed since the last look, but for those of which a point has told more."""
-        before, self._versions = self._versions, self._suspects.versions()
-        names = (file_name(path) for path in before | self._versions if before.get(path) != self._versions.get(path))
-        guessed = (name for name in names if is_suspect(known.get(name, SUSPECT)))
-        return {name: OUTPUT for name in guessed if known.get(name) not in (ABSENT, SUSPECT + MIXED)}
-
-    def _watch(self) -> None:
-        """Mark outputs as the points end, since the process may be killed."""
-        if (start := time.monotonic()) >= self._next_look:
-            self._file.update(self._file.news(self._outputs(self._file.inputs)))
-            self._next_look = start + (time.monotonic() - start) / WATCHING_SHARE
-
-    def _learn_state(self) -> None:
-        """Of files, only new ones count, since others may replace the data during a long run."""
-        for name, now in self._read_inputs()[0].items():
-            before = self._inputs.get(name, self._file.inputs.get(name) if name.startswith(FILE) else None)
-            if now != before and not (before and (before.startswith(SOURCE) or name.startswith(FILE))):
-                self._inputs[name] = OWN
+            file.update(file.news(self._inputs.outputs(file.inputs)))
+            self._inputs.learn_state()
+            file.update(file.news({name: OWN for name, value in self._inputs.digests.items() if value == OWN}))
 
     def _keep_a_reference(self) -> None:
         """Points that were vouched for need not repeat, so the next resume needs one that today's function gave."""
@@ -175,36 +88,17 @@ class Resumption:
                 if not isinstance(outcome, Failure):
                     self._file.update({"reference": [point_key(witness.label), encode(dict(outcome))]})
 
-    def _changes(self) -> tuple[list[str], list[str]]:
-        """The inputs that differ from the file's, and apart from them the suspects that do."""
-        stored, now = {name: value for name, value in self._file.inputs.items() if value is not None}, self._inputs
-        exempt = tuple(f"{own}{mark}" for own in self._varying for mark in ".[")
-        changed = [name for name in now | stored if stored.get(name) != now.get(name) and name not in self._varying]
-        changed = [
-            n for n in changed if {OWN, OUTPUT}.isdisjoint([stored.get(n), now.get(n)]) and not n.startswith(exempt)
-        ]
-        # Grid values come and go, with all that only they lead to. A part of what both sides have counts.
-        both = {name for name in stored.keys() & now.keys() if not name.startswith(FILE)}
-        parts = {name for name in changed if any(name[:end] in both for end, mark in enumerate(name) if mark in ".['")}
-        suspects = {n for n in changed if n.startswith(FILE) and (n not in stored or is_suspect(now.get(n)))}
-        inputs = [n for n in changed if n == UNSEEN or n in parts or (n in stored and n in now and n not in suspects)]
-        # A file that arrives with new points, and is named after them, is theirs.
-        new = self._spelled - _spelled(record.label["point"] for record in self._file.finished.values())
-        arrived = (name for name in suspects if stored.get(name, ABSENT) == ABSENT)
-        theirs = {name for name in arrived if any(spells(name.removeprefix(FILE), value) for value in new)}
-        return inputs, sorted(suspects - theirs) if stored else []
-
     def _checked_inputs(self) -> Digests:
         """Refuse a changed experiment. Returns the digests that the file's points have from now on."""
         file = self._file
-        self._inputs |= {name: OUTPUT for name, value in file.inputs.items() if value == OUTPUT}
-        for name in self._changes()[0]:
-            if all(str(side.get(name)).startswith(SOURCE) for side in (file.inputs, self._inputs)):
+        self._inputs.digests |= {name: OUTPUT for name, value in file.inputs.items() if value == OUTPUT}
+        for name in self._inputs.changes()[0]:
+            if all(str(side.get(name)).startswith(SOURCE) for side in (file.inputs, self._inputs.digests)):
                 file.refuse(f"they differ in the code of {name}", ADVICE)
         early = [] if file.inputs else early_differences(self._function, file.settings)
         reused = [file.finished[key] for key in self._grid if key in file.finished]
         witness, outcome = self._rerun_a_witness(reused)
-        changed, suspects = self._changes()
+        changed, suspects = self._inputs.changes()
         doubts = [name for name in changed + early if name != UNSEEN]
         # Only whole results of today's function can show that a changed input does not matter.
         proof = reused or ([witness] if witness else [])
@@ -216,8 +110,8 @@ class Resumption:
         if changed or early or suspects:
             others = [record for record in reused if record is not witness and (suspects or not record.is_vouched)]
             self._compare_all(others, doubts, suspects, (changed + early + suspects)[0])
-            self._inputs |= self._outputs(self._inputs)
-        inputs = dict.fromkeys(changed) | self._inputs
+            self._inputs.digests |= self._inputs.outputs(self._inputs.digests)
+        inputs = dict.fromkeys(changed) | self._inputs.digests
         if len(reused) < len(file.finished):
             # The points outside the grid are checked when they are next asked for.
             inputs |= dict.fromkeys([*changed, *([UNSEEN] if early or not (witness or reused) else [])], MIXED)
@@ -233,13 +127,8 @@ class Resumption:
             [replace(file.finished[key], result=decode(result), is_vouched=False)] if key in file.finished else []
         )
         witness = next(filter(None, map(self._witness, [*own, references])), None)
-        versions = {path: version(path) for path in _paths(self._inputs, False)}
-        (outcome,) = self._rerun([witness]) if witness else [{}]
-        # Compiled libraries write unseen.
-        self._inputs |= {FILE + path: OWN for path in versions if version(path) != versions[path]}
-        self._inputs |= self._outputs(self._inputs)
-        if self._changes()[0]:
-            self._learn_state()
+        with self._inputs.learning():
+            (outcome,) = self._rerun([witness]) if witness else [{}]
         # A point that left the grid may be one that the program can no longer run.
         is_lost = isinstance(outcome, Failure) and witness and point_key(witness.label) not in self._grid
         return None if is_lost else witness, outcome
@@ -254,7 +143,9 @@ class Resumption:
         calls = (functools.partial(self._call, self._point_of(r) or {}, r.was or r.label) for r in records)
         outcomes = run_tasks([Task({}, call) for call in calls], self._executor, None)
         for files in (outcome.files for outcome in outcomes if isinstance(outcome, Observed)):
-            self._inputs |= {name: new for name, new in files.items() if new == OWN or name not in self._inputs}
+            self._inputs.digests |= {
+                name: new for name, new in files.items() if new == OWN or name not in self._inputs.digests
+            }
         return outcomes
 
     def _witness(self, records: list[Record]) -> Record | None:
@@ -279,7 +170,7 @@ class Resumption:
         self._file.refuse(f"they differ in {name}", ADVICE + remedy)
 
     def _refuse_point(self, record: Record, finding: str, advice: str = "") -> NoReturn:
-        cause = "".join(f"{name} has changed, and " for name in self._changes()[1][:1])
+        cause = "".join(f"{name} has changed, and " for name in self._inputs.changes()[1][:1])
         self._file.refuse(f"{cause}run again, the point {record.label['point']!r:.200} {finding}", ADVICE + advice)
 
     def _fresh(self, record: Record, outcome: Outcome) -> Entries:

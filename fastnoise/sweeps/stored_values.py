@@ -18,34 +18,33 @@ def _is_storable(dtype: "np.dtype[Any]") -> bool:
     return dtype.kind in _ARRAY_KINDS and dtype.char not in "gG"
 
 
-def encode(value: Any) -> Any:
+def encode(value: object) -> Json:
     """What `json` should write for `value`. NumPy scalars become the equal Python values."""
     if isinstance(value, np.generic) and _is_storable(value.dtype):
         value = value.item()
-    kind = type(value)
-    if kind in _PLAIN:
+    if type(value) in _PLAIN:
         return value
-    if kind is float:
+    if type(value) is float:
         return value if math.isfinite(value) else {"$float": repr(value)}
-    if kind is list:
+    if type(value) is list:
         return [encode(item) for item in value]
-    if kind is tuple:
+    if type(value) is tuple:
         return {"$tuple": encode(list(value))}
-    if kind is dict:
+    if type(value) is dict:
         if all(type(key) is str and not key.startswith("$") for key in value):
             return {key: encode(item) for key, item in value.items()}
         return {"$dict": [[encode(key), encode(item)] for key, item in value.items()]}
-    if kind is complex:
+    if type(value) is complex:
         return {"$complex": encode([value.real, value.imag])}
-    if kind is bytes:
+    if type(value) is bytes:
         return {"$bytes": value.hex()}
-    if kind in (np.ndarray, np.memmap) and _is_storable(value.dtype):
+    if (type(value) is np.ndarray or type(value) is np.memmap) and _is_storable(value.dtype):
         return {"$array": [value.dtype.str, list(value.shape), encode(value.ravel().tolist())]}
-    what = f"an array of {value.dtype}" if kind is np.ndarray else f"a {kind.__name__}"
+    what = f"an array of {value.dtype}" if type(value) is np.ndarray else f"a {type(value).__name__}"
     raise TypeError(f"a sweep file cannot hold {what}, only numbers, text, None, arrays, lists, tuples and dicts")
 
 
-def decode(stored: Any) -> Any:
+def decode(stored: Json) -> Json:
     """The value that `encode` was given."""
     if isinstance(stored, list):
         return [decode(item) for item in stored]

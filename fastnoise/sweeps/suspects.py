@@ -1,5 +1,4 @@
-"""The data files that a function may use out of Python's sight: through a compiled library, a cache or a test of
-whether they exist.
+"""The data files that a function may use unseen: through a compiled library, a cache or `os.path.exists`.
 
 A computed path starts with some text that the function holds, or is a number. So every data file whose path starts
 that way is a suspect, and with it every one under a folder that the function names.

@@ -164,9 +164,8 @@ class SweepFile:
         if isinstance(record.result, Observed):
             files = record.result.files.items()
             self.update(self.news({name: merged(self.inputs.get(name), new) for name, new in files}))
-        details = (
-            {"was": record.was} if record.was else {"seconds": record.seconds} if record.seconds < math.inf else {}
-        )
+        details: Label = {"seconds": record.seconds} if record.seconds < math.inf else {}
+        details |= {"was": record.was} if record.was else {}
         self._write({**record.label, "result": encode(dict(record.result)), **details})
         return self.finished[point_key(record.label)].result
 

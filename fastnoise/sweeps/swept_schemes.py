@@ -1,19 +1,23 @@
-"""For each scheme that a noise sweep knows by name: its sampler, and its noise at every batch size at once."""
+"""How a noise sweep builds each scheme's sampler, and finds its noise at every batch size at once."""
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._core.random.grouping import group_rows
 from .._core.runtime.aliases import Array, Seed
 from .._core.simd.small_sums import squared_norm
 from ..analysis.exact import noise
 from ..analysis.variance_reduction import optimal_weights
 from ..gradients.lazy import Gradients
 from ..gradients.statistics import Moments, measure
+from ..inputs.labels import encode_labels
 from ..sampling.importance import Importance
 from ..sampling.poisson import Poisson, poisson_factor
+from ..sampling.registry import SAMPLERS
 from ..sampling.reshuffling import Reshuffling
 from ..sampling.sampler import Sampler
 from ..sampling.stratified import Stratified, apportion
@@ -25,8 +29,6 @@ DEFAULT_MIX = 0.1
 
 # The few numbers about one point's gradients that give a scheme's noise at any batch size.
 Summary = dict[str, Any]
-# Batch sizes, and the second moment of the noise at each.
-Curve = tuple[list[int], list[float]]
 
 
 class SchemeOptions(NamedTuple):
@@ -36,73 +38,73 @@ class SchemeOptions(NamedTuple):
     strata: Array | None = None
 
 
-class SweptScheme(NamedTuple):
-    sampler: Callable[[Gradients, int, SchemeOptions, Seed], Sampler]
-    # It leaves out the batch sizes that the scheme cannot draw from n rows.
-    curve: Callable[[Summary, int, list[int]], Curve]
-    # None if the summary of the moments serves, which all such schemes share.
-    summary: Callable[[Gradients, SchemeOptions], Summary] | None = None
-    needs_strata: bool = False
-
-
 def moments_summary(known: Moments) -> Summary:
     return {"variance": known.variance, "squared_mean": squared_norm(known.mean)}
 
 
-def _uniform(kind: Callable[..., Sampler]) -> Callable[[Gradients, int, SchemeOptions, Seed], Sampler]:
-    return lambda g, batch_size, options, rng: kind(g.shape[0], batch_size, rng=rng)
+@dataclass(frozen=True)
+class SweptScheme:
+    """A scheme whose noise is `factor(n, batch_size)` times a spread that is the same at all batch sizes."""
+
+    kind: Callable[..., Sampler]
+    factor: Callable[[int, int], float]
+    replaces: bool = False
+    # The entries of a summary that add up to the spread.
+    spread: tuple[str, ...] = ("variance",)
+    # Whether the summary of the moments serves, which all such schemes share.
+    is_uniform = True
+    needs_strata = False
+
+    def sampler(self, g: Gradients, batch_size: int, options: SchemeOptions, rng: Seed) -> Sampler:
+        return self.kind(g.shape[0], batch_size, rng=rng)
+
+    def summary(self, g: Gradients, options: SchemeOptions) -> Summary:
+        return moments_summary(measure(g))
+
+    def curve(self, summary: Summary, n: int, batch_sizes: list[int]) -> dict[int, float]:
+        """The second moment of the noise, at those batch sizes that can be drawn from n rows."""
+        if not math.isfinite(spread := sum(summary[name] for name in self.spread)):
+            raise ValueError("the noise overflows float64; rescale the gradients")
+        return {b: self.factor(n, b) * spread for b in batch_sizes if self.replaces or b <= n}
 
 
-def _scaled(factor: Callable[[int, int], float], spread: float, n: int, batch_sizes: list[int]) -> Curve:
-    if not math.isfinite(spread):
-        raise ValueError("the noise overflows float64; rescale the gradients")
-    return batch_sizes, [factor(n, b) * spread for b in batch_sizes]
+class _Importance(SweptScheme):
+    is_uniform = False
+
+    def sampler(self, g: Gradients, batch_size: int, options: SchemeOptions, rng: Seed) -> Sampler:
+        return self.kind(optimal_weights(g, mix=options.mix), batch_size, rng=rng)
+
+    def summary(self, g: Gradients, options: SchemeOptions) -> Summary:
+        # Only rows without a gradient can have weight zero, so a draw has no bias.
+        return {"variance": noise(g, self.sampler(g, 1, options, 0)).second_moment}
 
 
-def _independent_curve(summary: Summary, n: int, batch_sizes: list[int]) -> Curve:
-    return _scaled(independent_factor, summary["variance"], n, batch_sizes)
+class _Stratified(SweptScheme):
+    is_uniform, needs_strata = False, True
+
+    def sampler(self, g: Gradients, batch_size: int, options: SchemeOptions, rng: Seed) -> Sampler:
+        return self.kind(options.strata, batch_size, rng=rng)
+
+    def summary(self, g: Gradients, options: SchemeOptions) -> Summary:
+        strata, codes = encode_labels(options.strata, "strata")
+        members, bounds = group_rows(codes, len(strata))
+        groups = [measure(g, rows) for rows in np.split(members, bounds[1:-1])]
+        return {"sizes": [known.n for known in groups], "variances": [known.variance for known in groups]}
+
+    def curve(self, summary: Summary, n: int, batch_sizes: list[int]) -> dict[int, float]:
+        sizes = np.array(summary["sizes"])
+        spreads = (sizes / n) ** 2 * summary["variances"]
+        counts = ((b, apportion(sizes, b).tolist()) for b in batch_sizes if len(sizes) <= b <= n)
+        return {b: float(np.sum(spreads * list(map(self.factor, summary["sizes"], row)))) for b, row in counts}
 
 
-def _subset_curve(summary: Summary, n: int, batch_sizes: list[int]) -> Curve:
-    return _scaled(subset_factor, summary["variance"], n, [b for b in batch_sizes if b <= n])
-
-
-def _poisson_curve(summary: Summary, n: int, batch_sizes: list[int]) -> Curve:
-    return _scaled(poisson_factor, summary["variance"] + summary["squared_mean"], n, [b for b in batch_sizes if b <= n])
-
-
-def _importance(g: Gradients, batch_size: int, options: SchemeOptions, rng: Seed) -> Sampler:
-    return Importance(optimal_weights(g, mix=options.mix), batch_size, rng=rng)
-
-
-def _importance_summary(g: Gradients, options: SchemeOptions) -> Summary:
-    # Only rows without a gradient can have weight zero, so a draw has no bias.
-    return {"variance": noise(g, _importance(g, 1, options, 0)).second_moment}
-
-
-def _stratified(g: Gradients, batch_size: int, options: SchemeOptions, rng: Seed) -> Sampler:
-    return Stratified(options.strata, batch_size, rng=rng)
-
-
-def _strata_summary(g: Gradients, options: SchemeOptions) -> Summary:
-    groups = [measure(g, rows) for rows, _ in Stratified(options.strata, g.shape[0], rng=0)._groups()]
-    return {"sizes": [known.n for known in groups], "variances": [known.variance for known in groups]}
-
-
-def _stratified_curve(summary: Summary, n: int, batch_sizes: list[int]) -> Curve:
-    sizes = np.array(summary["sizes"])
-    spreads = (sizes / n) ** 2 * summary["variances"]
-    possible = [b for b in batch_sizes if len(sizes) <= b <= n]
-    factors = (list(map(subset_factor, summary["sizes"], apportion(sizes, b).tolist())) for b in possible)
-    return possible, [float(np.sum(spreads * row)) for row in factors]
-
-
-SWEPT = {
-    "with-replacement": SweptScheme(_uniform(WithReplacement), _independent_curve),
-    "without-replacement": SweptScheme(_uniform(WithoutReplacement), _subset_curve),
-    "reshuffling": SweptScheme(_uniform(Reshuffling), _subset_curve),
-    "poisson": SweptScheme(_uniform(Poisson), _poisson_curve),
-    "importance": SweptScheme(_importance, _independent_curve, _importance_summary),
-    "stratified": SweptScheme(_stratified, _stratified_curve, _strata_summary, needs_strata=True),
-}
+_SWEPT = (
+    SweptScheme(WithReplacement, independent_factor, replaces=True),
+    SweptScheme(WithoutReplacement, subset_factor),
+    SweptScheme(Reshuffling, subset_factor),
+    SweptScheme(Poisson, poisson_factor, spread=("variance", "squared_mean")),
+    _Importance(Importance, independent_factor, replaces=True),
+    _Stratified(Stratified, subset_factor),
+)
+SWEPT = {name: scheme for name, kind in SAMPLERS.items() for scheme in _SWEPT if scheme.kind is kind}
 SCHEMES = tuple(SWEPT)

@@ -8,7 +8,7 @@ import sys
 import time
 import traceback
 import warnings
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, Executor, Future, as_completed
 from typing import Any, NamedTuple, Self
 
@@ -48,7 +48,7 @@ Outcome = dict[str, Any] | Failure
 Timed = tuple[Outcome, float]
 
 
-def point_rng(key: int, label: Label) -> "np.random.Generator":
+def point_rng(key: int, label: Label) -> np.random.Generator:
     """A generator that depends only on the sweep's key and the point."""
     return np.random.default_rng([key, int(digest(point_key(label)), 16)])
 
@@ -114,6 +114,11 @@ def _recorded(file: SweepFile, task: Task, outcome: Outcome, seconds: float) -> 
             outcome = Failure.of(error)
     file.add_failure(task.label, *outcome)
     return outcome
+
+
+def as_list(values: object) -> list[Any]:
+    """The values of an argument that takes one or several."""
+    return list(values) if isinstance(values, Iterable) and not isinstance(values, str) else [values]
 
 
 def require_executor(executor: object) -> None:

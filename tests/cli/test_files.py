@@ -53,7 +53,7 @@ def saved(tmp_path):
 
 
 def read(path, *arguments):
-    return read_dataset(path, _parser("report").parse_args(["report", str(path), *map(str, arguments)]))[1]
+    return read_dataset(path, _parser().parse_args(["report", str(path), *map(str, arguments)]))[1]
 
 
 def assert_clean(data):

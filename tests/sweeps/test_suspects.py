@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import fastnoise as fn
-from fastnoise.sweeps import file_reads, resuming
+from fastnoise.sweeps import file_reads, tracked_inputs
 
 from .lab import reading
 
@@ -141,7 +141,7 @@ def test_outputs_that_were_there_before_are_no_inputs(lab, capsys, varying):
 
 def test_outputs_of_a_killed_sweep_are_no_inputs(lab, capsys):
     script = lab.load(SOURCE + WRITER)
-    program = f"import script, {resuming.__name__} as r; r.WATCHING_SHARE = 1e9\n"
+    program = f"import script, {tracked_inputs.__name__} as r; r.WATCHING_SHARE = 1e9\n"
     program += "script.fn.sweep(script.f, {'a': [1, 2, 3]}, path='sweep.jsonl')"
     environment = os.environ | {"EID": "1", "PYTHONPATH": os.path.dirname(fn.__path__[0])}
     assert subprocess.run([sys.executable, "-B", "-c", program], env=environment).returncode == 9

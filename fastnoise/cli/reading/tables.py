@@ -7,7 +7,7 @@ import re
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -16,6 +16,9 @@ from ..._core.runtime.parallel import thread_count
 from ..._core.runtime.resources import require_memory
 from ..output import plural, quoted
 from .dataset import Dataset, Header
+
+if TYPE_CHECKING:
+    from duckdb import DuckDBPyRelation
 
 MISSING = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "?")
 DECIMAL_COMMA = re.compile(r"[-+]?\d*,\d+([eE][-+]?\d+)?")
@@ -54,7 +57,9 @@ class UnreadableTable(ValueError):
 class Cells:
     """A table's cells. `place` turns the number of a row into words that help to find it."""
 
-    def __init__(self, relation: Any, header: Header, place: Callable[[int], str], decimal_comma: bool = False) -> None:
+    def __init__(
+        self, relation: "DuckDBPyRelation", header: Header, place: Callable[[int], str], decimal_comma: bool = False
+    ) -> None:
         self.relation, self.header, self.place, self.decimal_comma = relation, header, place, decimal_comma
 
     def _text(self, column: int) -> str:
