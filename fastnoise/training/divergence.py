@@ -1,7 +1,6 @@
 """Tells the runs of SGD that diverged from those that are only noisy."""
 
 import math
-import sys
 from collections.abc import Callable
 
 import numpy as np
@@ -83,7 +82,7 @@ def _ran_away(risk: Risk, w0: Floats, w: Floats, travel: float) -> Array:
     distances = np.sqrt(np.einsum("ij,ij->i", moves, moves))
     # Gradients at a good start can be nearly zero, so a move no longer than w0 itself shows nothing.
     distances -= math.sqrt(squared_norm(w0))
-    reach = np.where(np.isfinite(distances), min(RUNAWAY * travel, sys.float_info.max), np.nan)
+    reach = np.where(np.isfinite(distances), RUNAWAY * travel, -1)
     # One row settles the usual case. The full pass also names a bad row of X, which is no divergence.
     if (distances <= reach * math.sqrt(squared_norm(risk.gradient(w0, np.zeros(1, np.int64))))).all():
         return np.zeros(len(w), bool)
