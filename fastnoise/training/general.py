@@ -8,7 +8,7 @@ from .._core.runtime.aliases import Floats
 from .._core.runtime.resources import NonFiniteError, require_memory
 from .._core.simd.small_sums import is_finite, squared_norm
 from ..risks.base import Risk
-from ..sampling.sampler import Sampler
+from ..sampling.sampler import Sampler, read_only
 from .divergence import OverflowWatch
 from .rules import KERNELS, UpdateRule
 
@@ -51,9 +51,7 @@ class GeneralDescent:
         return path
 
     def _point(self, run: int) -> Floats:
-        w = self.w[run].reshape(self.risk.w_shape).copy()
-        w.setflags(False)
-        return w
+        return read_only(self.w[run].reshape(self.risk.w_shape).copy())
 
     def _step(self, run: int, sampler: Sampler, w: Floats, size: float) -> Floats:
         self.watch.has_overflowed = False
@@ -69,5 +67,4 @@ class GeneralDescent:
         w, self.states[run] = w + result[0], result[1]
         if not (squared_norm(w) < LONGEST_W**2 if self.is_users_risk else is_finite(w)):
             raise NonFiniteError("the weights overflow")
-        w.setflags(False)
-        return w
+        return read_only(w)

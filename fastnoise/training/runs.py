@@ -16,6 +16,7 @@ from ..risks.additive import AdditiveNoise
 from ..risks.base import Risk
 from ..risks.linear import LinearRisk
 from ..sampling.sampler import read_only
+from ..solvers.minimizer_set import distances_to_minimizers
 from .divergence import value_or_infinity
 
 # The share by which rounding and a solver's tolerance may put a run's risk below the minimum.
@@ -78,8 +79,6 @@ class Runs(Result):
 
 
 def _measure(risk: Risk, best: Floats, iterates: Floats, is_plain: bool) -> Callable[[Floats], Floats]:
-    from ..solvers.minimizer_set import distances_to_minimizers
-
     # Another rule may move where the risk is flat, as additive noise does.
     if not is_plain and isinstance(risk, LinearRisk):
         risk = AdditiveNoise(risk, 0.0)

@@ -103,6 +103,11 @@ def test_divergence_is_flagged_and_never_nan(steps):
     assert not any(np.isnan(a).any() for a in (found.w, found.path, found.msd, found.msd_error, found.excess_risk))
 
 
+def test_weights_that_overflow_under_a_bounded_slope_have_diverged():
+    X, y, w = problem("hinge", N, 5)
+    assert fn.sgd(fn.LinearRisk(X, y, "hinge"), w, fn.WithReplacement(N, 5, rng=0), 1e308, steps=3).diverged.all()
+
+
 def test_bad_data_is_not_mistaken_for_divergence():
     X, y, w = problem("hinge", N, 5)
     X[17, 2] = np.nan
