@@ -140,7 +140,7 @@ class BatchNoise:
         excess: PerRow = 0.0
         if self.penalty is not None:
             owners = np.repeat(np.arange(len(batches)), np.diff(batches.offsets))
-            excess = np.bincount(owners, factors, len(batches)) - 1.0
+            excess = np.subtract(np.bincount(owners, factors, len(batches)), 1, dtype=np.float64)
         count = len(factors)
         members = csr_array((np.ones(count), np.arange(count), batches.offsets), (len(batches), count))
         sums = as_gradients(members @ self.g.sparse_terms(batches.indices, factors))

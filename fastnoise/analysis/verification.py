@@ -173,7 +173,7 @@ class Experiment:
         draws = int(max(min(50_000 if self.sampler.is_compiled else 20_000, 4e6 / self.sampler.batch_size), 1))
         # A batch may be listed more than once, as in each of its orders.
         known, same = np.unique(self._fingerprints(listed), return_inverse=True)
-        probabilities = np.bincount(same, probabilities)
+        probabilities = np.bincount(same, probabilities).astype(np.float64)
         seen = self._fingerprints(as_batches(self.law.repeats().draw(draws)))
         places = np.minimum(np.searchsorted(known, seen), len(known) - 1)
         # Outcomes are pooled, rarest first, until each pool expects enough draws.

@@ -41,11 +41,11 @@ def checked_correction(method: Callable[[Cursor, Indices], ArrayLike]) -> Callab
     @functools.wraps(method)
     def correction(self: Cursor, indices: ArrayLike) -> Floats:
         rows, offsets = checked_batches(indices, self.n)
-        corrections = np.empty(rows.shape)
-        batches, targets = (np.atleast_2d(a) if offsets is None else Batches(a, offsets) for a in (rows, corrections))
-        for batch, target in zip(batches, targets, strict=True):
+        corrections, start = np.empty(rows.size), 0
+        for batch in np.atleast_2d(rows) if offsets is None else Batches(rows, offsets):
             if len(batch):
-                target[:] = of_one(self, batch)
-        return corrections
+                corrections[start : start + len(batch)] = of_one(self, batch)
+                start += len(batch)
+        return corrections.reshape(rows.shape)
 
     return correction

@@ -14,10 +14,11 @@ from .._core.random.schemes import Bernoulli, binomial_table
 from .._core.runtime.aliases import ArrayLike, Floats, Indices, Seed
 from .._core.runtime.arguments import as_floats, as_integer
 from .._core.simd.small_sums import inverse_where_positive, squared_norm
-from ..gradients.lazy import BLOCK_NUMBERS, Gradients, blocks
+from ..gradients.lazy import Gradients
 from ..gradients.statistics import Moments
 from ..gradients.weighted_rows import PerRow, WeightedRows, left_out, squared_frobenius
 from ..inputs.axes import row_labels
+from ..inputs.blocks import blocks
 from .bound_law import Premises, Row, Weighting, weighted_row
 from .compiled import CompiledSampler
 from .law import Law, Outcomes
@@ -40,7 +41,7 @@ def _thinned_scheme(pi: Floats, size: float) -> Bernoulli:
     # Rows rarer than about 1 / n share one group, which offers at most two of them to a batch on average.
     lowest = 1 - len(pi).bit_length()
     groups, survival, factors = np.empty(len(pi), np.int8), np.empty(len(pi)), np.empty(len(pi))
-    for place, _ in blocks(None, len(pi), BLOCK_NUMBERS):
+    for place, _ in blocks(None, len(pi)):
         powers = np.clip(np.frexp(np.nextafter(pi[place], 0))[1], lowest, 0)
         # Rows that are never drawn go last, in a group that is left out.
         groups[place], survival[place] = np.where(pi[place] > 0, powers, 1) - lowest, np.ldexp(pi[place], -powers)
@@ -128,8 +129,9 @@ class Poisson(CompiledSampler):
 
     name = "poisson"
     law_class = PoissonLaw
-    _pi: Floats | None = None
-    _digest = "uniform"
+    # Each row's probability, or one for all; and what stands for that in a state.
+    inclusion: PerRow
+    inclusion_digest = "uniform"
 
     def __init__(self, n: int, batch_size: float, *, rng: Seed = None) -> None:
         n, size = as_integer(n, "n", 1), as_mean_size(batch_size)
@@ -137,6 +139,7 @@ class Poisson(CompiledSampler):
             raise ValueError(f"batch_size is {batch_size}, but there are only {n} rows to draw from")
         scheme = Bernoulli(n, size, None, np.array([0, n]), np.array([1 / size]), None, *_count_tables([n], [size]))
         super().__init__(scheme, size, rng)
+        self.inclusion = size / n
 
     @classmethod
     def from_probabilities(cls, pi: ArrayLike, *, rng: Seed = None) -> Self:
@@ -149,11 +152,11 @@ class Poisson(CompiledSampler):
         if not pi.any():
             raise ValueError("pi is all zero")
         # The size is part of a stored state, so it must not depend on the order of summation.
-        pieces = (pi[place].data for place, _ in blocks(None, len(pi), BLOCK_NUMBERS))
+        pieces = (pi[place].data for place, _ in blocks(None, len(pi)))
         size = math.fsum(itertools.chain.from_iterable(pieces))
         sampler = cls.__new__(cls)
         CompiledSampler.__init__(sampler, _thinned_scheme(pi, size), size, rng)
-        sampler._pi, sampler._digest, sampler.row_labels = pi, digest(pi), labels
+        sampler.inclusion, sampler.inclusion_digest, sampler.row_labels = pi, digest(pi), labels
         return sampler
 
     @property
@@ -161,16 +164,11 @@ class Poisson(CompiledSampler):
         """Each row's probability of being in a batch, read-only."""
         return np.broadcast_to(self.inclusion, self.n)
 
-    @property
-    def inclusion(self) -> PerRow:
-        # As `probabilities`, but one number where all rows share it.
-        return self.batch_size / self.n if self._pi is None else self._pi
-
     def identity(self) -> dict[str, Any]:
-        return {**super().identity(), "probabilities": self._digest}
+        return {**super().identity(), "probabilities": self.inclusion_digest}
 
     def arguments(self) -> dict[str, Any]:
-        return super().arguments() if self._pi is None else {"pi": self._pi}
+        return super().arguments() if isinstance(self.inclusion, float) else {"pi": self.inclusion}
 
     @classmethod
     def from_arguments(cls, arguments: Mapping[str, Any]) -> Self:

@@ -5,7 +5,7 @@ import hashlib
 import math
 import sys
 from collections.abc import Mapping
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, Self, TypeVar, overload
 
 import numpy as np
 
@@ -17,8 +17,9 @@ from .._core.random.schemes import Scheme
 from .._core.runtime.aliases import Array, Indices, Seed
 from .._core.runtime.arguments import as_integer, as_key, as_real
 from .._core.runtime.resources import require_memory
-from ..gradients.lazy import BLOCK_NUMBERS, Gradients
+from ..gradients.lazy import Gradients
 from ..inputs.axes import RowLabels, storable
+from ..inputs.blocks import BLOCK_NUMBERS
 from .declared_law import MOST_OUTCOMES, DeclaredLaw
 from .law import Law, Outcomes, UnknownLawError
 from .noise_law import Noise
@@ -78,7 +79,11 @@ class Sampler(Cursor):
         """A new NumPy Generator that depends only on the seed and `t`: all the randomness of `batch(t)`."""
         return np.random.default_rng(np.random.SeedSequence(self.batch_key, spawn_key=[as_integer(t, "t")]))
 
-    def draw(self, k: int | None = None, *, out: Indices | None = None) -> Indices | Batches:  # type: ignore[override]
+    @overload
+    def draw(self, k: None = None, *, out: Indices | None = None) -> Indices: ...
+    @overload
+    def draw(self, k: int, *, out: Indices | None = None) -> Any: ...
+    def draw(self, k: int | None = None, *, out: Indices | None = None) -> Indices | Batches:
         """The next batch as int64 row numbers, or the next `k` batches with shape `(k, batch_size)`.
 
         Where batches differ in size, `draw(k)` gives `Batches` and takes no `out`. Concurrent calls get different

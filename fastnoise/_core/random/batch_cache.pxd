@@ -32,7 +32,9 @@ cdef inline void refill(BatchCache* cache, Scheme scheme, uint64_t key) noexcept
         cache.offsets[i + 1] = cache.offsets[i] + size
 
 
-cdef inline int64_t cached_batch(BatchCache* cache, Scheme scheme, uint64_t key, int64_t t, int64_t* out) noexcept nogil:
+cdef inline int64_t cached_batch(
+    BatchCache* cache, Scheme scheme, uint64_t key, int64_t t, int64_t* out
+) noexcept nogil:
     """Write batch t and return its size. The scheme must need no memory beyond the stack, so that it cannot fail."""
     if not cache.first <= t <= cache.end:
         cache.first = cache.end = t

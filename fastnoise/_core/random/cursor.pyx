@@ -22,7 +22,7 @@ from .schemes import Epochs
 cnp.import_array()
 
 cdef enum:
-    MOST_CACHED_SIZE = CACHE_ROWS // 4  # a refill with fewer batches saves less than copying them costs
+    MOST_CACHED_SIZE = CACHE_ROWS // 4  # so that a refill serves at least four calls
     ARRAY_HEADER = 16                   # the words that a NumPy array takes besides its entries
 
 cdef str NO_OUT = "out cannot be used here, because this sampler's batches can differ in size"

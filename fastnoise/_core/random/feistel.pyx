@@ -24,8 +24,8 @@ from ..simd.vectors cimport (
 
 cdef enum:
     SHUFFLED_ROWS = 256  # up to here a Feistel network has too few states, and a true shuffle is as fast
-    TILE = 256
-    VECTORS = 4
+    TILE = 256           # positions at a time, so that the few which land beyond n still fill vectors
+    VECTORS = 4          # encrypted side by side, to hide the multiplier's latency
     BLOCK = 32           # VECTORS of the widest vectors
 
 # A position is high * 2^low_bits + low with high < radix, so fewer than 2^low_bits positions lie beyond n.
@@ -35,8 +35,8 @@ cdef struct Network:
     int low_bits, rounds
 
 
-cdef inline uvec scramble(uvec half, uint64_t key) noexcept nogil:
-    """The round function. The low 32 bits of each lane are random."""
+cdef inline uvec round_function(uvec half, uint64_t key) noexcept nogil:
+    """The low 32 bits of each lane are random."""
     cdef uvec product = multiply_halves(half ^ splat_word(key), splat_word(0xD2511F53U))
     product = multiply_halves(product ^ (product >> 32) ^ splat_word(key >> 32), splat_word(0xCD9E8D57U))
     return product ^ (product >> 32)
@@ -57,10 +57,10 @@ cdef inline bint encrypt(const Network* network, int64_t n, int64_t* items, int6
         # Addition, unlike exclusive or, gives odd permutations too.
         for turn in range(0, network.rounds, 2):
             for i in range(VECTORS):
-                item = high[i] + (multiply_halves(scramble(low[i], network.keys[turn]), radix) >> 32)
+                item = high[i] + (multiply_halves(round_function(low[i], network.keys[turn]), radix) >> 32)
                 high[i] = item - (radix & ~less_signed(item, radix))
             for i in range(VECTORS):
-                low[i] = (low[i] + scramble(high[i], network.keys[turn + 1])) & mask
+                low[i] = (low[i] + round_function(high[i], network.keys[turn + 1])) & mask
         for i in range(VECTORS):
             item = high[i] << network.low_bits | low[i]
             store_words(items + first + i * LANES, item)
@@ -70,26 +70,26 @@ cdef inline bint encrypt(const Network* network, int64_t n, int64_t* items, int6
 
 cdef void walk_cycles(const Network* network, int64_t n, int64_t* items, int64_t count) noexcept nogil:
     """Encrypt a TILE of items, and again those that land beyond n, until all are rows."""
-    cdef int64_t[TILE + BLOCK] strays
-    cdef int[TILE + 1] homes
+    cdef int64_t[TILE + BLOCK] outside
+    cdef int[TILE + 1] slots
     cdef int64_t i, found = 0
     if not encrypt(network, n, items, count):
         return
     for i in range(count):
         if items[i] >= n:
-            homes[found] = i
-            strays[found] = items[i]
+            slots[found] = i
+            outside[found] = items[i]
             found += 1
     while found:
         for i in range(BLOCK):
-            strays[found + i] = 0
-        encrypt(network, n, strays, found)
+            outside[found + i] = 0
+        encrypt(network, n, outside, found)
         count, found = found, 0
         for i in range(count):
-            items[homes[i]] = strays[i]
-            homes[found] = homes[i]
-            strays[found] = strays[i]
-            found += strays[i] >= n
+            items[slots[i]] = outside[i]
+            slots[found] = slots[i]
+            outside[found] = outside[i]
+            found += outside[i] >= n
 
 
 cdef inline void look_up(uint64_t key, uint64_t epoch, int64_t n, const int64_t* positions, int64_t start,
@@ -110,7 +110,7 @@ cdef inline void look_up(uint64_t key, uint64_t epoch, int64_t n, const int64_t*
     fill_words(key, epoch, 0, 1, network.keys)
     network.low_bits = (bits + 1) // 2
     network.radix = ((n - 1) >> network.low_bits) + 1
-    # Two positions keep their difference with a chance near n^(-rounds / 4); small n needs more rounds.
+    # Two positions keep their difference with a probability near n^(-rounds / 4); small n needs more rounds.
     network.rounds = 16 if bits <= 12 else 12 if bits <= 20 else 8
     for first from 0 <= first < count by TILE:
         size = min(count - first, <int64_t>TILE)

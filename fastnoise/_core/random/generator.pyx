@@ -26,7 +26,7 @@ from ..simd.vectors cimport (
 cnp.import_array()
 
 cdef enum:
-    TILE_GROUPS = 24
+    TILE_GROUPS = 24              # whole rounds of INTERLEAVED vectors at every width, and well within L1
     INTERLEAVED = 3 + LANES // 8  # vectors of counters, as registers allow
 
 
@@ -80,8 +80,9 @@ cdef void replace_rejected(
             count -= spare[i] * n >= wide_threshold
 
 
-cdef inline bint scale_halves(const uint32_t* halves, uint64_t n, uint64_t threshold, int count,
-                              int64_t* out) noexcept nogil:
+cdef inline bint lemire_32(
+    const uint32_t* halves, uint64_t n, uint64_t threshold, int count, int64_t* out
+) noexcept nogil:
     """Lemire's product for each 32-bit half. Returns whether any must be rejected."""
     cdef uvec product, rejected = splat_word(0)
     cdef int group, i
@@ -93,8 +94,9 @@ cdef inline bint scale_halves(const uint32_t* halves, uint64_t n, uint64_t thres
     return any_negative(rejected)
 
 
-cdef inline bint scale_words(const uint64_t* words, uint64_t n, uint64_t threshold, int count,
-                             int64_t* out) noexcept nogil:
+cdef inline bint lemire_64(
+    const uint64_t* words, uint64_t n, uint64_t threshold, int count, int64_t* out
+) noexcept nogil:
     cdef bint rejected = False
     cdef int i
     for i in range(count):
@@ -105,7 +107,7 @@ cdef inline bint scale_words(const uint64_t* words, uint64_t n, uint64_t thresho
 
 
 cdef inline bint halves_suffice(uint64_t n) noexcept nogil:
-    """Whether half a word would be rejected less than once in 256 times."""
+    """Whether half a word would be rejected less than once in 256 times. Changes draws."""
     return n >> 24 == 0 or (n >> 32 == 0 and half_threshold(n) >> 24 == 0)
 
 
@@ -130,13 +132,14 @@ cdef void fill_uniform(
         target = out if taken == made else &staged[0]
         fill_words(key, number, group, groups, words)
         if narrow:
-            rejected = scale_halves(<const uint32_t*>words, n, threshold, made, target)
+            rejected = lemire_32(<const uint32_t*>words, n, threshold, made, target)
         else:
-            rejected = scale_words(words, n, threshold, made, target)
-        for i in range(groups if rejected else 0):
-            own, values = words + i * GROUP_WORDS, target + (i << shift)
-            if not narrow or scale_halves(<const uint32_t*>own, n, threshold, GROUP_HALVES, values):
-                replace_rejected(key, number, group + i, n, threshold, narrow, own, values)
+            rejected = lemire_64(words, n, threshold, made, target)
+        if rejected:
+            for i in range(groups):
+                own, values = words + i * GROUP_WORDS, target + (i << shift)
+                if not narrow or lemire_32(<const uint32_t*>own, n, threshold, GROUP_HALVES, values):
+                    replace_rejected(key, number, group + i, n, threshold, narrow, own, values)
         if target != out:
             memcpy(out, staged + skip, taken * sizeof(int64_t))
         out += taken
@@ -148,7 +151,7 @@ cdef void fill_uniform(
 cdef void next_uniform(Stream* stream, uint64_t n, int64_t count, int64_t* out) noexcept nogil:
     """The stream's next `count` independent integers below n."""
     cdef int64_t i
-    if count < GROUP_WORDS:
+    if count < GROUP_WORDS:  # so few would waste most of a group; changes draws
         for i in range(count):
             out[i] = next_below(stream, n)
         return

@@ -11,7 +11,7 @@ import numpy as np
 cnp.import_array()
 
 cdef enum:
-    BLOCK_ROWS = 1 << 16
+    BLOCK_ROWS = 1 << 16  # between looks at Ctrl-C; their converted codes stay in cache
 
 
 def group_rows(codes, int64_t groups):

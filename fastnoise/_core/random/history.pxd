@@ -28,6 +28,7 @@ cdef class Period:
     cdef int64_t find(self, const int64_t* rows, int64_t count) noexcept
     cdef void copy_corrections(self, int64_t at, int64_t count, double* out) noexcept
     cdef bint look_up(self, cnp.ndarray rows, double* out) except -1
+    cdef bint correct(self, cnp.ndarray rows, double* out) except -1
 
 
 @cython.final
@@ -45,5 +46,6 @@ cdef class History:
     cdef int close(self) except -1
     cdef Period period_of(self, object indices, cnp.ndarray rows)
     cdef int amend(self, Weighted scheme, object indices, cnp.ndarray rows, cnp.ndarray factors) except -1
+    cdef bint match_batches(self, list periods, const int64_t* rows, int64_t total, int64_t size, double* out) except -1
     cdef bint match(self, list periods, const int64_t* rows, int64_t count, double* out) except -1
     cdef int refuse_parts(self, list periods, cnp.ndarray rows, cnp.ndarray factors) except -1

@@ -2,6 +2,10 @@
 
 A drawn array has its `Period` as its base, which costs a draw next to nothing and serves for as long as the array
 lives. A copy has no such mark, so it is recognised by its rows, among the batches of recent periods.
+
+    record   a draw is noted in the open period, mostly as a stretch of the sequence, without its rows
+    close    before an update, the period makes those rows again and keeps their weights
+    amend    `correction` asks the marked period, else searches all for whole batches, else refuses what is in doubt
 """
 
 cimport cython
@@ -18,10 +22,10 @@ import numpy as np
 cnp.import_array()
 
 cdef enum:
-    PAST_PERIODS = 128
-    PAST_ROWS = 1 << 20
-    MOST_SPANS = 4096
-    FEW_ROWS = 1 << 14
+    PAST_PERIODS = 128   # how far back copies are recognised, as the manual promises
+    PAST_ROWS = 1 << 20  # and over how many rows, which take 16 MiB
+    MOST_SPANS = 4096    # bounds the memory of a caller who jumps about and never updates
+    FEW_ROWS = 1 << 14   # so many rows are quicker to copy than to draw again
 
 cdef uint64_t histories_made = 0
 
@@ -45,10 +49,12 @@ cdef Period mark_of(object indices):
 
 cdef bint is_every_row(const int64_t* rows, int64_t count, int64_t n) noexcept:
     cdef int64_t i
-    for i in range(count if count == n else 0):
+    if count != n:
+        return False
+    for i in range(count):
         if rows[i] != i:
             return False
-    return count == n
+    return True
 
 
 @cython.final
@@ -163,6 +169,18 @@ cdef class Period:
             self.copy_corrections(integers(places)[i], 1, out + i)
         return True
 
+    cdef bint correct(self, cnp.ndarray rows, double* out) except -1:
+        """Write the corrections of rows that are marked as this closed period's, unless they were changed since."""
+        cdef int64_t total = cnp.PyArray_SIZE(rows), at
+        if self.scheme is not None:
+            self.scheme.correct(integers(rows), total, self.size, out)
+            return True
+        at = self.find(integers(rows), total)
+        if at < 0:
+            return self.look_up(rows, out)
+        self.copy_corrections(at, total, out)
+        return True
+
 
 @cython.final
 @cython.no_gc
@@ -223,7 +241,7 @@ cdef class History:
 
     cdef int amend(self, Weighted scheme, object indices, cnp.ndarray rows, cnp.ndarray factors) except -1:
         """Turn `factors`, which follow the present weights, into those of the moment when `rows` were drawn."""
-        cdef int64_t total = cnp.PyArray_SIZE(rows), size = scheme.capacity, at
+        cdef int64_t total = cnp.PyArray_SIZE(rows), size = scheme.capacity
         if not total:
             return 0
         if self.scheme is not scheme:
@@ -232,36 +250,33 @@ cdef class History:
         if now is not None and period is now:
             now.asked += max(total, size)
             return 0
-        if period is not None:
-            if period.scheme is not None:
-                period.scheme.correct(integers(rows), total, size, doubles(factors))
-                period.asked += total
-                return 0
-            at = period.find(integers(rows), total)
-            if at >= 0:
-                period.copy_corrections(at, total, doubles(factors))
-            if at >= 0 or period.look_up(rows, doubles(factors)):
-                period.asked += total
-                return 0
+        if period is not None and period.correct(rows, doubles(factors)):
+            period.asked += total
+            return 0
         if not self.past or (total != size and is_every_row(integers(rows), total, scheme.n)):
             return 0
         cdef list periods = [*self.past] if now is None else [*self.past, now]
         for period in periods:
             period.list_rows(scheme if period is now else period.scheme)
         cdef cnp.ndarray found = cnp.PyArray_NewCopy(factors, cnp.NPY_CORDER)
-        at = 0
-        if total % size == 0:
-            if self.match(periods, integers(rows), total, doubles(found)):
-                at = total
-            while at < total and total > size and self.match(periods, integers(rows) + at, size, doubles(found) + at):
-                at += size
-        if at == total:
+        if total % size == 0 and self.match_batches(periods, integers(rows), total, size, doubles(found)):
             memcpy(doubles(factors), doubles(found), total * sizeof(double))
             return 0
         self.refuse_parts(periods, rows, factors)
         if now is not None and total < size:
             now.asked += size
         return 0
+
+    cdef bint match_batches(
+        self, list periods, const int64_t* rows, int64_t total, int64_t size, double* out
+    ) except -1:
+        """Match whole batches as one draw or, failing that, one by one."""
+        if self.match(periods, rows, total, out):
+            return True
+        cdef int64_t at = 0
+        while total > size and at < total and self.match(periods, rows + at, size, out + at):
+            at += size
+        return at == total
 
     cdef bint match(self, list periods, const int64_t* rows, int64_t count, double* out) except -1:
         """Write the corrections of the latest draw of these batches. One that still awaits its own goes first."""

@@ -19,7 +19,7 @@ from .schemes import Independent, Subsets
 cnp.import_array()
 
 cdef enum:
-    TASK_ROWS = 1 << 14
+    TASK_ROWS = 1 << 14  # some tens of microseconds of work for a thread
 
 cdef struct LookupJob:
     uint64_t key
@@ -56,7 +56,7 @@ def choice(n, size=None, *, replace=True, p=None, rng=None):
     """Draw `size` of the integers below `n`, or of an array's rows, as `numpy.random.Generator.choice` does.
 
     `p` holds weights, which need not sum to 1. Without replacement the draws are successive: each is in
-    proportion to the weights that are left, so a row's chance of being included is not in proportion to `p`.
+    proportion to the weights that are left, so a row's probability of being included is not in proportion to `p`.
     """
     population = population_of(n)
     cdef int64_t total = as_integer(n, "n") if population is None else len(population), count = 1

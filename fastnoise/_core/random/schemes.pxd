@@ -15,14 +15,18 @@ cdef class Scheme:
 
     cdef int64_t size(self, uint64_t key, int64_t t, ParallelContext* context) noexcept nogil
     cdef int64_t fill_one(self, uint64_t key, int64_t t, int64_t* out, ParallelContext* context) noexcept nogil
-    cdef int64_t fill(self, uint64_t key, int64_t first, int64_t count, int64_t* out, ParallelContext* context) noexcept nogil
+    cdef int64_t fill(
+        self, uint64_t key, int64_t first, int64_t count, int64_t* out, ParallelContext* context
+    ) noexcept nogil
     cdef void correct(self, const int64_t* rows, int64_t count, int64_t size, double* out) noexcept nogil
 
 
 cdef class RandomAccessScheme(Scheme):
     cdef int64_t start(self, int64_t t) noexcept nogil
     cdef void fill_span(self, uint64_t key, int64_t start, int64_t count, int64_t* out) noexcept nogil
-    cdef void share_span(self, uint64_t key, int64_t start, int64_t count, int64_t* out, ParallelContext* context) noexcept nogil
+    cdef void share_span(
+        self, uint64_t key, int64_t start, int64_t count, int64_t* out, ParallelContext* context
+    ) noexcept nogil
 
 
 cdef class Weighted(RandomAccessScheme):

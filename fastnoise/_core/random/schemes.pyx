@@ -19,10 +19,10 @@ from ..runtime.resources import require_memory
 cnp.import_array()
 
 cdef enum:
-    TASK_ROWS = 1 << 14
+    TASK_ROWS = 1 << 14          # some tens of microseconds of work for a thread
     SHARED_BATCH_ROWS = 1 << 20  # larger batches are made one at a time, by all threads
-    STACK_ROWS = 1024
-    UNCHECKED_ROWS = 1 << 24
+    STACK_ROWS = 1024            # 8 KiB, which any thread's stack can spare
+    UNCHECKED_ROWS = 1 << 24     # up to 128 MiB, the free memory is not worth asking for
 
 # Releasing the GIL for less would cost more than it gives.
 cdef double NOGIL_NANOSECONDS = 5000
@@ -37,7 +37,11 @@ cdef struct DrawJob:
 
 
 cdef class Scheme:
-    """Batches of `capacity` rows out of `n`, which all carry the same weight."""
+    """Batches of `capacity` rows out of `n`, which all carry the same weight.
+
+    A subclass defines `fill_one`, or `fill` if many batches at once are quicker. If its batches differ in size, it
+    sets `ragged` and defines `size`. This class itself only describes a sampler that draws in Python.
+    """
 
     def __init__(self, int64_t n, int64_t capacity):
         self.n, self.capacity = n, capacity
@@ -57,10 +61,12 @@ cdef class Scheme:
         return self.capacity
 
     cdef int64_t fill_one(self, uint64_t key, int64_t t, int64_t* out, ParallelContext* context) noexcept nogil:
-        """Write batch t and return its size. A scheme defines either this or `fill`."""
-        return self.fill(key, t, 1, out, context)
+        """Write batch t and return its size. Only `fill` calls this."""
+        return 0
 
-    cdef int64_t fill(self, uint64_t key, int64_t first, int64_t count, int64_t* out, ParallelContext* context) noexcept nogil:
+    cdef int64_t fill(
+        self, uint64_t key, int64_t first, int64_t count, int64_t* out, ParallelContext* context
+    ) noexcept nogil:
         """Write `count` batches end to end and return their total size."""
         cdef int64_t t, rows = 0
         for t in range(first, first + count):
@@ -76,8 +82,8 @@ cdef class Scheme:
 
 cdef void fill_span_task(void* draws, int64_t task) noexcept nogil:
     cdef DrawJob* job = <DrawJob*>draws
-    cdef int64_t skip = task * TASK_ROWS
-    (<RandomAccessScheme>job.scheme).fill_span(job.key, job.first + skip, min(job.count - skip, TASK_ROWS), job.out + skip)
+    cdef int64_t skip = task * TASK_ROWS, count = min(job.count - skip, TASK_ROWS)
+    (<RandomAccessScheme>job.scheme).fill_span(job.key, job.first + skip, count, job.out + skip)
 
 
 cdef class RandomAccessScheme(Scheme):
@@ -90,7 +96,9 @@ cdef class RandomAccessScheme(Scheme):
         """Entries `start` onward of the sequence: here, independent uniform rows."""
         fill_uniform(key, shared_stream(0), self.n, start, count, out)
 
-    cdef void share_span(self, uint64_t key, int64_t start, int64_t count, int64_t* out, ParallelContext* context) noexcept nogil:
+    cdef void share_span(
+        self, uint64_t key, int64_t start, int64_t count, int64_t* out, ParallelContext* context
+    ) noexcept nogil:
         cdef DrawJob job
         if count <= TASK_ROWS:
             self.fill_span(key, start, count, out)
@@ -98,7 +106,9 @@ cdef class RandomAccessScheme(Scheme):
             job = DrawJob(<void*>self, key, start, count, 0, NULL, out, context)
             for_each(context, ceil_div(count, TASK_ROWS), fill_span_task, &job)
 
-    cdef int64_t fill(self, uint64_t key, int64_t first, int64_t count, int64_t* out, ParallelContext* context) noexcept nogil:
+    cdef int64_t fill(
+        self, uint64_t key, int64_t first, int64_t count, int64_t* out, ParallelContext* context
+    ) noexcept nogil:
         cdef int64_t start = self.start(first), rows = self.start(first + count) - start
         self.share_span(key, start, rows, out, context)
         return rows
@@ -190,19 +200,21 @@ cdef class Epochs(RandomAccessScheme):
 cdef class Subsets(Scheme):
     """A fresh uniform subset each time, in random order."""
 
-    cdef Independent first_tries
+    cdef Independent independent
 
     def __init__(self, int64_t n, int64_t batch_size):
         super().__init__(n, batch_size)
-        self.first_tries = Independent(n, batch_size)
+        self.independent = Independent(n, batch_size)
 
-    cdef int64_t fill(self, uint64_t key, int64_t first, int64_t count, int64_t* out, ParallelContext* context) noexcept nogil:
-        cdef int64_t n = self.first_tries.n, size = self.capacity, i
+    cdef int64_t fill(
+        self, uint64_t key, int64_t first, int64_t count, int64_t* out, ParallelContext* context
+    ) noexcept nogil:
+        cdef int64_t n = self.independent.n, size = self.capacity, i
         cdef bint dense = size > 1 and is_dense(n, size)
         cdef Stream stream
-        # The first try of all batches is one sequence, which is much cheaper than a stream for each.
+        # Before repeats are redrawn, all batches are one sequence: much cheaper than a stream for each.
         if not dense:
-            self.first_tries.fill(key, first, count, out, context)
+            self.independent.fill(key, first, count, out, context)
         if size == 1 or context.failure:
             return count * size
         for i in range(count):
@@ -225,7 +237,9 @@ cdef class Unused(Subsets):
         super().__init__(stop - used, batch_size)
         self.n, self.order_key, self.epoch, self.used = n, order_key, epoch, used
 
-    cdef int64_t fill(self, uint64_t key, int64_t first, int64_t count, int64_t* out, ParallelContext* context) noexcept nogil:
+    cdef int64_t fill(
+        self, uint64_t key, int64_t first, int64_t count, int64_t* out, ParallelContext* context
+    ) noexcept nogil:
         cdef int64_t rows = Subsets.fill(self, key, first, count, out, context), done, size, i
         for done from 0 <= done < rows by TASK_ROWS:
             if stopped(context):
@@ -252,13 +266,16 @@ cdef class Grouped(Scheme):
         self.groups = len(bounds) - 1
         self.nanoseconds += 30.0 * self.groups
 
-    cdef void fill_group(self, Stream* stream, int64_t group, int64_t count, int64_t* out, ParallelContext* context) noexcept nogil:
+    cdef void fill_group(
+        self, Stream* stream, int64_t group, int64_t count, int64_t* out, ParallelContext* context
+    ) noexcept nogil:
         """Choose `count` of the group, as places in `members`."""
         cdef int64_t i
         fill_subset(stream, self.bounds[group + 1] - self.bounds[group], count, out, context)
-        for i in range(count if self.members else 0):
-            out[i] += self.bounds[group]
-            prefetch(self.members + out[i])
+        if self.members:
+            for i in range(count):
+                out[i] += self.bounds[group]
+                prefetch(self.members + out[i])
 
     cdef void correct(self, const int64_t* rows, int64_t count, int64_t size, double* out) noexcept nogil:
         cdef int64_t i
@@ -284,32 +301,34 @@ cdef class Strata(Grouped):
         for group in range(self.groups):
             self.fill_group(&stream, group, self.counts[group], out + rows, context)
             rows += self.counts[group]
-        for i in range(0 if context.failure else rows):
-            out[i] = self.members[out[i]]
+        if not context.failure:
+            for i in range(rows):
+                out[i] = self.members[out[i]]
         return rows
 
 
 def binomial_table(int64_t n, mean):
-    """The lowest count worth listing for n trials, and the cumulative chances from there on.
+    """The lowest count worth listing for n trials, and the cumulative probabilities from there on.
 
     The tails left out are below 1e-20. Only operations that round alike on every machine are used.
     """
     cdef int64_t mode = min(int(mean), n), up = 0, down = 0, reach, i
     cdef double odds = 0
     if mean < n:
+        # Ten standard deviations, and 30 more for the skewed tail of a small mean. Changes draws.
         odds, reach = mean / (<object>n - mean), <int64_t>(10 * sqrt(mean * (<object>n - mean) / n)) + 30
         up, down = min(reach, n - mode), min(reach, mode)
     cdef cnp.ndarray table = new_array(cnp.NPY_DOUBLE, down + 1 + up)
-    cdef double* chances = doubles(table) + down
-    chances[0] = 1
+    cdef double* probabilities = doubles(table) + down
+    probabilities[0] = 1
     for i in range(up):
-        chances[i + 1] = chances[i] * (<double>(n - mode - i) / (mode + i + 1) * odds)
+        probabilities[i + 1] = probabilities[i] * (<double>(n - mode - i) / (mode + i + 1) * odds)
     for i in range(down):
-        chances[-i - 1] = chances[-i] * ((mode - i) / (n - mode + i + 1.0) / odds)
+        probabilities[-i - 1] = probabilities[-i] * ((mode - i) / (n - mode + i + 1.0) / odds)
     for i in range(-down, up):
-        chances[i + 1] += chances[i]
+        probabilities[i + 1] += probabilities[i]
     for i in range(-down, up + 1):
-        chances[i] /= chances[up]
+        probabilities[i] /= probabilities[up]
     return mode - down, table
 
 
@@ -318,7 +337,7 @@ cdef class Bernoulli(Grouped):
     """Keeps each row independently: a binomial count and a uniform subset of each group, which is then thinned.
 
     Group g draws `lowest[g] + j` rows, where j is the first entry of its stretch `table_bounds[g : g + 2]` of
-    `cumulative` to exceed a uniform number. Member m then survives with the chance `survival[m]`. Without
+    `cumulative` to exceed a uniform number. Member m then survives with the probability `survival[m]`. Without
     `members` there is one group of all rows, one factor, and no thinning.
     """
 
@@ -370,11 +389,13 @@ cdef class Bernoulli(Grouped):
                 break
             self.fill_group(&stream, group, count, places, context)
             kept = 0
-            for i in range(0 if context.failure else count):
-                places[kept] = places[i]
-                kept += next_fraction(&stream) < self.survival[places[i]]
-            for i in range(kept if out else 0):
-                out[rows + i] = self.members[places[i]]
+            if not context.failure:
+                for i in range(count):
+                    places[kept] = places[i]
+                    kept += next_fraction(&stream) < self.survival[places[i]]
+            if out:
+                for i in range(kept):
+                    out[rows + i] = self.members[places[i]]
             rows += kept
             if places != stack:
                 release(places)
@@ -397,17 +418,12 @@ cdef void fill_task(void* draws, int64_t task) noexcept nogil:
 
 
 cdef int run(
-    Scheme scheme, bint measure, uint64_t key, int64_t first, int64_t count, int64_t* offsets, int64_t* out
+    Scheme scheme, Task task, uint64_t key, int64_t first, int64_t count, int64_t* offsets, int64_t* out
 ) except -1:
     cdef ParallelContext context
     cdef double nanoseconds = count * scheme.nanoseconds
     cdef DrawJob job = DrawJob(<void*>scheme, key, first, count, count, offsets, out, &context)
-    cdef Task task
     cdef int64_t i
-    if measure:
-        task = measure_task
-    else:
-        task = fill_task
     assemble(&context, nanoseconds)
     if nanoseconds < NOGIL_NANOSECONDS:
         task(&job, 0)
@@ -433,7 +449,7 @@ cdef cnp.ndarray batch_offsets(Scheme scheme, uint64_t key, int64_t first, int64
     cdef cnp.ndarray array = new_array(cnp.NPY_INT64, count + (count < INT64_MAX))
     cdef int64_t* offsets = integers(array)
     cdef int64_t i
-    run(scheme, True, key, first, count, offsets, NULL)
+    run(scheme, measure_task, key, first, count, offsets, NULL)
     offsets[0] = 0
     for i in range(count):
         offsets[i + 1] += offsets[i]
@@ -444,4 +460,4 @@ cdef int fill_batches(
     Scheme scheme, uint64_t key, int64_t first, int64_t count, const int64_t* offsets, int64_t* out
 ) except -1:
     """Write `count` batches end to end, on as many threads as pay. Ragged schemes need their `offsets`."""
-    return run(scheme, False, key, first, count, <int64_t*>offsets, out)
+    return run(scheme, fill_task, key, first, count, <int64_t*>offsets, out)

@@ -1,4 +1,8 @@
-"""Exact shuffles of 0..n-1, whole or only their beginning."""
+"""Exact shuffles of 0..n-1, whole or only their beginning.
+
+Fisher-Yates misses the cache on every swap of a long array. There the method is Rao's (1961) and Sandelius's (1962):
+send each row to a random bucket, and shuffle each bucket.
+"""
 
 from libc.stdint cimport int64_t, uint16_t, uint32_t, uint64_t
 from libc.string cimport memcpy, memset
@@ -32,36 +36,37 @@ from ..simd.vectors cimport (
 
 
 cdef enum:
-    SWAP_WORDS = 128
-    SWAP_TILE = 2 * SWAP_WORDS
-    LABEL_WORDS = 512
-    LABEL_TILE = 4 * LABEL_WORDS
+    SWAP_WORDS = 128                    # random words made at a time for swaps; changes draws
+    SWAP_TILE = 2 * SWAP_WORDS          # a swap takes 32 bits
+    LABEL_WORDS = 512                   # the same for buckets, within L1
+    LABEL_TILE = 4 * LABEL_WORDS        # a row's bucket takes 16 bits
     LABELS_PER_GROUP = 4 * GROUP_WORDS
-    STACK_ROWS = 1024
-    IN_CACHE_ROWS = 1 << 17
-    STRIPE_ROWS = 1 << 22
-    PAGE_ROWS = 512
+    STACK_ROWS = 1024                   # 8 KiB, which any thread's stack can spare
+    IN_CACHE_ROWS = 1 << 17             # 1 MiB, about an L2 cache; changes draws
+    STRIPE_ROWS = 1 << 22               # a task's rows: some milliseconds between looks at Ctrl-C
+    PAGE_ROWS = 512                     # a 4 KiB page
 
 
 cdef void fisher_yates(Stream* stream, int64_t* items, int64_t n, int64_t count) noexcept nogil:
     """Move a random ordered `count` of n < 2^32 items to the front. The draws are made a tile ahead."""
     cdef uint64_t[SWAP_WORDS] words
     cdef uint64_t[SWAP_TILE] products
-    cdef uvec bounds, product, doubtful
+    cdef uvec bounds, product, may_reject
     cdef int64_t size, i, j, item
     while count > 0:
         size = min(count, <int64_t>SWAP_TILE)
         next_groups(stream, ceil_div(size, GROUP_HALVES), words)
         bounds = splat_word(n) - lane_numbers()
-        doubtful = splat_word(0)
+        may_reject = splat_word(0)
         for i from 0 <= i < size by LANES:
             product = multiply_halves(load_halves(<const uint32_t*>words + i), bounds)
             store_words(products + i, product)
-            doubtful |= (product & splat_word(0xFFFFFFFFU)) - bounds
+            may_reject |= (product & splat_word(0xFFFFFFFFU)) - bounds
             bounds -= splat_word(LANES)
-        for i in range(size if any_negative(doubtful) else 0):
-            if <uint32_t>products[i] < n - i and <uint32_t>products[i] < half_threshold(n - i):
-                products[i] = <uint64_t>next_below(stream, n - i) << 32
+        if any_negative(may_reject):
+            for i in range(size):
+                if <uint32_t>products[i] < n - i and <uint32_t>products[i] < half_threshold(n - i):
+                    products[i] = <uint64_t>next_below(stream, n - i) << 32
         for i in range(size):
             j = i + (<const uint32_t*>products)[2 * i + 1]
             item = items[j]
@@ -72,8 +77,7 @@ cdef void fisher_yates(Stream* stream, int64_t* items, int64_t n, int64_t count)
         count -= size
 
 
-# Every row gets a random bucket, and every bucket is then shuffled in cache. The result does not depend on
-# the stripes, because a bucket receives its rows in ascending order however they are cut.
+# Threads scatter stripes of rows. A bucket receives its rows in ascending order however those are cut.
 cdef struct Scatter:
     uint64_t key
     int64_t n, count, stripe_rows, buckets
@@ -151,11 +155,11 @@ cdef void shuffle_bucket(void* scatter, int64_t bucket) noexcept nogil:
         memcpy(job.out + start, items, wanted * sizeof(int64_t))
 
 
-cdef void scatter_shuffle(uint64_t key, int64_t n, int64_t count, int64_t* out, ParallelContext* context) noexcept nogil:
+cdef void rao_sandelius(uint64_t key, int64_t n, int64_t count, int64_t* out, ParallelContext* context) noexcept nogil:
     cdef Scatter job = Scatter(key, n, count, 0, 0, 0, NULL, NULL, out, NULL)
     cdef int64_t stripes, stripe, bucket, size
     cdef int64_t* target
-    # Buckets of 2048 rows are shuffled in L1, but scattering slows down beyond 512 of them.
+    # Buckets of 2048 rows are shuffled in L1, but scattering slows down beyond 512 of them. Changes draws.
     job.buckets = <int64_t>1 << min(max(min(bit_length(n) - 11, 9), bit_length(n) // 2 - 3), 14)
     job.stripe_rows = round_up(min(ceil_div(n, 4 * context.threads), <int64_t>STRIPE_ROWS), LABEL_TILE)
     stripes = ceil_div(n, job.stripe_rows)
@@ -191,13 +195,15 @@ cdef void scatter_shuffle(uint64_t key, int64_t n, int64_t count, int64_t* out, 
     release(job.cursors)
 
 
-cdef void fill_shuffled(Stream* stream, int64_t n, int64_t count, int64_t* out, ParallelContext* context) noexcept nogil:
+cdef void fill_shuffled(
+    Stream* stream, int64_t n, int64_t count, int64_t* out, ParallelContext* context
+) noexcept nogil:
     """The first `count` > 0 entries of a uniform permutation of 0..n-1, in O(n) time."""
     cdef int64_t[STACK_ROWS] stack
     cdef int64_t* items = out
     cdef int64_t i
     if n > IN_CACHE_ROWS:
-        scatter_shuffle(next_word(stream), n, count, out, context)
+        rao_sandelius(next_word(stream), n, count, out, context)
         return
     if count < n:
         items = &stack[0] if n <= STACK_ROWS else <int64_t*>allocate(context, n * sizeof(int64_t))

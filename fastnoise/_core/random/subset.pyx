@@ -2,6 +2,8 @@
 
 Independent draws are made first and repeats are then redrawn. Which entries are redrawn depends only on which
 are equal, so relabelling the rows relabels the result, and every ordered subset is equally likely.
+
+Repeats are found in a bitmap of all rows or, where that would be far larger than the batch, with a Bloom filter.
 """
 
 from libc.stdint cimport int64_t, uint64_t
@@ -14,12 +16,12 @@ from ..simd.vectors cimport bit_length, prefetch
 
 
 cdef enum:
-    STACK_WORDS = 1024
-    BITMAP_ROWS_PER_DRAW = 256
-    AHEAD = 48
-    POLL_ROWS = 1 << 20
-    FILTER_TILE = 256
-    IN_CACHE_WORDS = 1 << 15
+    STACK_WORDS = 1024          # 8 KiB, which any thread's stack can spare
+    BITMAP_ROWS_PER_DRAW = 256  # the bitmap is used while it takes at most four words a draw; changes draws
+    PREFETCH_DISTANCE = 48      # rows, enough to cover a miss to memory
+    POLL_ROWS = 1 << 20         # between looks at Ctrl-C
+    FILTER_TILE = 256           # signatures computed at a time, in vectors
+    IN_CACHE_WORDS = 1 << 15    # 256 KiB; a larger table is prefetched. It sizes the filter, which changes draws
 
 # Positions in the batch, on the stack until they outgrow it.
 cdef struct Positions:
@@ -39,13 +41,14 @@ cdef inline bint clear(uint64_t* words, int64_t count, ParallelContext* context)
     return True
 
 
-cdef inline void mark_rows(Stream* stream, int64_t n, int64_t count, int64_t* rows, uint64_t* seen,
-                           ParallelContext* context, bint far) noexcept nogil:
+cdef inline void reject_by_bitmap(
+    Stream* stream, int64_t n, int64_t count, int64_t* rows, uint64_t* seen, ParallelContext* context, bint prefetches
+) noexcept nogil:
     cdef int64_t i
     cdef uint64_t row
     for i in range(count):
-        if far and i + AHEAD < count:
-            prefetch(seen + (rows[i + AHEAD] >> 6))
+        if prefetches and i + PREFETCH_DISTANCE < count:
+            prefetch(seen + (rows[i + PREFETCH_DISTANCE] >> 6))
             if i % POLL_ROWS == 0 and stopped(context):
                 return
         row = rows[i]
@@ -67,21 +70,23 @@ cdef bint make_room(Positions* positions, int64_t extra, ParallelContext* contex
         if not items:
             return False
         memcpy(items, positions.items, positions.count * sizeof(int64_t))
-        drop(positions)
+        free_positions(positions)
         positions.items = items
         positions.capacity *= 4
     return True
 
 
-cdef inline void drop(Positions* positions) noexcept nogil:
+cdef inline void free_positions(Positions* positions) noexcept nogil:
     if positions.items != positions.stack:
         release(positions.items)
 
 
-cdef void keep_true_repeats(const int64_t* rows, int64_t count, Positions* suspects, ParallelContext* context) noexcept nogil:
-    """Replace the suspects by the positions whose row occurs earlier. Every repeated row has a suspect."""
+cdef void keep_true_repeats(
+    const int64_t* rows, int64_t count, Positions* candidates, ParallelContext* context
+) noexcept nogil:
+    """Replace the candidates by the positions whose row occurs earlier. Every repeated row has a candidate."""
     cdef int64_t[STACK_WORDS] stack
-    cdef int64_t slots = <int64_t>4 << bit_length(suspects.count), mask = slots - 1, i, slot, row
+    cdef int64_t slots = <int64_t>4 << bit_length(candidates.count), mask = slots - 1, i, slot, row
     cdef int64_t* table = &stack[0] if 2 * slots <= STACK_WORDS else <int64_t*>allocate(context, 16 * slots)
     if not table:
         return
@@ -90,14 +95,14 @@ cdef void keep_true_repeats(const int64_t* rows, int64_t count, Positions* suspe
     # A sparse bitmap in front of the table spares the scan its unpredictable branches.
     cdef uint64_t* marked = <uint64_t*>table + slots
     cdef int shift = bit_length(mask)
-    for i in range(suspects.count):
-        row = rows[suspects.items[i]] + 1
+    for i in range(candidates.count):
+        row = rows[candidates.items[i]] + 1
         slot = row & mask
         while table[slot] and table[slot] != row:
             slot = (slot + 1) & mask
         table[slot] = row
         marked[row & mask] |= <uint64_t>1 << (row >> shift & 63)
-    suspects.count = 0
+    candidates.count = 0
     for i in range(count):
         row = rows[i] + 1
         slot = row & mask
@@ -106,8 +111,8 @@ cdef void keep_true_repeats(const int64_t* rows, int64_t count, Positions* suspe
                 table[slot] = -row
                 break
             if table[slot] == -row:
-                suspects.items[suspects.count] = i
-                suspects.count += 1
+                candidates.items[candidates.count] = i
+                candidates.count += 1
                 break
             slot = (slot + 1) & mask
         if i % POLL_ROWS == POLL_ROWS - 1 and stopped(context):
@@ -116,54 +121,57 @@ cdef void keep_true_repeats(const int64_t* rows, int64_t count, Positions* suspe
         release(table)
 
 
-cdef void filter_rows(Stream* stream, int64_t n, int64_t count, int64_t* rows, uint64_t* seen, int64_t words,
-                      ParallelContext* context) noexcept nogil:
+cdef void reject_by_bloom_filter(
+    Stream* stream, int64_t n, int64_t count, int64_t* rows, uint64_t* seen, int64_t words, ParallelContext* context
+) noexcept nogil:
     """A Bloom filter, far smaller than a hash table, clears nearly all rows; the rest are checked exactly."""
     cdef uint64_t[FILTER_TILE] signatures
-    cdef Positions suspects
+    cdef Positions candidates
     cdef int64_t first, size, found, i, position, mask = words - 1
     cdef uint64_t bits
     cdef uint64_t* word
-    suspects.count, suspects.capacity, suspects.items = 0, 2 * FILTER_TILE, suspects.stack
+    candidates.count, candidates.capacity, candidates.items = 0, 2 * FILTER_TILE, candidates.stack
     for first from 0 <= first < count by FILTER_TILE:
         size = min(count - first, <int64_t>FILTER_TILE)
-        if not make_room(&suspects, size, context) or (first and first % POLL_ROWS == 0 and stopped(context)):
+        if not make_room(&candidates, size, context) or (first and first % POLL_ROWS == 0 and stopped(context)):
             break
         for i in range(size):
             signatures[i] = signature(rows[first + i])
-        found = suspects.count
+        found = candidates.count
         for i in range(size):
-            if words > IN_CACHE_WORDS and first + i + AHEAD < count:
-                prefetch(seen + (rows[first + i + AHEAD] & mask))
+            if words > IN_CACHE_WORDS and first + i + PREFETCH_DISTANCE < count:
+                prefetch(seen + (rows[first + i + PREFETCH_DISTANCE] & mask))
             word = seen + (rows[first + i] & mask)
             if not signatures[i] & ~word[0]:
-                suspects.items[found] = first + i
+                candidates.items[found] = first + i
                 found += 1
             word[0] |= signatures[i]
-        suspects.count = found
-    while suspects.count and not context.failure:
-        keep_true_repeats(rows, count, &suspects, context)
+        candidates.count = found
+    while candidates.count and not context.failure:
+        keep_true_repeats(rows, count, &candidates, context)
         found = 0
-        for i in range(suspects.count):
-            position = suspects.items[i]
+        for i in range(candidates.count):
+            position = candidates.items[i]
             rows[position] = next_below(stream, n)
             bits = signature(rows[position])
             word = seen + (rows[position] & mask)
-            suspects.items[found] = position
+            candidates.items[found] = position
             found += not bits & ~word[0]
             word[0] |= bits
-        suspects.count = found
-    drop(&suspects)
+        candidates.count = found
+    free_positions(&candidates)
 
 
-cdef void redraw_repeats(Stream* stream, int64_t n, int64_t count, int64_t* rows, ParallelContext* context) noexcept nogil:
+cdef void redraw_repeats(
+    Stream* stream, int64_t n, int64_t count, int64_t* rows, ParallelContext* context
+) noexcept nogil:
     """Turn independent uniform rows, which must not be dense in n, into a uniform ordered subset."""
     cdef uint64_t[STACK_WORDS] stack
-    cdef bint exact = n // BITMAP_ROWS_PER_DRAW <= count
+    cdef bint uses_bitmap = n // BITMAP_ROWS_PER_DRAW <= count
     cdef int64_t words
     if count < 2:
         return
-    if exact:
+    if uses_bitmap:
         words = n // 64 + 1
     else:
         # At least 128 bits a row while that is free, and 16 once the filter competes for cache.
@@ -172,14 +180,13 @@ cdef void redraw_repeats(Stream* stream, int64_t n, int64_t count, int64_t* rows
     cdef uint64_t* seen = &stack[0] if words <= STACK_WORDS else <uint64_t*>allocate(context, words * sizeof(uint64_t))
     if not seen:
         return
-    if not clear(seen, words, context):
-        pass
-    elif not exact:
-        filter_rows(stream, n, count, rows, seen, words, context)
-    elif words > IN_CACHE_WORDS:
-        mark_rows(stream, n, count, rows, seen, context, True)
-    else:
-        mark_rows(stream, n, count, rows, seen, context, False)
+    if clear(seen, words, context):
+        if not uses_bitmap:
+            reject_by_bloom_filter(stream, n, count, rows, seen, words, context)
+        elif words > IN_CACHE_WORDS:  # two calls, so that each is compiled for its constant
+            reject_by_bitmap(stream, n, count, rows, seen, context, True)
+        else:
+            reject_by_bitmap(stream, n, count, rows, seen, context, False)
     if seen != stack:
         release(seen)
 

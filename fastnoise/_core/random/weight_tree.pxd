@@ -24,5 +24,7 @@ cdef class WeightTree:
     cdef void refresh(self, int64_t* rows, int64_t count) noexcept nogil
     cdef int64_t break_tie(self, int level, int64_t node, int16_t draw, double fraction) noexcept nogil
     cdef void fill(self, uint64_t key, uint64_t number, int64_t start, int64_t count, int64_t* out) noexcept nogil
-    cdef void take_successively(self, uint64_t key, int64_t count, int64_t* out, ParallelContext* context) noexcept nogil
+    cdef void take_successively(
+        self, uint64_t key, int64_t count, int64_t* out, ParallelContext* context
+    ) noexcept nogil
     cdef int assign(self, cnp.ndarray rows, cnp.ndarray weights) except -1

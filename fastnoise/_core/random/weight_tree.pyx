@@ -21,15 +21,15 @@ import numpy as np
 cnp.import_array()
 
 cdef enum:
-    FANOUT = 32
+    FANOUT = 32                        # 16-bit thresholds in a cache line; changes draws
     FANOUT_BITS = 5
     DRAWS_PER_GROUP = 4 * GROUP_WORDS
     TILE_WORDS = 128
-    TILE = 4 * TILE_WORDS
-    TASK_NODES = 2048
-    CACHED_NODES = 512
+    TILE = 4 * TILE_WORDS              # draws that descend together; changes successive draws
+    TASK_NODES = 2048                  # tens of microseconds of work for a thread
+    CACHED_NODES = 512                 # 32 KiB of thresholds; a larger level is prefetched
 
-cdef double OVERFLOW_SCALE = 2.0 ** -64
+cdef double OVERFLOW_SCALE = 2.0 ** -64  # then even 2^63 of the largest weights have a finite sum
 
 cdef struct LeafJob:
     void* tree
@@ -209,7 +209,9 @@ cdef class WeightTree:
             out += size
             count -= size
 
-    cdef void take_successively(self, uint64_t key, int64_t count, int64_t* out, ParallelContext* context) noexcept nogil:
+    cdef void take_successively(
+        self, uint64_t key, int64_t count, int64_t* out, ParallelContext* context
+    ) noexcept nogil:
         """Draw `count` distinct rows, each in proportion to the weights left. This uses the tree up.
 
         Skipping rows already taken gives that law. Their weights are zeroed only once skips become common, and
