@@ -7,10 +7,11 @@ import numpy as np
 
 from .._core.runtime.aliases import ArrayLike
 from .._core.simd.small_sums import squared_norm
-from ..gradients.lazy import BLOCK_NUMBERS, Gradients, as_gradients
-from ..gradients.statistics import centred_rows, measure
+from ..gradients.lazy import Gradients, as_gradients
+from ..gradients.statistics import Population, centred_rows, measure
 from ..gradients.weighted_rows import WeightedRows
 from ..inputs.axes import require_order, same_rows
+from ..inputs.blocks import BLOCK_NUMBERS
 from ..results import Result
 from ..risks.linear import LinearRisk
 from ..solvers.design import Design
@@ -40,10 +41,8 @@ def _variance_of_difference(first: WeightedRows, second: WeightedRows, factor: f
         if factor == 1 and not (g.subtracted or h.subtracted):
             return measure(g - h).variance
         # Both are multiples of the same rows of X, which may be sparse.
-        rows, residuals = (
-            Design(g.source).cloud(None, 1 / g.shape[0]),
-            g.residuals(None) - factor * h.residuals(None),
-        )
+        rows = Design(g.source).cloud(None, 1 / g.shape[0])
+        residuals = g.residuals(None) - factor * h.residuals(None)
         return sum(rows._replace(data_coef=np.ascontiguousarray(r)).centred()[1] for r in residuals.T)
     # A pass also reads the mean, so very long rows go several at a time.
     height, total = max(1, CACHED_NUMBERS // g.shape[1], min(16, BLOCK_NUMBERS // g.shape[1])), 0.0
@@ -63,7 +62,7 @@ def control_variate(g: Gradients | ArrayLike, anchor: Gradients | ArrayLike) -> 
     g, h = as_gradients(g), as_gradients(anchor)
     if g.shape != h.shape:
         raise ValueError(f"anchor has shape {h.shape}, but g has {g.shape}")
-    if hasattr(g, "moments") or hasattr(h, "moments"):
+    if isinstance(g, Population) or isinstance(h, Population):
         raise TypeError("g and anchor must be arrays or the gradients of a LinearRisk whose rows are in this process")
     same_rows(g=g.axes.rows, anchor=h.axes.rows)
     require_order(h.axes.columns, g.axes.columns, "anchor", "the columns of g")

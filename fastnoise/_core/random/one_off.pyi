@@ -1,8 +1,11 @@
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, overload
 
 from ..runtime.aliases import Array, ArrayLike, Indices, Seed
 
+@overload
+def choice(n: int, size: None = None, *, replace: bool = True, p: ArrayLike = None, rng: Seed = None) -> int: ...
+@overload
 def choice(
     n: int | ArrayLike,
     size: int | Sequence[int] | None = None,
