@@ -22,7 +22,7 @@ class CompiledSampler(Sampler):
 
     def law(self) -> Law:
         # The scheme's formulas say nothing about what a user's subclass does.
-        if any(map(self._overrides, ("batch", "correction", "outcomes", "exact_noise"))):
+        if not self._is_built_in and any(map(self._overrides, ("batch", "correction", "outcomes", "exact_noise"))):
             return super().law()
         return self.law_class(self)
 

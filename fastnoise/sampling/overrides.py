@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from .._core.random.batches import Batches
-from .._core.random.cursor import Cursor, checked_batches
+from .._core.random.cursor import Cursor, checked_offsets, checked_rows
 from .._core.runtime.aliases import ArrayLike, Floats, Indices
 from .._core.runtime.arguments import as_floats, as_indices, as_integer
 
@@ -40,7 +40,8 @@ def checked_correction(method: Callable[[Cursor, Indices], ArrayLike]) -> Callab
 
     @functools.wraps(method)
     def correction(self: Cursor, indices: ArrayLike) -> Floats:
-        rows, offsets = checked_batches(indices, self.n)
+        rows = checked_rows(indices, self.n)
+        offsets = checked_offsets(indices, rows.size) if isinstance(indices, Batches) else None
         corrections, start = np.empty(rows.size), 0
         for batch in np.atleast_2d(rows) if offsets is None else Batches(rows, offsets):
             if len(batch):

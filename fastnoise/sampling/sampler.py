@@ -224,6 +224,8 @@ _S = TypeVar("_S", bound=Sampler)
 
 def built_in_base(kind: type[Sampler]) -> type[Sampler]:
     """The nearest class that is fastnoise's own."""
+    if kind.__module__.startswith("fastnoise."):
+        return kind
     return next(base for base in kind.__mro__ if base.__module__.startswith("fastnoise."))
 
 

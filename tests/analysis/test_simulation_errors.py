@@ -53,3 +53,16 @@ def test_errors_cover_rows_that_were_never_drawn(scheme):
         assert np.all(np.abs(getattr(found, name) - getattr(exact, name)) < 4 * getattr(found, f"{name}_error"))
     true_error = np.sqrt((exact.fourth_moment - exact.second_moment**2) / 500)
     assert found.second_moment_error == pytest.approx(true_error, rel=0.1)
+
+
+@pytest.mark.parametrize("layout", [np.asarray, sparse.csr_array])
+@pytest.mark.parametrize("lowest", [0, 1e-6, 0.5])
+def test_importance_finds_the_mean_and_the_exact_noise_together(lowest, layout):
+    rng = np.random.default_rng(0)
+    g = fn.LinearRisk(layout(rising(3000)), rng.normal(size=3000), "quadratic", l2=3).gradients([1.0, 2.0, 3.0])
+    q, p = g.toarray(), np.where(np.arange(3000) < 20, lowest, rng.uniform(1, 2, 3000))
+    known, exact = fn.Importance(p, 4).law().moments_and_noise(g)
+    np.testing.assert_allclose(known.mean, q.mean(0), rtol=1e-10)
+    p, drawn = p[p > 0] / p.sum(), q[p > 0] / 3000
+    variance = np.sum(drawn**2 / p[:, None]) - np.sum(drawn.sum(0) ** 2)
+    assert exact.second_moment == pytest.approx(variance / 4 + np.sum((drawn.sum(0) - q.mean(0)) ** 2), rel=1e-10)

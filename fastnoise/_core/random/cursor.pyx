@@ -1,5 +1,6 @@
 """A position in a scheme's batches. Samplers inherit these methods, so a small draw runs no Python code."""
 
+cimport cython
 cimport numpy as cnp
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from libc.stdint cimport int64_t, uint64_t
@@ -52,19 +53,19 @@ cdef bint rises_to(cnp.ndarray offsets, int64_t total) noexcept:
     return rises
 
 
-cpdef tuple checked_batches(object indices, int64_t n):
-    """The rows of a batch, of a matrix of batches or of `Batches`; and the offsets of the last kind, else None."""
-    cdef cnp.ndarray offsets = None, rows
-    if type(indices) is Batches:
-        rows = as_indices(indices.indices, n)
-        offsets = as_indices(indices.offsets, cnp.PyArray_SIZE(rows) + 1, "offsets")
-        if not rises_to(offsets, cnp.PyArray_SIZE(rows)):
-            raise ValueError("the offsets of Batches must rise from 0 to the number of indices")
-    else:
-        rows = as_indices(indices, n)
+cpdef cnp.ndarray checked_rows(object indices, int64_t n):
+    """The rows of a batch, of a matrix of batches or of `Batches`."""
+    cdef cnp.ndarray rows = as_indices(indices.indices if type(indices) is Batches else indices, n)
     if not 1 <= rows.ndim <= 2:
         raise ValueError(f"indices must be a batch or a matrix of batches, not {rows.ndim}-dimensional")
-    return rows, offsets
+    return rows
+
+
+cpdef cnp.ndarray checked_offsets(object batches, int64_t total):
+    cdef cnp.ndarray offsets = as_indices(batches.offsets, total + 1, "offsets")
+    if not rises_to(offsets, total):
+        raise ValueError("the offsets of Batches must rise from 0 to the number of indices")
+    return offsets
 
 
 cdef class Cursor:
@@ -92,7 +93,8 @@ cdef class Cursor:
         """The number of rows."""
         return self.checked_scheme().n
 
-    cdef uint64_t present_key(self) noexcept:
+    @cython.final
+    cdef inline uint64_t present_key(self) noexcept:
         return self.given_key ^ self.given_salt ^ salt if self.renews else self.given_key
 
     @property
@@ -104,6 +106,7 @@ cdef class Cursor:
     def key(self, uint64_t key):
         self.given_key, self.given_salt, self.batch_key = key, salt, key
 
+    @cython.final
     cdef object make(self, Scheme scheme, uint64_t key, int64_t first, int64_t count, bint many, object out):
         cdef cnp.ndarray rows, offsets = None
         if scheme.ragged:
@@ -125,6 +128,7 @@ cdef class Cursor:
             self.history.record(<Weighted>scheme, key, first, rows, out is None)
         return Batches(rows, offsets) if many and scheme.ragged else rows
 
+    @cython.final
     cdef cnp.ndarray from_cache(self, Scheme scheme, uint64_t key, int64_t t):
         cdef cnp.ndarray rows = new_array(cnp.NPY_INT64, scheme.size(key, t, NULL))
         if not self.cache:
@@ -154,6 +158,7 @@ cdef class Cursor:
         checked_out(out, cnp.NPY_INT64, rows.shape)[...] = rows
         return out
 
+    @cython.final
     cdef inline object advance(self, object batch, object k, object out):
         cdef int64_t count = 1 if k is None else as_integer(k, "k")
         cdef Scheme scheme = self.checked_scheme()
@@ -203,8 +208,10 @@ cdef class Cursor:
         was drawn, even if weights were updated since.
         """
         cdef Scheme scheme = self.checked_scheme()
-        cdef cnp.ndarray rows, offsets
-        rows, offsets = checked_batches(indices, scheme.n)
+        cdef cnp.ndarray rows = checked_rows(indices, scheme.n)
+        cdef cnp.ndarray offsets = None
+        if type(indices) is Batches:
+            offsets = checked_offsets(indices, cnp.PyArray_SIZE(rows))
         cdef cnp.ndarray factors = cnp.PyArray_EMPTY(rows.ndim, rows.shape, cnp.NPY_DOUBLE, 0)
         cdef const int64_t* bounds = integers(offsets)
         cdef int64_t total = cnp.PyArray_SIZE(rows), start = 0, stop, size, i = 0
