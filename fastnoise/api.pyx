@@ -73,7 +73,9 @@ cdef class LossHandle:
         if model is None or not (model.targets or model.labels) or model.rows.n != risk.n:
             raise TypeError(f"risk must be a LinearRisk with all its targets in memory, not {risk!r:.80}")
         if model.loss.needs_gil:
-            raise TypeError("compiled code cannot call this loss's derivative: use a Numba cfunc or LowLevelCallable")
+            raise TypeError(
+                "compiled code cannot call this loss's derivative: make it a Numba cfunc or LowLevelCallable"
+            )
         self._model = model
 
 

@@ -5,7 +5,9 @@ from typing import ClassVar
 from .._core.random.cursor import Cursor
 from .._core.random.schemes import Scheme
 from .._core.runtime.aliases import Seed
+from ..gradients.lazy import Gradients
 from .law import Law, Outcomes
+from .noise_law import Noise
 from .sampler import Sampler
 
 
@@ -25,6 +27,10 @@ class CompiledSampler(Sampler):
         if not self._is_built_in and any(map(self._overrides, ("batch", "correction", "outcomes", "exact_noise"))):
             return super().law()
         return self.law_class(self)
+
+    def exact_noise(self, g: Gradients) -> Noise:
+        # An override that calls this asks for the scheme's formula.
+        return (self.law_class(self) if self._overrides("exact_noise") else self.law()).noise(g, False, False)
 
     def outcomes(self) -> Outcomes:
         if self._overrides("batch") and not self._overrides("outcomes"):

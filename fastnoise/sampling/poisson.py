@@ -129,6 +129,7 @@ class Poisson(CompiledSampler):
 
     name = "poisson"
     law_class = PoissonLaw
+    _rebuilt = ("inclusion", "inclusion_digest")
     # Each row's probability, or one for all; and what stands for that in a state.
     inclusion: PerRow
     inclusion_digest = "uniform"

@@ -4,7 +4,7 @@ import copy
 import hashlib
 import math
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Self, TypeVar, overload
 
 import numpy as np
@@ -44,12 +44,14 @@ class Sampler(Cursor):
     name: ClassVar[str] = "sampler"
     # Parameters that a state holds only if they differ from these.
     _state_defaults: ClassVar[Mapping[str, object]] = {}
+    # Attributes that unpickling makes again, so that a subclass's pickle need not hold them.
+    _rebuilt: ClassVar[tuple[str, ...]] = ()
 
     # The row labels of the strata or weights that it was built from.
     row_labels: RowLabels = None
 
-    def __init_subclass__(cls) -> None:
-        super().__init_subclass__()
+    def __init_subclass__(cls, **options: object) -> None:
+        super().__init_subclass__(**options)
         if built_in_base(cls) is cls:
             return
         if cls.draw not in (Sampler.draw, Cursor.draw):
@@ -82,7 +84,7 @@ class Sampler(Cursor):
     @overload
     def draw(self, k: None = None, *, out: Indices | None = None) -> Indices: ...
     @overload
-    def draw(self, k: int, *, out: Indices | None = None) -> Any: ...
+    def draw(self, k: int, *, out: Indices | None = None) -> Indices | Batches: ...
     def draw(self, k: int | None = None, *, out: Indices | None = None) -> Indices | Batches:
         """The next batch as int64 row numbers, or the next `k` batches with shape `(k, batch_size)`.
 
@@ -103,12 +105,14 @@ class Sampler(Cursor):
         return self._listed(self.law())
 
     def exact_noise(self, g: Gradients) -> Noise:
-        """The noise of the next batch for these gradients, which a subclass may give by a formula of its own."""
-        return self.law().noise(g, False, False)
+        """The noise of the next batch for these gradients. By default it is a sum over `outcomes()`."""
+        return self._declared_law(None).noise(g, False, False)
 
     def law(self) -> Law:
         """What is known about the next batch."""
-        formula = self.exact_noise if self._overrides("exact_noise") else None
+        return self._declared_law(self.exact_noise if self._overrides("exact_noise") else None)
+
+    def _declared_law(self, formula: Callable[[Gradients], Noise] | None) -> Law:
         return DeclaredLaw(self, formula, self.outcomes if self._overrides("outcomes") else None)
 
     def _overrides(self, name: str) -> bool:
@@ -200,7 +204,7 @@ class Sampler(Cursor):
         """A user's subclass is pickled with its attributes, and is not constructed again."""
         if self._is_built_in:
             return None
-        return {name: value for name, value in _attributes(self).items() if name != "row_labels"}
+        return {name: value for name, value in _attributes(self).items() if name not in (*self._rebuilt, "row_labels")}
 
     def __reduce__(self) -> tuple[object, ...]:
         plain = self if self._is_built_in else _copy_as(self, built_in_base(type(self)))

@@ -84,12 +84,11 @@ class StratifiedLaw(Law):
         return self.sampler.partition
 
     def _second_moment(self, g: Gradients) -> float:
-        spreads = spreads_by_group(g, self._partition.codes, len(self._partition.counts))
+        members, bounds, _, gains, codes, _ = self._partition
+        spreads = spreads_by_group(g, codes, len(gains))
         if spreads is None:
-            return g.deviations(self._partition.members).pooled_variance(self._partition.bounds, self._partition.gains)
-        return sum(
-            gain * variance for gain, (_, _, variance) in zip(self._partition.gains.tolist(), spreads, strict=True)
-        )
+            return g.deviations(members).pooled_variance(bounds, gains)
+        return sum(gain * variance for gain, (_, _, variance) in zip(gains.tolist(), spreads, strict=True))
 
     def noise(self, g: Gradients, covariance: bool, fourth: bool) -> Noise:
         if not (covariance or fourth):
@@ -117,20 +116,14 @@ class StratifiedLaw(Law):
         return weighted_row(name, premises, self.weighting().rows, at_minimum), None
 
     def fourth_terms(self, g: Gradients) -> tuple[float, float]:
-        own = sum(
-            (len(rows) / self.sampler.n) ** 4 * subset_fourth_gain(len(rows), count)
-            for rows, count in self._partition.groups()
-        )
+        n, groups = self.sampler.n, self._partition.groups()
+        own = sum((len(rows) / n) ** 4 * subset_fourth_gain(len(rows), count) for rows, count in groups)
         return 3 * float(np.sum(self.weighting().rows)) ** 2 + own, self.noise(g, False, True).fourth_moment or 0.0
 
     def weighting(self) -> Weighting:
-        groups = [
-            (rows, gain)
-            for (rows, _), gain in zip(self._partition.groups(), self._partition.gains.tolist(), strict=True)
-        ]
-        return Weighting(
-            (self._partition.gains / np.diff(self._partition.bounds))[self._partition.codes], groups=groups
-        )
+        _, bounds, _, gains, codes, _ = self._partition
+        groups = [(rows, gain) for (rows, _), gain in zip(self._partition.groups(), gains.tolist(), strict=True)]
+        return Weighting((gains / np.diff(bounds))[codes], groups=groups)
 
     def largest_corrections(self) -> Floats:
         return self._partition.corrections
@@ -155,6 +148,7 @@ class Stratified(CompiledSampler):
 
     name = "stratified"
     law_class = StratifiedLaw
+    _rebuilt = ("partition", "_strata", "_digest")
 
     def __init__(
         self, labels: ArrayLike, batch_size: int, *, allocation: ArrayLike = "proportional", rng: Seed = None

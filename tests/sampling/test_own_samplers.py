@@ -290,6 +290,13 @@ def test_inherited_outcomes_serve_only_the_inherited_batches():
     np.testing.assert_allclose(fn.noise(penalised(4), sampler).mean, expected)
 
 
+def test_a_formula_may_build_on_the_inherited_one():
+    g = penalised(12)
+    for base in (Listed, fn.WithReplacement):
+        kind = subclass(base, exact_noise=lambda self, g, base=base: base.exact_noise(self, g))
+        assert fn.noise(g, kind(12, 3)).second_moment == fn.noise(g, base(12, 3)).second_moment
+
+
 def test_a_subclass_that_overrides_nothing_keeps_the_law_and_the_speed():
     sampler = Renamed(30, rng=0)
     assert sampler.is_compiled and SamplerHandle(sampler).capacity >= 4
