@@ -13,7 +13,7 @@ from .support.paths import STORED
 from .support.schemes import fingerprints
 
 RELEASES = sorted(STORED.glob("objects-*.pickle"))
-UNRELEASED = {"Huber", "Loss", "PlainStep", "Quantile", "Risk", "Tweedie", "UpdateRule"}
+UNRELEASED = {"Law", "Huber", "Loss", "PlainStep", "Quantile", "Risk", "Tweedie", "UpdateRule"}
 PICKLES = {(file.stem, name): data for file in RELEASES for name, data in pickle.loads(file.read_bytes()).items()}
 
 

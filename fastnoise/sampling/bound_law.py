@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
@@ -54,21 +54,6 @@ class Weighting(NamedTuple):
     rows: PerRow
     whole: float = 0.0
     groups: Sequence[tuple[Indices, float]] = ()
-
-
-class Analysed(Protocol):
-    """What the theory asks of a scheme."""
-
-    def noise_bounds(self, premises: Premises) -> tuple[Row, Row | None]:
-        """The tightest bound, and the textbook's if it has one."""
-
-    def fourth_terms(self, g: Gradients) -> tuple[float, float]:
-        """The most that E‖noise‖⁴ can be for gradients no longer than 1, and for the gradients `g`."""
-
-    def weighting(self) -> Weighting:
-        """Raises unless the batches are independent of each other."""
-
-    def largest_corrections(self) -> float | Floats: ...
 
 
 def tight_row(name: str, gain: float, delta: float, delta2: float, at_minimum: float) -> Row:

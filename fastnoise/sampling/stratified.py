@@ -187,6 +187,3 @@ class Stratified(CompiledSampler):
     def arguments(self) -> dict[str, Any]:
         labels = self._strata[self.partition.codes]
         return {"labels": labels, "batch_size": self.batch_size, "allocation": self.allocation}
-
-    def _groups(self) -> Iterable[tuple[Indices, int]]:
-        return self.partition.groups()

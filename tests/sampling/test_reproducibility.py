@@ -35,8 +35,8 @@ def test_any_number_of_threads(threads, on_one_thread):
 def test_any_instruction_set(isa, on_one_thread):
     # The tests' folder goes last on the path, so that the fastnoise under test is the one imported.
     script = (
-        f"import json, sys; sys.path.append({str(ROOT / 'tests' / 'support')!r}); import schemes, fastnoise._core as core;"
-        "print(json.dumps([core.ISA, schemes.fingerprints()]))"
+        f"import json, sys; sys.path.append({str(ROOT / 'tests' / 'support')!r});"
+        "import schemes, fastnoise._core as core; print(json.dumps([core.ISA, schemes.fingerprints()]))"
     )
     environment = {**os.environ, "FASTNOISE_ISA": isa}
     output = subprocess.check_output([sys.executable, "-P", "-c", script], env=environment)

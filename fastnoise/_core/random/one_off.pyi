@@ -6,7 +6,9 @@ from ..runtime.aliases import Array, ArrayLike, Indices, Seed
 @overload
 def choice(n: int, size: None = None, *, replace: bool = True, p: ArrayLike = None, rng: Seed = None) -> int: ...
 @overload
-def choice(n: ArrayLike, size: None = None, *, replace: bool = True, p: ArrayLike = None, rng: Seed = None) -> object: ...
+def choice(
+    n: ArrayLike, size: None = None, *, replace: bool = True, p: ArrayLike = None, rng: Seed = None
+) -> object: ...
 @overload
 def choice(
     n: ArrayLike, size: int | Sequence[int], *, replace: bool = True, p: ArrayLike = None, rng: Seed = None
