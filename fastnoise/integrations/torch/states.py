@@ -50,7 +50,8 @@ def state_of(sampler: Sampler) -> State:
 
 
 def packed(state: State, drawn: Drawn) -> State:
-    """With the batches drawn from its position on, and with tensors for arrays, which `weights_only` would refuse."""
+    """With the batches drawn from its position on, and without NumPy's types, which `weights_only` would refuse."""
+    state = {name: value.item() if isinstance(value, np.generic) else value for name, value in state.items()}
     arrays = [name for name, value in state.items() if isinstance(value, np.ndarray) and value.dtype.kind in "biuf"]
     tensors = {name: torch.from_numpy(state[name]) for name in arrays}
     numbers = itertools.takewhile(drawn.__contains__, itertools.count(state["position"]))

@@ -8,6 +8,7 @@ import io
 import itertools
 import logging
 import warnings
+from functools import partial
 
 import numpy as np
 import pytest
@@ -16,7 +17,7 @@ from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import fastnoise as fn
-from fastnoise.integrations.torch import BatchSampler, Corrected
+from fastnoise.integrations.torch import BatchSampler, Corrected, KeepEmpty
 
 ROWS = range(38)  # five batches an epoch, the last one short
 
@@ -27,6 +28,44 @@ def reshuffling(rng=0):
 
 def importance():
     return fn.Importance(np.arange(1.0, len(ROWS) + 1), 8, rng=0)
+
+
+class Coins(fn.Sampler):
+    """A user's scheme, whose batches differ in size and may be empty."""
+
+    def __init__(self, rng=0):
+        super().__init__(len(ROWS), 3, rng=rng)
+
+    def batch(self, t):
+        return np.flatnonzero(self.generator(t).random(self.n) < self.batch_size / self.n)
+
+    def correction(self, indices):
+        return np.full(len(indices), 1 / self.batch_size)
+
+
+class Hardest(fn.Sampler):
+    """A user's scheme that adapts. It changes its scores in place, and its state does not copy them."""
+
+    def __init__(self, rng=0):
+        super().__init__(len(ROWS), 8, rng=rng)
+        self.scores = np.full(self.n, 0.2)
+
+    def batch(self, t):
+        return np.flatnonzero(self.generator(t).random(self.n) < self.scores)
+
+    def correction(self, indices):
+        return 1 / (self.n * self.scores[indices])
+
+    def update(self, rows, scores):
+        self.scores[rows] = np.minimum(scores, 1)
+
+    def state_dict(self):
+        return super().state_dict() | {"scores": self.scores, "highest": self.scores.max()}
+
+    def load_state_dict(self, state):
+        super().load_state_dict(state)
+        assert type(state["scores"]) is np.ndarray
+        self.scores = state["scores"]
 
 
 def group():
@@ -98,15 +137,15 @@ def plain_loader(folder, workers):
 
 
 def updated_weights(folder, workers):
-    def make(kind):
-        batches = shared(importance())
+    def make(kind, adaptive):
+        batches = shared(adaptive())
         loader = kind(Corrected(ROWS), batch_sampler=batches, num_workers=workers)
         keeper = loader if kind is StatefulDataLoader else batches
         # States are held unsaved while training goes on.
         return batches.sampler, loader, lambda _: keeper.state_dict(), lambda s: keeper.load_state_dict(saved(s))
 
-    assert_weighted_resumes(lambda: make(DataLoader))
-    assert_weighted_resumes(lambda: make(StatefulDataLoader))
+    for kind, adaptive in itertools.product((DataLoader, StatefulDataLoader), (importance, Hardest)):
+        assert_weighted_resumes(partial(make, kind, adaptive))
 
 
 def stateful_loader(folder, workers):
@@ -282,6 +321,19 @@ def accelerate_with_a_wrapper(folder, workers):
     assert [rows[::-1] for rows in seen + run(loader, 2)] == expected(range(15))
 
 
+def accelerate_with_own_samplers(folder, workers):
+    def make(sampler):
+        engine, data = accelerator(), Corrected(ROWS)
+        loader = DataLoader(data, batch_sampler=BatchSampler(sampler), collate_fn=KeepEmpty(data), num_workers=workers)
+        return sampler, engine.prepare(loader), lambda step: save_state(engine, folder / str(step)), engine.load_state
+
+    (sampler, loader, _, _), (rank, ranks) = make(Coins()), group()
+    loader.set_epoch(2)
+    seen = [rows.tolist() for _ in range(2) for rows, _ in loader]
+    assert seen == [sampler.batch(t)[rank::ranks].tolist() for t in range(26, 52)] and [] in seen
+    assert_weighted_resumes(lambda: make(Hardest()))
+
+
 def accelerate_with_updated_weights(folder, workers):
     def make(stateful):
         batches, engine = BatchSampler(importance()), accelerator(use_stateful_dataloader=stateful)
@@ -398,6 +450,8 @@ def lightning_with_updated_weights(folder, workers):
     for done in (5, 7):
         assert fit(make, folder, done, every_step=True, max_epochs=3) == whole[done:]
     assert fit(make, folder, max_epochs=2) + fit(make, folder, 10, max_epochs=3) == whole
+    make = loaders(workers, StatefulDataLoader, Hardest, Corrected(ROWS))
+    assert fit(make, folder, every_step=True, max_epochs=2)[7:] == fit(make, folder, 7, every_step=True, max_epochs=2)
 
 
 def fabric(folder, workers):
@@ -496,6 +550,7 @@ SCENARIOS = [
     accelerate_unregistered,
     accelerate_for_another_stage,
     accelerate_with_a_wrapper,
+    accelerate_with_own_samplers,
     accelerate_with_updated_weights,
     transformers_trainer,
     fabric,

@@ -20,6 +20,7 @@ from fastnoise.integrations.torch import BatchSampler, Corrected
 from .stacks import (
     ROWS,
     SCENARIOS,
+    Hardest,
     accelerator,
     expected,
     fit,
@@ -84,7 +85,7 @@ def test_lightning_cycles_beside_a_longer_loader(tmp_path):
         assert fit(make, tmp_path, done, every_step=True, max_epochs=3) == whole[done:]
 
 
-@pytest.mark.parametrize("make", [importance, lambda: reshuffling(None)])
+@pytest.mark.parametrize("make", [importance, Hardest, lambda: reshuffling(None)])
 def test_a_resume_that_counts_cannot_give_is_refused_until_the_state_is_loaded(make, tmp_path):
     from lightning.pytorch.callbacks import LambdaCallback
 
