@@ -291,17 +291,20 @@ def accelerate_for_another_stage(folder, workers):
         assert model.weight == 7 and run(loader) == epoch
 
 
+class Wrapper:
+    """A batch sampler of the user's, around ours."""
+
+    def __init__(self, batches):
+        self.batches = batches
+
+    def __len__(self):
+        return len(self.batches)
+
+    def __iter__(self):
+        yield from self.batches
+
+
 def accelerate_with_a_wrapper(folder, workers):
-    class Wrapper:
-        def __init__(self, batches):
-            self.batches = batches
-
-        def __len__(self):
-            return len(self.batches)
-
-        def __iter__(self):
-            return (rows[::-1] for rows in self.batches)
-
     class Subclass(BatchSampler):
         def __iter__(self):
             return (rows[::-1] for rows in super().__iter__())

@@ -23,7 +23,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader  # noqa: E402
 
 from fastnoise.integrations.torch import BatchSampler, Corrected, KeepEmpty  # noqa: E402
 
-from .stacks import saved  # noqa: E402
+from .stacks import Wrapper, saved  # noqa: E402
 
 LOADERS = {
     "no workers": {},
@@ -252,12 +252,8 @@ def test_a_pass_that_gave_nothing_is_not_skipped(options):
 
 
 def test_a_state_is_refused_where_the_batches_consumed_cannot_be_counted():
-    class Wrapper:
-        def __iter__(self):
-            yield from batches
-
     batches = BatchSampler(reshuffling())
-    for options in ({"batch_sampler": Wrapper()}, {"batch_sampler": batches, "in_order": False}):
+    for options in ({"batch_sampler": Wrapper(batches)}, {"batch_sampler": batches, "in_order": False}):
         next(iter(DataLoader(range(17), num_workers=1, **options)))
         with pytest.raises(ValueError, match="consumed="):
             batches.state_dict()

@@ -21,6 +21,7 @@ from .stacks import (
     ROWS,
     SCENARIOS,
     Hardest,
+    Wrapper,
     accelerator,
     expected,
     fit,
@@ -173,16 +174,6 @@ def test_lightning_is_refused_what_would_make_a_stateful_resume_inexact(tmp_path
 
 @pytest.mark.parametrize("workers", [0, 1])
 def test_lightning_resumes_a_wrapped_batch_sampler_only_once_it_is_loaded(workers, tmp_path):
-    class Wrapper:
-        def __init__(self, batches):
-            self.batches = batches
-
-        def __len__(self):
-            return len(self.batches)
-
-        def __iter__(self):
-            yield from self.batches
-
     def wrapped(batches):
         return lambda: DataLoader(ROWS, batch_sampler=Wrapper(batches), num_workers=workers)
 
