@@ -166,7 +166,7 @@ class Pass(Span):
         sampler, t = self.owner.schedule.sampler, self.position
         sampler.seek(t)
         try:
-            rows = sampler.draw()
+            rows = np.asarray(sampler.draw())
             batch = rows, sampler.correction(rows)
         finally:
             sampler.seek(t)
