@@ -67,4 +67,4 @@ class GeneralDescent:
         w, self.states[run] = w + result[0], result[1]
         if not (squared_norm(w) < LONGEST_W**2 if self.is_users_risk else is_finite(w)):
             raise NonFiniteError("the weights overflow")
-        return read_only(w)
+        return read_only(w) if self.is_users_risk or self.is_users_rule else w

@@ -75,8 +75,6 @@ class Runs(Result):
             return self.excess_risk[records]
         return _excess_risks(self._risk, self._minimizer, self._iterates[:, records])
 
-    _excess_risk_at = excess_risk_at
-
 
 def _measure(risk: Risk, best: Floats, iterates: Floats, is_plain: bool) -> Callable[[Floats], Floats]:
     # Another rule may move where the risk is flat, as additive noise does.

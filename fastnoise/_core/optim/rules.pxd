@@ -14,7 +14,7 @@ cdef struct Run:
 
 
 cdef class RuleKernel:
-    cdef readonly Model model
+    cdef Model model
     cdef int64_t state_size
     cdef bint has_row_steps
 

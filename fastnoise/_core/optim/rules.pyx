@@ -92,7 +92,8 @@ cdef class PlainKernel(RuleKernel):
 
     cdef void start_step(self, Run* run, double step, double total_correction) noexcept nogil:
         if self.model.l1:
-            self.settle(run)
+            if run.scale_sum:
+                self.settle(run)
             self.model.add_penalty(run.v, -step * total_correction, run.v)
         else:
             self.shrink(run, step * total_correction)
