@@ -124,8 +124,6 @@ class AdditiveNoise(StreamingRisk):
         loss = self._risk.loss_function
         return loss is not None and loss.is_quadratic and not self.l1
 
-    _is_quadratic = is_quadratic
-
     @cached_property
     def _curvatures(self) -> Floats:
         """The eigenvalues of a quadratic risk's Hessian."""

@@ -16,12 +16,12 @@ from .._core.runtime.aliases import Array, ArrayLike, Floats
 from .._core.runtime.arguments import as_integer, as_real
 from .._core.runtime.resources import NonFiniteError
 from .._core.simd.small_sums import is_finite
-from ..gradients.lazy import SLOPE, Gradients
+from ..gradients.lazy import Gradients
 from ..gradients.statistics import Moments, moments_at
 from ..inputs.axes import Axes, dask_integration, is_dask, row_labels, same_rows, storable
 from ..inputs.mapped import by_reference
 from ..inputs.matrix import Matrix, as_column, as_rows, as_sample_weight
-from ..losses.base import Loss
+from ..losses.base import SLOPE, Loss
 from ..losses.builtin import as_loss
 from ..losses.targets import Targets
 from .base import CompiledRisk

@@ -165,6 +165,8 @@ def test_noise_and_noise_sweeps(tmp_path):
         lambda risk, g: risk.gradient(W, [0]),
         lambda risk, g: risk.derivatives(W),
         lambda risk, g: risk.minimize(),
+        lambda risk, g: fn.sgd(risk, W, fn.WithReplacement(100, 2), 0.1, steps=2),
+        lambda risk, g: fn.bound(risk, fn.WithReplacement(100, 2)),
         lambda risk, g: risk.constants(),
         lambda risk, g: fn.simulate(g, fn.WithReplacement(100, 2), batches=5),
         lambda risk, g: fn.verify(g, fn.WithReplacement(100, 2)),
