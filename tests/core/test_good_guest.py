@@ -152,8 +152,8 @@ def test_ctrl_c_stops_a_single_step_of_sgd():
 
 STREAM = fn.GaussianRegression(np.ones(8), np.ones(8), 1.0)
 LONG_LOOPS = {
-    "wide_scatter": lambda _: fn.moments(windows(10**5, 2000), covariance=True),
-    "wide_frobenius": lambda _: fn.moments(windows(10**5, 2000), fourth=True),
+    "toarray": lambda _: fn.moments(windows(10**5, 2000), covariance=True),
+    "squared_frobenius": lambda _: fn.moments(windows(10**5, 2000), fourth=True),
     "run_batches": lambda sampler: fn.simulate(STREAM.gradients(W), sampler, batches=ENDLESS),
     "_simulate": lambda sampler: fn.verify(STREAM.gradients(W), sampler, batches=ENDLESS),
     "records": lambda sampler: fn.sgd(STREAM, W, sampler, 0.01, steps=ENDLESS, runs=3),
