@@ -47,19 +47,12 @@ def squared_norm(values):
     return dot(values, values)
 
 
-cpdef accumulate(cnp.ndarray total, double keep, values, double factor):
-    """total = keep * total + factor * values, without temporaries. An overflow gives infinities and no warning."""
-    cdef cnp.ndarray added = contiguous(values, cnp.PyArray_SIZE(total))
-    if cnp.PyArray_TYPE(total) != cnp.NPY_DOUBLE or not cnp.PyArray_ISCARRAY(total):
-        raise TypeError("total must be a writable, contiguous array of float64")
-    add_scaled(doubles(total), keep, doubles(added), factor, cnp.PyArray_SIZE(total))
-
-
 cpdef cnp.ndarray plus_scaled(object values, double factor, object others):
-    """values + factor * others, likewise."""
-    cdef cnp.ndarray first = contiguous(values), result = cnp.PyArray_EMPTY(first.ndim, first.shape, cnp.NPY_DOUBLE, 0)
-    accumulate(result, 0, first, 1)
-    accumulate(result, 1, others, factor)
+    """values + factor * others. An overflow gives infinities and no warning."""
+    cdef cnp.ndarray first = contiguous(values), second = contiguous(others, cnp.PyArray_SIZE(first))
+    cdef cnp.ndarray result = cnp.PyArray_EMPTY(first.ndim, first.shape, cnp.NPY_DOUBLE, 0)
+    add_scaled(doubles(result), 0, doubles(first), 1, cnp.PyArray_SIZE(first))
+    add_scaled(doubles(result), 1, doubles(second), factor, cnp.PyArray_SIZE(first))
     return result
 
 
