@@ -10,15 +10,17 @@ from pathlib import Path
 import fastnoise
 
 SECTIONS = {
-    "Samplers": "Sampler WithReplacement WithoutReplacement Importance Reshuffling Poisson Stratified Streaming "
+    "Samplers": "Sampler Law WithReplacement WithoutReplacement Importance Reshuffling Poisson Stratified Streaming "
     "Batches choice permutation LazyPermutation",
-    "Risks and gradients": "Risk LinearRisk Loss Huber Tweedie Quantile from_sklearn Gradients GaussianRegression GaussianClassification AdditiveNoise",
+    "Risks and gradients": "Risk LinearRisk from_sklearn Gradients GaussianRegression GaussianClassification "
+    "AdditiveNoise",
+    "Losses": "Loss Huber Tweedie Quantile",
     "Moments and noise": "moments moments_along Moments noise Noise simulate Simulation verify Report Check",
     "Estimates and variance reduction": "estimate_noise_scale NoiseScaleEstimator NoiseScaleEstimate optimal_weights "
     "optimal_poisson neyman_allocation control_variate",
     "Theory": "Constants bound Bound verify_bounds steady_state SteadyState recommend interpolation_step "
     "Interpolation verify_all",
-    "SGD": "sgd Runs Decaying EpochDoubling",
+    "SGD": "sgd Runs UpdateRule PlainStep Decaying EpochDoubling",
     "Sweeps": "sweep noise_sweep Table SweepWarning",
     "Settings and errors": "threads show_config get_include TooLargeError ConvergenceError",
 }
@@ -53,7 +55,7 @@ def members(kind, described):
 
 def entry(name, thing, described):
     title = call_form(name, thing.__init__ if inspect.isclass(thing) else thing)
-    if inspect.isclass(thing) and (issubclass(thing, Exception) or thing is fastnoise.Sampler):
+    if inspect.isclass(thing) and (issubclass(thing, Exception) or inspect.isabstract(thing)):
         title = name
     parts = [f"### `{title}`", inspect.getdoc(thing)]
     if dataclasses.is_dataclass(thing) and not callable(vars(thing).get("__call__")):

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable, Sequence
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -42,14 +42,6 @@ class Result:
 
     def __post_init__(self) -> None:
         freeze_arrays(self.__dict__)
-
-    @classmethod
-    def _built(cls, **fields: Any) -> Self:
-        """The generated constructor would take as long as a small problem's whole pass."""
-        result = object.__new__(cls)
-        result.__dict__.update(fields)
-        result.__post_init__()
-        return result
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
