@@ -11,6 +11,9 @@ import fastnoise as fn
 from .problems import make_problem
 from .race import Job, contender
 
+# `minimize` is a helper: it is to be level with scikit-learn in geometric mean, and never take twice as long.
+WITHIN_TWICE = 0.5
+
 
 def correlated(m):
     """A mixing matrix whose singular values fall over two decades."""
@@ -42,7 +45,7 @@ class OnRisk(Job):
 class Minimize(OnRisk):
     """`peers` are scikit-learn's fastest solvers on the problem. Their answers may be far less accurate than ours."""
 
-    title = "`minimize`, {loss}, {layout}, {n} x {m}"
+    title, target = "`minimize`, {loss}, {layout}, {n} x {m}", WITHIN_TWICE
 
     def contenders(self):
         return ["fastnoise", *self.peers.split()]
@@ -96,7 +99,7 @@ for loss, layout, n, m, peers in [
 class Kinked(OnRisk):
     """liblinear would penalise an intercept, so the classifiers have none. Peers must come within 1e-9 of our risk."""
 
-    l1 = l2 = 0.0
+    l1, l2, target = 0.0, 0.0, WITHIN_TWICE
 
     def contenders(self):
         return ["fastnoise", *self.peers.split()]

@@ -18,9 +18,9 @@ from .problem import ROUNDING, ConvergenceError
 # The curvature that ties the sum of the dual variables to 0 for an intercept, over a row's mean.
 TIE = 0.1
 # A round aims at this share of the worst miss, in at most so many visits a row. Rows with that much room sit it out.
-GOAL_SHARE, ROUND_SWEEPS = 0.1, 5
-# The rounds after which Newton steps promise to be quicker, if their Hessians can be formed.
-FEW_ROUNDS = 40
+GOAL_SHARE, ROUND_SWEEPS = 0.03, 5
+# After so many rounds that fail to halve the worst miss, Newton steps are quicker, if their Hessians can be formed.
+FEW_ROUNDS = 10
 # HiGHS takes no lower tolerance.
 FEASIBLE = 1e-10
 
@@ -67,13 +67,15 @@ def dual_descent(objective: Objective, tol: float, max_iter: int) -> Floats | No
     tie = design.intercept * max(TIE * float(lengths.mean()), 2 * l2 * kinked.unit)
     rows, x = Model(design.model.rows), np.zeros(design.n)
     descent = RowDescent(rows, x, 0.0, low, high, lengths + tie, kinked.unit, -kinked.knots, 1.0, 0.0, tie)
-    for _ in range(min(FEW_ROUNDS, max_iter) if design.n_params <= newton_steps.DIRECT_SIZE else max_iter):
+    least, stalls, patience = np.inf, 0, FEW_ROUNDS if design.n_params <= newton_steps.DIRECT_SIZE else max_iter
+    for _ in range(max_iter):
         # The intercept is the multiplier that holds the sum of x at 0.
         w, x = np.append(descent.image, [descent.offset] * design.intercept), descent.x
         excesses = kinked.excesses(w) / kinked.unit
         misses = np.maximum(np.where(x < high, -excesses, -np.inf), np.where(x > low, excesses, -np.inf))
         worst = max(float(misses.max()), design.intercept * abs(x.sum()) / (np.abs(x).sum() or 1))
-        if not np.isfinite(excesses).all():
+        stalls, least = (0, worst) if worst < least / 2 else (stalls + 1, least)
+        if stalls >= patience or not np.isfinite(excesses).all():
             break
         if worst <= max(tol, ROUNDING * dot(np.abs(w), objective.lengths) / kinked.unit):
             return w

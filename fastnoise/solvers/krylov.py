@@ -8,8 +8,8 @@ import numpy as np
 from .._core.runtime.aliases import Floats
 
 Operator = Callable[[Floats], Floats]
-# The vectors that Lanczos iteration holds.
-LANCZOS_VECTORS = 16
+# The vectors that Lanczos iteration holds, and how often it may start anew from the best of them.
+LANCZOS_VECTORS, MOST_RESTARTS = 16, 10_000
 
 
 def conjugate_gradients(times: Operator, b: Floats, accuracy: float, most_products: int) -> tuple[Floats, bool]:
@@ -31,5 +31,5 @@ def largest_eigenvalue(times: Operator, start: Floats, tolerance: float) -> floa
     if size <= LANCZOS_VECTORS:
         return float(np.linalg.eigvalsh([times(v) for v in np.eye(size)])[-1])
     operator = LinearOperator((size, size), lambda v: times(v) / unit, dtype=float)
-    values = eigsh(operator, 1, which="LA", v0=start, ncv=LANCZOS_VECTORS, tol=tolerance, return_eigenvectors=False)
+    values, _ = eigsh(operator, 1, which="LA", v0=start, ncv=LANCZOS_VECTORS, maxiter=MOST_RESTARTS, tol=tolerance)
     return unit * float(values[0]) * (1 + tolerance)

@@ -30,7 +30,7 @@ class Corners:
 
     def __init__(self, low: Floats, high: Floats, stiffness: Floats | float, sharpness: float) -> None:
         self.low, self.high, self.stiffness, self.sharpness = low, high, stiffness, sharpness
-        self.multipliers: Floats = np.zeros_like(low).clip(low, high)
+        self.multipliers: Floats = np.minimum(np.maximum(low, 0.0), high)
 
     def slopes(self, s: Floats) -> Floats:
         slopes: Floats = np.clip(self.multipliers + self.sharpness * self.stiffness * s, self.low, self.high)

@@ -19,6 +19,7 @@ from ..inputs.matrix import Matrix, as_rows
 from . import newton_steps
 from .curvature import Hessian
 from .design import Design
+from .lagrangian import augmented_lagrangian
 from .newton import Newton
 from .newton_steps import Step
 from .objective import Objective
@@ -65,13 +66,22 @@ class ProximalNewton(Newton):
         assert X is not None
         return X if isinstance(X, np.ndarray) or X.nnz > COPIED_NUMBERS else X.tocsc()
 
-    def _working_set(self, gradient: Floats) -> Array:
+    def copy_of(self, chosen: Array) -> Matrix | csc_array | None:
+        """These columns; None if X is narrow, or they are too many."""
+        design = self.design
+        if design.X is None or design.n_params <= WHOLE_SIZE:
+            return None
+        is_small = min(design.n * int(chosen.sum()), design.n_entries) <= COPIED_NUMBERS
+        return self._by_column[:, np.flatnonzero(chosen)] if is_small else None
+
+    def working_set(self, gradient: Floats) -> Array:
         """The columns in use, and up to as many of those that pull hardest against l1."""
         design = self.design
         chosen = design.columns_of(self.w != 0)
         pulls = np.abs(gradient).reshape(design.classes, -1)[:, : design.n_features].max(axis=0) - self.l1
         wanting, room = np.flatnonzero((pulls > 0) & ~chosen), max(JOINING, int(chosen.sum()))
-        if len(wanting) > room and not design.is_sparse:
+        # Coordinate descent, which takes one class, finds sparse columns cheap to carry.
+        if len(wanting) > room and not (design.is_sparse and design.classes == 1):
             wanting = wanting[np.argpartition(-pulls[wanting] / self.objective.lengths[wanting], room)[:room]]
         chosen[wanting] = True
         return chosen
@@ -109,14 +119,13 @@ class ProximalNewton(Newton):
         return ActiveSet(matrix, gradient, w, limits, -np.inf, np.inf, slack, FLAT_PIVOT).minimum()
 
     def direction(self, hessian: Hessian, gradient: Floats, accuracy: float) -> Step | None:
-        design, chosen = self.design, self._working_set(gradient)
+        design, chosen = self.design, self.working_set(gradient)
         if self.iterations > MOST_STEPS:
             return None
-        copied = min(design.n * int(chosen.sum()), design.n_entries)
-        if design.n_params <= WHOLE_SIZE or design.X is None or copied > COPIED_NUMBERS:
+        if (X := self.copy_of(chosen)) is None:
             target = self._by_active_set(hessian, self.w, gradient)
             return None if target is None else Step(target - self.w)
-        moving, X, target = design.entries_of(chosen), self._by_column[:, np.flatnonzero(chosen)], None
+        moving, target = design.entries_of(chosen), None
         w, gradient, step = self.w[moving], gradient[moving], np.zeros(design.n_params)
         if design.classes == 1 and len(w) > (JOINING if design.is_sparse else WHOLE_SIZE):
             target = self._by_sweeps(X, hessian, w, gradient, accuracy)
@@ -129,6 +138,15 @@ class ProximalNewton(Newton):
 
 
 def proximal_descent(objective: Objective, tol: float, max_iter: int) -> Floats | None:
-    """None on nearly dependent columns, or if the working set is too large."""
-    descent = ProximalNewton(objective, max_iter)
-    return descent.w if descent.descend(tol) else None
+    """Where proximal steps fail, as on nearly dependent columns, the working sets go on while they are worth a copy."""
+    descent, design = ProximalNewton(objective, max_iter), objective.design
+    if descent.descend(tol):
+        return descent.w
+    solved = np.zeros(design.n_features, bool)
+    while (chosen := solved | descent.working_set(objective.gradient(descent.w))).sum() > solved.sum():
+        if (X := descent.copy_of(chosen)) is None:
+            return None
+        solved, descent.w = chosen, np.zeros(design.n_params)
+        narrow = Objective(Design(design.risk, columns=X))
+        descent.w[design.entries_of(chosen)] = augmented_lagrangian(narrow, tol, max_iter)
+    return descent.w

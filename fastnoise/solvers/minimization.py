@@ -7,6 +7,7 @@ import numpy as np
 
 from .._core.runtime.aliases import Floats
 from . import newton_steps
+from .background import on_matrices
 from .curvature import smooth_hessian
 from .design import Design
 from .kinks import KinkedRows, dual_descent, linear_program
@@ -26,6 +27,8 @@ Solver = Callable[[Objective, float, int], Floats | None]
 SHORTEST_COLUMN = 1e-140
 # Rounding explains neither a result that is worse than w = 0 by this share, nor so much negative curvature.
 LOST = 1e-6
+# The negative curvature that Lanczos iteration can tell from the many eigenvalues near 0.
+RESOLVED = 1e-3
 
 
 def _solver(design: Design) -> Solver:
@@ -50,17 +53,24 @@ def _require_range(objective: Objective) -> None:
         raise ValueError("the squares of a column of X underflow float64; rescale it")
 
 
+def _curves_down(objective: Objective, w: Floats) -> bool:
+    """Whether the risk does, along the entries that l1 does not hold at 0."""
+    true, convex = smooth_hessian(objective.design, w), objective.hessian(w, 0.0).diagonal()
+    if not (convex > true.diagonal()).any():
+        return False
+    # In these units, the diagonal would be 1 if every row curved up.
+    sizes, is_free = 2 * convex - true.diagonal(), (w != 0) | (objective.risk.l1 * objective.design.penalised == 0)
+    units = is_free / np.sqrt(np.where(sizes > 0, sizes, np.inf))
+    if len(w) <= newton_steps.DIRECT_SIZE:
+        return bool(on_matrices(np.linalg.eigvalsh, true.matrix() * units * units[:, None])[0] < -LOST)
+    start = np.random.default_rng(0).normal(size=len(w))
+    return largest_eigenvalue(lambda v: v - units * true.times(units * v), start, RESOLVED) > 1 + 2 * RESOLVED
+
+
 def _require_local_minimum(objective: Objective, w: Floats) -> None:
     """A loss that is not convex also has a zero gradient on saddles, hilltops and plateaus."""
-    design, true, convex = objective.design, smooth_hessian(objective.design, w), objective.hessian(w, 0.0)
-    bends = convex.diagonal() + (convex.diagonal() - true.diagonal())
-    units = ((w != 0) | ~design.penalised | (not objective.risk.l1)) / np.sqrt(np.where(bends > 0, bends, np.inf))
-    is_plateau = objective.lengths.any() and not (w.any() or objective.slope or bends.any())
-    start = np.random.default_rng(0).normal(size=len(w))
-    if is_plateau or (
-        (bends > convex.diagonal()).any()
-        and largest_eigenvalue(lambda v: v - units * true.times(units * v), start, LOST / 10) > 1 + LOST
-    ):
+    is_plateau = not objective.slope and objective.lengths.any() and not objective.hessian(w, 0.0).diagonal().any()
+    if is_plateau or _curves_down(objective, w):
         raise ConvergenceError(
             "the descent from w = 0 ends on a saddle or a plateau of a loss that is not convex; "
             "start sgd elsewhere, or add to l2"

@@ -53,12 +53,19 @@ class Newton:
             self.is_direct = True
         return newton_steps.direct(hessian, -gradient)
 
+    def is_proved(self, tol: float) -> bool:
+        """Whether the curvature of l2 alone leaves so little to gain."""
+        gradient = self.objective.gradient(self.w) / np.sqrt(2 * self.objective.risk.l2 * self.objective.scale)
+        return dot(gradient, gradient) <= tol * tol
+
     def _accuracy(self, least_size: float, tol: float) -> float:
         if self.may_separate and least_size < 10 * IDLE:
             return REVEALING
+        if least_size < math.inf and self.is_proved(tol):
+            return ROUGHEST
         if self.loss.is_quadratic and not self.objective.risk.l1:
             # Restarts would only slow conjugate gradients down.
-            return min(tol / 10, FINEST) if least_size == math.inf else FINEST
+            return tol * FINEST if least_size == math.inf else FINEST
         return min(max(math.sqrt(least_size), FINEST), ROUGHEST)
 
     def _is_rounding(self, hessian: Hessian) -> bool:
@@ -140,14 +147,11 @@ class Newton:
 
 def newton(objective: Objective, tol: float, max_iter: int) -> Floats:
     """For a smooth risk."""
-    descent, l2 = Newton(objective, max_iter), objective.risk.l2
-    if l2 and objective.design.n_params > SMALL_SIZE:
-        descent.is_direct = False
+    descent = Newton(objective, max_iter)
+    descent.is_direct &= objective.design.n_params <= SMALL_SIZE or not objective.risk.l2
     descent.descend(tol)
-    if descent.can_form and not descent.is_direct:
-        # Conjugate gradients can overlook a direction with next to no curvature, unless the penalty rules that out.
-        gradient = objective.gradient(descent.w) / math.sqrt(2 * l2 * objective.scale)
-        if not dot(gradient, gradient) <= tol * tol:
-            descent.is_direct = True
-            descent.descend(tol)
+    # Conjugate gradients can overlook a direction with next to no curvature, unless the penalty rules that out.
+    if descent.can_form and not descent.is_direct and not descent.is_proved(tol):
+        descent.is_direct = True
+        descent.descend(tol)
     return descent.w

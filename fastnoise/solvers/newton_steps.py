@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._core.runtime.aliases import Floats
+from .._core.simd.small_sums import dot
 from .background import on_matrices, product
 from .curvature import Hessian
 from .krylov import Operator, conjugate_gradients
@@ -42,15 +43,29 @@ def _units(diagonal: Floats) -> Floats:
 
 def iterated(hessian: Hessian, b: Floats, accuracy: float, most_products: int) -> tuple[Step, bool]:
     """By conjugate gradients, and whether they reached the relative `accuracy`."""
-    diagonal, most_rank = hessian.diagonal(), hessian.design.n * hessian.design.classes
-    units, shift = _units(diagonal), SHIFT * diagonal
+    design, diagonal = hessian.design, hessian.diagonal()
+    units, most_rank, means = _units(diagonal), design.n * design.classes, np.zeros(len(b))
     rank = int(np.count_nonzero(units))
     if most_rank < rank:
         # On wide data most eigenvalues are the penalty's, and a unit diagonal would scatter them.
         units = np.minimum(units, (STANDS_OUT * np.partition(diagonal, -1 - most_rank)[-1 - most_rank]) ** -0.5)
-    shifted = Hessian(hessian.design, hessian.curvatures, hessian.ridge + shift)
-    x, solved = conjugate_gradients(lambda v: units * shifted.times(units * v), units * b, accuracy, most_products)
-    return Step(units * x, rank), solved
+    if design.intercept and design.classes == 1 and units[-1]:
+        # The intercept follows each weight, which centres the columns.
+        means[:-1] = design.combination(hessian.curvatures)[:-1] / diagonal[-1]
+    shifted = Hessian(design, hessian.curvatures, hessian.ridge + SHIFT * diagonal)
+
+    def to_weights(v: Floats) -> Floats:
+        w = units * v
+        w[-1] -= dot(means, w)
+        return w
+
+    def from_gradient(gradient: Floats) -> Floats:
+        return units * (gradient - float(gradient[-1]) * means)
+
+    x, solved = conjugate_gradients(
+        lambda v: from_gradient(shifted.times(to_weights(v))), from_gradient(b), accuracy, most_products
+    )
+    return Step(to_weights(x), rank), solved
 
 
 def direct(hessian: Hessian, b: Floats) -> Step:

@@ -23,7 +23,8 @@ PENALTIES = [{}, {"l2": 0.01}, {"l1": 0.02}, {"l1": 0.02, "l2": 0.01}]
 @pytest.fixture
 def exact_kinks(monkeypatch):
     """Rounding the kinks off is the last resort, which would hide a failure of the quick routes."""
-    monkeypatch.delattr(minimization, "augmented_lagrangian")
+    for module in (minimization, lasso):
+        monkeypatch.delattr(module, "augmented_lagrangian")
 
 
 @pytest.fixture(params=["as-chosen", "rounded"])
@@ -154,8 +155,10 @@ def test_the_lasso_works_on_a_growing_set_of_columns(loss, layout, first, l1, mo
 
 
 @pytest.mark.parametrize("loss", ["quadratic", "logistic"])
-def test_a_wide_lasso_is_solved_when_proximal_steps_fail(loss, monkeypatch):
+def test_working_sets_go_on_when_proximal_steps_fail(loss, monkeypatch):
     monkeypatch.setattr(lasso, "MOST_STEPS", 0)
+    monkeypatch.setattr(lasso, "WHOLE_SIZE", 0)
+    monkeypatch.setattr(lasso, "JOINING", 2)
     X, y, _ = problem(loss, 70, 300)
     assert_optimal(X, y, fn.LinearRisk(X, y, loss, l1=0.05).minimize(), loss, l1=0.05)
 

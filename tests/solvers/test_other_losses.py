@@ -32,11 +32,11 @@ def assert_stationary(risk, w, tolerance=1e-8):
     X = np.column_stack([X, np.ones(len(X))]) if risk.intercept else X
     margins = X @ w + (0 if risk.offset is None else risk.offset)
     X = X.T * (1 if risk.sample_weight is None else risk.sample_weight) / len(X)
-    reach = 1e-8 * np.abs(margins).max() * bool(risk.loss_function.jump)
+    reach = 1e-8 * np.abs([margins, y]).max() * bool(risk.loss_function.jump)
     low, high = (risk.loss_function.derivative(margins + side * reach, y) for side in (-1, 1))
     zeros = risk.l1 * np.eye(len(w))[:, penalised & (w == 0)]
     gradient = X @ low + penalised * (2 * risk.l2 * w + risk.l1 * np.sign(w)) - zeros.sum(1)
-    choices, sizes = np.hstack([(X * (high - low))[:, high > low], 2 * zeros]), np.abs(X).sum(1) + 1e-300
+    choices, sizes = np.hstack([(X * (high - low))[:, high > low], 2 * zeros]), np.abs(X).sum(1) + risk.l1 + ~X.any(1)
     if choices.size:
         gradient = sizes * optimize.lsq_linear(choices / sizes[:, None], -gradient / sizes, (0, 1), "bvls", 1e-15).fun
     assert np.abs(gradient / sizes).max() < tolerance
@@ -183,6 +183,13 @@ def hopeless():
 def test_what_cannot_be_solved_is_refused(X, y, loss, options, message):
     with pytest.raises(fn.ConvergenceError, match=message):
         fn.LinearRisk(X, y, loss, **options).minimize(max_iter=200)
+
+
+def test_a_saddle_is_refused_without_a_hessian(monkeypatch):
+    monkeypatch.setattr(newton_steps, "DIRECT_SIZE", 0)
+    X, y = np.tile(np.eye(30), (2, 1)), np.repeat([1.0, -1.0], 30) * np.tile(np.append(5, np.full(29, 0.1)), 2)
+    with pytest.raises(fn.ConvergenceError, match="saddle"):
+        fn.LinearRisk(X, y, cauchy()).minimize()
 
 
 def test_separation_is_found_without_a_copy_of_the_matrix(monkeypatch):
