@@ -42,8 +42,7 @@ class Corners:
 
     def curvatures(self, s: Floats) -> Floats:
         slopes = self.slopes(s)
-        curvatures: Floats = self.sharpness * self.stiffness * ((self.low < slopes) & (slopes < self.high))
-        return curvatures
+        return np.where((self.low < slopes) & (slopes < self.high), self.sharpness * self.stiffness, 0.0)
 
     def advance(self, s: Floats) -> Floats:
         """Update the multipliers. Returns how far from its corner each term is that should be on it."""

@@ -57,7 +57,7 @@ def _scaled_columns(X: Matrix | csc_array, factors: Floats) -> Matrix:
 class ProximalNewton(Newton):
     def __init__(self, objective: Objective, max_iter: int) -> None:
         super().__init__(objective, max_iter)
-        self.l1 = objective.risk.l1
+        self.l1, self.may_sweep = objective.risk.l1, self.design.classes == 1
         self.limits = self.l1 * self.design.penalised
 
     @cached_property
@@ -127,8 +127,10 @@ class ProximalNewton(Newton):
             return None if target is None else Step(target - self.w)
         moving, target = design.entries_of(chosen), None
         w, gradient, step = self.w[moving], gradient[moving], np.zeros(design.n_params)
-        if design.classes == 1 and len(w) > (JOINING if design.is_sparse else WHOLE_SIZE):
+        if self.may_sweep and len(w) > (JOINING if design.is_sparse else WHOLE_SIZE):
             target = self._by_sweeps(X, hessian, w, gradient, accuracy)
+            # Columns that are too correlated for sweeps will be so in the next step too.
+            self.may_sweep = target is not None
         if target is None:
             narrow = Hessian(Design(design.risk, columns=X), hessian.curvatures, hessian.ridge[moving])
             if (target := self._by_active_set(narrow, w, gradient)) is None:
