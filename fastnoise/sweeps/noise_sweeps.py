@@ -122,7 +122,7 @@ def _read_moments(case: Case, keep_means: bool) -> dict[str, Any]:
 
 
 def _read_for_scheme(case: Case, point: int, name: str) -> Summary:
-    return SWEPT[name].summary(case.risk.gradients(case.points[point]), case.options)
+    return SWEPT[name].summary(case.risk.checked_gradients(case.points[point]), case.options)
 
 
 def _readings(cases: dict[int, Case], names: list[str], measuring: bool) -> Iterator[tuple[Source, Task]]:
@@ -164,7 +164,7 @@ def _measure(
     case: Case, label: dict[str, Any], summary: Summary, exact: float, batches: int, key: int
 ) -> dict[str, Any]:
     row = label["point"]
-    g = case.risk.gradients(case.points[row["point"]])
+    g = case.risk.checked_gradients(case.points[row["point"]])
     sampler = SWEPT[row["scheme"]].sampler(g, row["batch_size"], case.options, point_rng(key, label))
     # Only the mean of the data terms is needed, which saves reading all rows again.
     known = Moments(row["n"], summary["data_mean"], summary["variance"])

@@ -72,8 +72,8 @@ def test_noise_sweep(risk):
     assert_close(fn.noise_sweep(risk, W, batch_sizes=3)["exact"], explicit(W).var(0).sum() / 3 * np.array([1, 9 / 11]))
 
 
-def test_a_measured_noise_sweep():
-    risk, q = TwoUnits(FORMS["lazy"]), explicit(W)
+def test_a_measured_noise_sweep(risk):
+    q = explicit(W)
     table = fn.noise_sweep(
         risk, W, batch_sizes=3, schemes=["with-replacement", "importance"], mix=0, batches=2000, rng=0
     )
