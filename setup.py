@@ -55,7 +55,7 @@ PLAIN = {
     "cursor",
     "dense_deviations",
 }
-PLAIN |= {"batch_sums", "grouped_deviations", "grouping", "history", "numba_errors", "one_off", "parallel", "walk"}
+PLAIN |= {"batch_sums", "grouping", "history", "numba_errors", "one_off", "parallel", "walk"}
 PLAIN |= {"deviations", "schemes", "small_sums"}
 
 FLAGS = ["-g0", "-fno-math-errno", "-fno-strict-aliasing", "-fno-wrapv", "-fvisibility=hidden", "-Wno-psabi"]

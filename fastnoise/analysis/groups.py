@@ -9,9 +9,10 @@ from .._core.runtime.aliases import ArrayLike, Floats, Indices
 from .._core.runtime.resources import require_memory
 from .._core.simd.small_sums import is_finite, squared_norm
 from ..gradients.chunk_stream import is_chunked, use_chunks
-from ..gradients.lazy import BLOCK_NUMBERS, Gradients, as_gradients, blocks
-from ..gradients.statistics import measure
+from ..gradients.lazy import Gradients, as_gradients
+from ..gradients.statistics import Population, measure
 from ..gradients.weighted_rows import WeightedRows
+from ..inputs.blocks import BLOCK_NUMBERS, blocks
 
 GROUPS = 32
 # A chunk costs a pass for every group, so even fairly large ones are worth joining.
@@ -77,7 +78,7 @@ def random_groups(chunks: ArrayLike) -> Groups:
 
     def add(g: Gradients) -> None:
         nonlocal sums
-        if hasattr(g, "moments"):
+        if isinstance(g, Population):
             raise TypeError("these gradients are a whole population; `moments(g).noise_scale` is exact for them")
         sums = sums or _Sums(g.shape[1])
         sums.add(g)

@@ -11,7 +11,7 @@ import numpy as np
 
 from .._core.matrix.rows import Rows
 from .._core.passes import products
-from .._core.passes.dense_deviations import DenseDeviations
+from .._core.passes.dense_deviations import matrix_of
 from .._core.passes.deviations import Deviations
 from .._core.passes.losses import Formula
 from .._core.passes.model import Model
@@ -31,9 +31,7 @@ from ..inputs.axes import (
     same_rows,
     storable,
 )
-from ..inputs.blocks import BLOCK_NUMBERS as BLOCK_NUMBERS
-from ..inputs.blocks import Selection as Selection
-from ..inputs.blocks import blocks as blocks
+from ..inputs.blocks import BLOCK_NUMBERS, Selection, blocks
 from ..inputs.mapped import by_reference
 from ..inputs.matrix import Matrix, as_column, as_rows
 
@@ -215,11 +213,8 @@ class Gradients(BaseGradients):
 
     def toarray(self, indices: ArrayLike = None) -> Floats:
         """The gradients of the rows `indices`, or of all rows, as a matrix."""
-        writer = DenseDeviations(
-            self.model, self.point, self.anchor, indices, penalty_coef=1.0, penalty_grad=self.penalty_grad
-        )
-        matrix = writer.matrix()
-        if not writer.finite:
+        matrix, is_all_finite = matrix_of(self.deviations(indices, penalty_coef=1.0, penalty_grad=self.penalty_grad))
+        if not is_all_finite:
             self.raise_non_finite(indices)
         return matrix
 

@@ -12,8 +12,7 @@ from typing import Any
 import numpy as np
 
 from .._core.passes.deviations import Deviations
-from .._core.passes.grouped_deviations import spreads_of_groups
-from .._core.runtime.aliases import Array, ArrayLike, Floats
+from .._core.runtime.aliases import ArrayLike, Floats
 from .._core.runtime.resources import require_memory
 from .._core.simd.small_sums import freeze_arrays, plus_scaled, squared_norm
 from ..inputs.axes import require_order
@@ -25,10 +24,6 @@ from .weighted_rows import WeightedRows, require_covariance, squared_frobenius
 
 # Chunks can be merged to a fourth moment only through their covariance, which is formed unasked up to here.
 MERGED_FOURTH_WIDTH = 2048
-# Up to so many groups times classes, one walk through all rows beats gathering each group's; more for Fortran order.
-FEW_GROUPS, FEW_COLUMN_GROUPS = 6, 32
-# Contiguous rows that are longer than this are gathered as quickly as they are walked.
-SHORT_ROW = 64
 
 
 @dataclass(frozen=True, init=False, eq=False, repr=False)
@@ -183,15 +178,6 @@ def from_spread(g: Gradients, rows: Selection, n: int, shift: Floats, drift: Flo
     if g.penalty_grad is not None:
         mean += g.penalty_grad
     return Moments(n, mean, variance, None, None, (shift, drift, g.penalty_grad), None, None, g.axes.columns)
-
-
-def spreads_by_group(g: Gradients, codes: Array, groups: int) -> list[tuple[Floats, Floats, float]] | None:
-    """The shift, drift and variance of the rows with each code, unless measuring each group is quicker or safer."""
-    model = g.model
-    most = FEW_COLUMN_GROUPS if model.rows.by_column else FEW_GROUPS if model.n_coef <= SHORT_ROW else 0
-    if model.rows.sparse or groups * model.classes > most:
-        return None
-    return spreads_of_groups(model, g.point, g.anchor, codes, groups)
 
 
 def measure(g: Gradients, rows: Selection = None, covariance: bool = False, fourth: bool = False) -> Moments:

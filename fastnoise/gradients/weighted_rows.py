@@ -15,7 +15,8 @@ from .._core.runtime.aliases import Floats, Indices
 from .._core.runtime.config import threads
 from .._core.runtime.resources import require_memory
 from .._core.simd.small_sums import squared_norm
-from .lazy import BLOCK_NUMBERS, Gradients, Selection, blocks
+from ..inputs.blocks import BLOCK_NUMBERS, Selection, blocks
+from .lazy import Gradients
 from .outer_products import DenseGram, SparseGram
 
 # One number for all chosen rows, or one for each.

@@ -13,7 +13,6 @@ from .._core.runtime.arguments import as_array, as_floats, as_numbers
 from .._core.runtime.resources import require_memory
 from .axes import UNLABELLED, axes_of
 from .foreign import as_native
-from .mapped import mapped_file as mapped_file
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array

@@ -27,8 +27,8 @@ class Loss:
     the margin. A NumPy function gets blocks of rows, from several threads. A Numba `cfunc` or a `LowLevelCallable` of
     two doubles gets one row, and runs without the GIL. A subclass may define the three as methods instead.
 
-    Steady states need `curvature`. Bounds need `max_curvature`, the most that its size can be. The derivatives are
-    compared with difference quotients when a risk is built.
+    Steady states need `curvature`. Bounds need `max_curvature`, the most that its size can be, and `recommend`
+    also `is_convex=True`. The derivatives are compared with difference quotients when a risk is built.
     """
 
     name = "own"
@@ -51,7 +51,10 @@ class Loss:
         curvature: Function | None = None,
         *,
         max_curvature: float | None = None,
+        is_convex: bool | None = None,
     ) -> None:
+        if is_convex is not None:
+            self.is_convex = bool(is_convex)
         self._functions = value, derivative, curvature
         if max_curvature is not None:
             self.max_curvature = np.inf if max_curvature == np.inf else as_real(max_curvature, "max_curvature")

@@ -7,7 +7,7 @@ import numpy as np
 from .._core.runtime.aliases import Array, ArrayLike
 from .._core.runtime.arguments import as_floats
 from ..inputs.labels import as_labels, distinct_labels, label_codes
-from ..inputs.matrix import mapped_file
+from ..inputs.mapped import mapped_file
 
 
 class Targets(NamedTuple):

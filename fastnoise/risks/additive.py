@@ -121,7 +121,7 @@ class AdditiveNoise(StreamingRisk):
 
     @property
     def is_quadratic(self) -> bool:
-        loss = self._risk.loss_function
+        loss = self._risk.known_loss
         return loss is not None and loss.is_quadratic and not self.l1
 
     @cached_property

@@ -27,12 +27,8 @@ class Risk(ABC):
 
     A subclass sets `n` and `w_shape`, as attributes or properties, and defines `value` and `gradients`. It then serves
     `moments_along`, `sgd`, `noise_sweep` and `AdditiveNoise`, and its gradients serve `moments`, `noise`, `simulate`
-    and `verify`. A call that needs another method names it. The names `model` and `loss_function` are reserved.
+    and `verify`. A call that needs another method names it.
     """
-
-    # The rows, loss and penalty as the core reads them; None if only the methods can say.
-    model: Model | None = None
-    loss_function: Loss | None = None
 
     # Real properties would keep a subclass from assigning to these.
     if TYPE_CHECKING:
@@ -93,6 +89,14 @@ class Risk(ABC):
     @property
     def axes(self) -> Axes:
         return UNLABELLED
+
+    @property
+    def compiled_model(self) -> Model | None:
+        return None
+
+    @property
+    def known_loss(self) -> Loss | None:
+        return None
 
     @property
     def noiseless(self) -> Risk:
@@ -163,6 +167,10 @@ class CompiledRisk(Risk):
     def axes(self) -> Axes:
         return self.model.rows.axes or UNLABELLED
 
+    @property
+    def compiled_model(self) -> Model:
+        return self.model
+
     def check_point(self, w: ArrayLike, name: str = "w") -> Floats:
         return self.model.checked(w, True, name)
 
@@ -180,9 +188,6 @@ def require_risk(risk: object) -> None:
         raise TypeError(f"risk must be a Risk, such as a LinearRisk, not {kind}")
     if isinstance(risk, CompiledRisk):
         return
-    for name in ("model", "loss_function"):
-        if getattr(risk, name) is not None:
-            raise TypeError(f"Risk reserves the name {name}; give {kind}.{name} another one")
     as_integer(getattr(risk, "n", None), f"{kind}.n", 1)
     if not isinstance(shape := getattr(risk, "w_shape", None), tuple) or not shape:
         raise TypeError(f"{kind}.w_shape must be a tuple of sizes, such as (3,), not {shape!r}")

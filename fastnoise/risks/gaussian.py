@@ -81,6 +81,10 @@ class GaussianRisk(StreamingRisk):
     def l1(self) -> float:
         return self._l1
 
+    @property
+    def known_loss(self) -> Loss:
+        return self.loss_function
+
     def __repr__(self) -> str:
         options = [f", {name}={value}" for name, value in self._options().items() if value]
         return f"<{type(self).__name__}: {len(self._w_true)} features{''.join(options)}>"
@@ -277,7 +281,7 @@ class GaussianClassification(GaussianRisk):
         return {"loss": self.loss, **super()._options()}
 
     @np.errstate(over="ignore", invalid="ignore")
-    def _split(self, w: Floats, anchor: Floats | None = None) -> Split:
+    def split_margins(self, w: Floats, anchor: Floats | None = None) -> Split:
         """The margins of w, of any anchor, and of w_true, in that order."""
         # Subtracting first keeps the small angle between close points, and none between equal ones.
         split = Split(self._features, [w, self._w_true] if anchor is None else [w, anchor - w, self._w_true])
@@ -286,25 +290,27 @@ class GaussianClassification(GaussianRisk):
         finite(split.margins, "a margin")
         return split
 
-    def _nodes(self, split: Split) -> Iterator[Nodes]:
+    def nodes(self, split: Split) -> Iterator[Nodes]:
         return quadrature.labelled_rule(split.margins, self._kink)
 
-    def _terms(self, split: Split, nodes: Nodes, order: int, point: int = 0) -> Floats:
+    def loss_at_nodes(self, split: Split, nodes: Nodes, order: int, point: int = 0) -> Floats:
         """The core's own loss, or a derivative, at the nodes."""
         margins = np.einsum("i,ij", split.margins[:, point], nodes.u)
         model = Model(DenseRows(margins[:, None]), self.model.loss, nodes.labels)
         return walk.loss_terms(model, np.ones(1), None, order)
 
     def _mean_loss(self, w: Floats) -> float:
-        split = self._split(w)
-        return float(sum(np.sum(nodes.weights * self._terms(split, nodes, VALUE)) for nodes in self._nodes(split)))
+        split = self.split_margins(w)
+        return float(
+            sum(np.sum(nodes.weights * self.loss_at_nodes(split, nodes, VALUE)) for nodes in self.nodes(split))
+        )
 
     def exact_moments(self, g: StreamGradients, covariance: bool) -> ExactMoments:
-        split = self._split(np.asarray(g.point), g.anchor)
+        split = self.split_margins(np.asarray(g.point), g.anchor)
         blocks = []
-        for nodes in self._nodes(split):
-            slopes = self._terms(split, nodes, SLOPE)
-            blocks.append((nodes, slopes if g.anchor is None else slopes - self._terms(split, nodes, SLOPE, 1)))
+        for nodes in self.nodes(split):
+            slopes = self.loss_at_nodes(split, nodes, SLOPE)
+            blocks.append((nodes, slopes if g.anchor is None else slopes - self.loss_at_nodes(split, nodes, SLOPE, 1)))
         # A centred data term is loadings @ b + r * rest, with b = r u - mean. The rest is normal given b and r.
         mean = np.sum([np.einsum("ij,j", nodes.u, nodes.weights * r) for nodes, r in blocks], axis=0)
         inside, rest, fourth = np.zeros_like(split.gram), 0.0, 0.0
@@ -322,8 +328,8 @@ class GaussianClassification(GaussianRisk):
         return ExactMoments(split.loadings @ mean, max(variance, 0.0), float(frobenius), max(fourth, 0.0), matrix)
 
     def hessian_matrix(self, w: Floats) -> Floats:
-        split = self._split(self.model.checked(w))
-        blocks = [(nodes, self._terms(split, nodes, CURVATURE)) for nodes in self._nodes(split)]
+        split = self.split_margins(self.model.checked(w))
+        blocks = [(nodes, self.loss_at_nodes(split, nodes, CURVATURE)) for nodes in self.nodes(split)]
         spread = float(split.margins[0, 0])
         if self.loss_function.jump and spread:
             # A jump in the slope is curvature concentrated on the kink, where each label has its own side.

@@ -177,6 +177,10 @@ class LinearRisk(CompiledRisk):
         """What is added to each row's margin."""
         return self._offset
 
+    @property
+    def known_loss(self) -> Loss:
+        return self.loss_function
+
     def __repr__(self) -> str:
         options = [f", {name}={value}" for name in ("l2", "l1", "intercept") if (value := getattr(self, name))]
         return f"<LinearRisk: {self.n} x {self.model.rows.n_features}, {self.loss}{''.join(options)}>"
@@ -247,9 +251,9 @@ class LinearRisk(CompiledRisk):
     def minimize(self, *, tol: float = 1e-10, max_iter: int = 1000) -> Floats:
         """A minimiser, found by at most `max_iter` Newton steps. Entries that `l1` switches off are exactly 0.
 
-        `tol` is the relative size of the last step, or of the error that the l2 penalty proves to be left. It is
-        measured by its effect on the margins, so the units of the columns do not matter. Raises `ConvergenceError`,
-        a ValueError, if the steps run out or if there is no minimiser, as for separable classes without a penalty.
+        `tol` is the relative size of the last step. It is measured by its effect on the margins, so the units of the
+        columns do not matter. Raises `ConvergenceError`, a ValueError, if the steps run out or if there is no
+        minimiser, as for separable classes without a penalty.
         """
         from ..solvers.minimization import minimize
 

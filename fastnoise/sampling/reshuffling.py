@@ -15,7 +15,7 @@ from .._core.runtime.aliases import ArrayLike, Floats, Indices, Seed
 from .._core.runtime.arguments import as_integer, as_key, as_numbers
 from .._core.runtime.resources import require_memory
 from ..gradients.lazy import Gradients
-from ..gradients.statistics import Moments, centred_rows, from_spread, measure, spreads_by_group
+from ..gradients.statistics import Moments, centred_rows, measure
 from ..gradients.weighted_rows import WeightedRows
 from .bound_law import CENTRED_FOURTH, Premises, Row, Weighting
 from .compiled import CompiledSampler
@@ -64,19 +64,6 @@ class ReshufflingLaw(Law):
         """The moments of the rows at these places of the order."""
         return reduce(add, (measure(g, rows, covariance) for rows in self._blocks(start, stop)))
 
-    def _parts_in_one_walk(self, g: Gradients) -> tuple[Moments, Moments] | None:
-        """The moments of the used and of the unused rows, if a mark for each row is affordable and serves."""
-        n, used = self.sampler.n, self._used
-        if n > BLOCK_ROWS:
-            return None
-        # Only the smaller part is listed, and gets the mark 1.
-        marks, early = np.zeros(n, np.int8), 2 * used < n
-        marks[self._rows(0, used) if early else self._rows(used, n)] = 1
-        spreads = spreads_by_group(g, marks, 2)
-        if spreads is None:
-            return None
-        return from_spread(g, None, used, *spreads[early]), from_spread(g, None, n - used, *spreads[not early])
-
     def noise_from_moments(self, known: Moments, covariance: bool, fourth: bool) -> Noise:
         if self._stop - self._used < self.sampler.n:
             when = "in the middle of an epoch" if self._stop == self.sampler.n else "once the order repeats"
@@ -89,14 +76,8 @@ class ReshufflingLaw(Law):
             return super().noise(g, covariance, fourth)
         # Fourth moments do not merge without a covariance, so they take the unused rows in one block.
         rows = self._rows(used, self._stop) if fourth else None
-        parts = None if covariance or fourth or self._stop < n else self._parts_in_one_walk(g)
-        if parts:
-            others, unused = parts
-        else:
-            others = reduce(
-                add, (self._stretch(g, *ends) for ends in ((0, used), (self._stop, n)) if ends[0] < ends[1])
-            )
-            unused = measure(g, rows, covariance, True) if fourth else self._stretch(g, used, self._stop, covariance)
+        others = reduce(add, (self._stretch(g, *ends) for ends in ((0, used), (self._stop, n)) if ends[0] < ends[1]))
+        unused = measure(g, rows, covariance, True) if fourth else self._stretch(g, used, self._stop, covariance)
         # Comparing the two parts, and not one with the whole, is accurate at both ends of the epoch.
         bias = others.gap_to(unused) * ((n - left) / n)
 

@@ -10,7 +10,6 @@ from typing import Any, ClassVar, Self, TypeVar, overload
 import numpy as np
 
 from .._core.random.batches import Batches
-from .._core.random.batches import as_batches as as_batches
 from .._core.random.cursor import Cursor
 from .._core.random.generator import random_words
 from .._core.random.schemes import Scheme
@@ -235,8 +234,6 @@ def built_in_base(kind: type[Sampler]) -> type[Sampler]:
 
 def _attributes(sampler: Sampler) -> dict[str, object]:
     attributes = vars(sampler).copy()
-    # A PyTorch BatchSampler lends this method to its own sampler alone.
-    attributes.pop("set_epoch", None)
     return attributes
 
 

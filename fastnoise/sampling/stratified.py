@@ -12,7 +12,7 @@ from .._core.runtime.aliases import Array, ArrayLike, Floats, Indices, Seed
 from .._core.runtime.arguments import as_integer
 from .._core.simd.small_sums import squared_norm
 from ..gradients.lazy import Gradients
-from ..gradients.statistics import centred_rows, measure, spreads_by_group
+from ..gradients.statistics import centred_rows, measure
 from ..gradients.weighted_rows import squared_frobenius
 from ..inputs.axes import row_labels
 from ..inputs.labels import encode_labels
@@ -83,16 +83,12 @@ class StratifiedLaw(Law):
     def _partition(self) -> Partition:
         return self.sampler.partition
 
-    def _second_moment(self, g: Gradients) -> float:
-        members, bounds, _, gains, codes, _ = self._partition
-        spreads = spreads_by_group(g, codes, len(gains))
-        if spreads is None:
-            return g.deviations(members).pooled_variance(bounds, gains)
-        return sum(gain * variance for gain, (_, _, variance) in zip(gains.tolist(), spreads, strict=True))
-
     def noise(self, g: Gradients, covariance: bool, fourth: bool) -> Noise:
         if not (covariance or fourth):
-            return Noise(np.zeros(g.shape[1]), g.require_finite(self._second_moment(g), None))
+            pooled = g.deviations(self._partition.members).pooled_variance(
+                self._partition.bounds, self._partition.gains
+            )
+            return Noise(np.zeros(g.shape[1]), g.require_finite(pooled, None))
         second, excess, parts = 0.0, 0.0, []
         matrix: Floats | None = None
         # The strata's noises are independent, so their covariances and fourth cumulants add.

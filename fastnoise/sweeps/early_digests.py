@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from ..gradients.lazy import Gradients
+from ..gradients.lazy import BaseGradients
 from ..inputs.matrix import is_sparse
 from ..sampling.sampler import Sampler
 from .fingerprints import Describer, Parents, digest, sparse_parts
@@ -85,7 +85,7 @@ def _is_setting(value: object, module: str, depth: int = 0) -> bool:
         return True
     if isinstance(value, (types.FunctionType, functools.partial)):
         return depth > 0 or isinstance(value, functools.partial) or value.__module__ == module
-    if isinstance(value, (Gradients, Sampler)) or any(hasattr(type(value), name) for name in DATA_METHODS):
+    if isinstance(value, (BaseGradients, Sampler)) or any(hasattr(type(value), name) for name in DATA_METHODS):
         return True
     if dataclasses.is_dataclass(value) or isinstance(value, (types.SimpleNamespace, argparse.Namespace)):
         value = getattr(value, "__dict__", ())

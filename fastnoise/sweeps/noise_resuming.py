@@ -60,7 +60,7 @@ def _are_alike(pairs: Iterable[tuple[Summary, Outcome]]) -> bool:
 
 def _runs_users_code(risk: Risk) -> bool:
     """Such a risk may depend on anything and keep a log or a cache, so only its results can tell."""
-    loss = risk.loss_function
+    loss = risk.known_loss
     return not is_ours(type(risk)) or (loss is not None and (type(loss) is Loss or not is_ours(type(loss))))
 
 

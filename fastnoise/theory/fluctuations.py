@@ -63,11 +63,11 @@ class StreamFluctuation:
     """
 
     def __init__(self, risk: GaussianClassification, best: Floats, spectrum: Spectrum, batch_size: float) -> None:
-        split, (self.curvatures, basis) = risk._split(best), spectrum
+        split, (self.curvatures, basis) = risk.split_margins(best), spectrum
         self.batch_size, self.data_curvatures = batch_size, self.curvatures - 2 * risk.l2
         self.loadings = basis.T @ split.loadings
         self.rest = product(basis.T, split.matrix(np.zeros_like(split.gram), 1.0), basis)
-        blocks = [(n.u, n.weights * risk._terms(split, n, CURVATURE) ** 2) for n in risk._nodes(split)]
+        blocks = [(n.u, n.weights * risk.loss_at_nodes(split, n, CURVATURE) ** 2) for n in risk.nodes(split)]
         u, squares = (np.concatenate(parts, axis=-1) for parts in zip(*blocks, strict=True))
         # The means of c² times the powers 0, 2 and 4 of the row's part.
         self.zeroth, self.second = squares.sum(), self.loadings @ (u * squares @ u.T) @ self.loadings.T

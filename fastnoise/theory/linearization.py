@@ -89,10 +89,10 @@ def _probed(
 def _run_length(risk: Risk, sampler: Sampler) -> int:
     plain = risk.noiseless
     # An exact gradient of a stream takes a quadrature, and that of a user's risk may take anything.
-    if plain.model is None or not (plain is risk or isinstance(plain, LinearRisk)):
+    if plain.compiled_model is None or not (plain is risk or isinstance(plain, LinearRisk)):
         return FEWEST_STEPS
     rows = sampler.batch_size if plain is risk else plain.n
-    work = max(rows, 1) * plain.model.classes * (plain.model.rows.entries_per_row + ROW_WORK)
+    work = max(rows, 1) * plain.compiled_model.classes * (plain.compiled_model.rows.entries_per_row + ROW_WORK)
     # Outside a linear risk, no row is rare.
     if not isinstance(risk, LinearRisk):
         return int(np.clip(RUN_WORK / work, FEWEST_STEPS, ENOUGH_STEPS / 10))
@@ -115,7 +115,7 @@ def _run_ratio(risk: Risk, sampler: Sampler, step: float, best: Floats, spectrum
 
 
 def _diverges_from_zero(risk: Risk, sampler: Sampler, step: float) -> bool:
-    if (loss := risk.noiseless.loss_function) and loss.bounded_slope:
+    if (loss := risk.noiseless.known_loss) and loss.bounded_slope:
         return False
     steps = _run_length(risk, sampler)
     runs = sgd(risk, np.zeros(risk.w_shape), sampler.replica(RUN_KEY, 0), step, steps=steps, runs=RUNS)

@@ -44,7 +44,7 @@ def hessian_spectrum(risk: Risk, w: Floats) -> Spectrum:
 def require_smooth(risk: Risk, caller: str, constants: Constants | None = None) -> None:
     """Only its constants show the kinks of a user's risk."""
     require_risk(risk)
-    loss = risk.noiseless.loss_function
+    loss = risk.noiseless.known_loss
     if risk.l1 or (loss and loss.jump) or (constants and constants.delta2_ms):
         raise ValueError(
             f"{caller} needs a smooth risk, but this one has kinks, from its loss or from l1; use bound and sgd"
@@ -52,7 +52,7 @@ def require_smooth(risk: Risk, caller: str, constants: Constants | None = None) 
 
 
 def require_convex(risk: Risk, caller: str, constants: Constants | None = None) -> None:
-    if (loss := risk.noiseless.loss_function) and not loss.is_convex:
+    if (loss := risk.noiseless.known_loss) and not loss.is_convex:
         raise ValueError(f"{caller} needs a convex loss; if this one is, set its is_convex to True, or else use sgd")
     if constants and constants.nu < 0:
         raise ValueError(f"{caller} needs a convex risk, but its nu is {constants.nu:.6g}; use sgd")

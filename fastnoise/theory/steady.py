@@ -102,7 +102,7 @@ def steady_state(risk: Risk, sampler: Sampler, step: float) -> SteadyState:
     weighting, is_iid = law.weighting(), law.variance_factor == 1 / sampler.batch_size
     if is_iid and (known := risk.exact_steady_state(int(sampler.batch_size), step)):
         return SteadyState(*known, "exact")
-    if risk.loss_function is None and risk.noiseless is risk:
+    if risk.known_loss is None and risk.noiseless is risk:
         raise TypeError(
             f"steady_state needs each row's Hessian, which a {type(risk).__name__} does not give; pass a Loss to "
             "LinearRisk, or measure it with sgd"

@@ -10,13 +10,14 @@ import numpy as np
 from .._core.matrix.gaussian import GaussianRows
 from .._core.optim.rules import QuadraticKernel, RuleKernel
 from .._core.optim.steps import CompiledDescent
+from .._core.random.batches import as_batches
 from .._core.runtime.aliases import ArrayLike, Floats, Indices
 from .._core.runtime.arguments import as_integer
 from .._core.runtime.resources import require_memory
 from ..analysis.exact import require_sampler
 from ..risks.additive import AdditiveNoise
 from ..risks.base import Risk, require_risk
-from ..sampling.sampler import RUN_STREAM, Sampler, as_batches
+from ..sampling.sampler import RUN_STREAM, Sampler
 from .divergence import have_diverged
 from .general import GeneralDescent
 from .rules import KERNELS, PlainStep, UpdateRule
@@ -37,11 +38,13 @@ TYPICAL_ROWS = 32
 
 def _kernel(risk: Risk, sampler: Sampler, rule: UpdateRule[Any]) -> RuleKernel | None:
     """None if the steps need the objects' methods, or gain from them: `risk.gradient` shares a batch among threads."""
-    model, exact = risk.model, risk.noiseless
+    model, exact = risk.compiled_model, risk.noiseless
     if model is None or not sampler.is_compiled or type(rule) not in KERNELS:
         return None
     if isinstance(risk, AdditiveNoise):
-        if not (exact.model and risk.is_quadratic and model.n_params <= HESSIAN_SIZE and type(rule) is PlainStep):
+        if not (
+            exact.compiled_model and risk.is_quadratic and model.n_params <= HESSIAN_SIZE and type(rule) is PlainStep
+        ):
             return None
         zero = np.zeros(model.n_params)
         return QuadraticKernel(model, np.ascontiguousarray(exact.hessian_matrix(zero)), exact.gradient(zero))
@@ -92,7 +95,7 @@ class SGDDriver:
 
     def rows_to_check(self, run: int) -> Indices | None:
         """If a slope can grow without limit, one rare row can blow up alone, so any that was drawn is checked."""
-        risk, model, loss = self.risk, self.risk.model, self.risk.loss_function
+        risk, model, loss = self.risk, self.risk.compiled_model, self.risk.known_loss
         if (model and isinstance(model.rows, GaussianRows)) or (loss and loss.bounded_slope):
             return np.arange(min(risk.n, TYPICAL_ROWS))
         if self.done * self.sampler.batch_size > min(risk.n / 4, BLOCK_NUMBERS):

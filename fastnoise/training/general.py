@@ -26,7 +26,7 @@ class GeneralDescent:
     ) -> None:
         require_memory(2.0 * sampler.batch_size, "one batch")
         self.risk, self.sampler, self.rule, self.keys, self.average = risk, sampler.__copy__(), rule, keys, average
-        self.is_users_risk, self.is_users_rule = risk.noiseless.model is None, type(rule) not in KERNELS
+        self.is_users_risk, self.is_users_rule = risk.noiseless.compiled_model is None, type(rule) not in KERNELS
         self.watch = OverflowWatch()
         self.w = np.tile(w0.ravel(), (len(keys), 1))
         self.iterate_sums = np.zeros(self.w.shape)

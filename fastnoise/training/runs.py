@@ -95,7 +95,7 @@ def _distances(measure: Callable[[Floats], Floats], iterates: Floats) -> Floats:
 def _excess_risks(risk: Risk, best: Floats, iterates: Floats) -> Floats:
     values = np.array([[value_or_infinity(risk, w) for w in run] for run in iterates])
     least = value_or_infinity(risk, best)
-    if risk.noiseless.model is None and values.min() < least - BELOW_MINIMUM * (abs(least) + BELOW_MINIMUM):
+    if risk.noiseless.compiled_model is None and values.min() < least - BELOW_MINIMUM * (abs(least) + BELOW_MINIMUM):
         raise ValueError(f"a run reached the risk {values.min():g}, so the {least:g} of minimize() is not the least")
     return without_nan(np.maximum(values.mean(0) - least, 0))
 

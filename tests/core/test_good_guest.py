@@ -119,14 +119,11 @@ LONG_KERNELS = {
     "moments": lambda: fn.moments(generated(ENDLESS).gradients(W)),
     "moments-along": lambda: fn.moments_along(generated(ENDLESS), np.eye(8)),
     "noise": lambda: fn.noise(generated(ENDLESS).gradients(W), fn.Poisson(ENDLESS, 8)),
-    "minimize": lambda: generated(ENDLESS).minimize(),
 }
 
 
 @pytest.mark.parametrize(("name", "threads"), [*((name, 2) for name in LONG_KERNELS), ("moments", 1), ("choice", 1)])
 def test_ctrl_c_stops_a_kernel(name, threads):
-    # Loading these modules must not be what is interrupted.
-    generated(100).minimize(), fn.moments_along
     with fn.threads(threads):
         assert_stopped_in_a_kernel(LONG_KERNELS[name])
 
@@ -158,6 +155,7 @@ LONG_LOOPS = {
     "_simulate": lambda sampler: fn.verify(STREAM.gradients(W), sampler, batches=ENDLESS),
     "records": lambda sampler: fn.sgd(STREAM, W, sampler, 0.01, steps=ENDLESS, runs=3),
     "advance": lambda sampler: fn.sgd(fn.AdditiveNoise(generated(9, 300), 1), [0] * 300, sampler, 1e-4, steps=ENDLESS),
+    "minimize": lambda _: generated(ENDLESS).minimize(),
     "linear_constants": lambda _: generated(ENDLESS).constants(),
     "_evaluate": lambda _: fn.sweep(lambda n: {"value": generated(n).value(W)}, {"n": [ENDLESS, ENDLESS + 1]}),
     "moments": lambda _: fn.noise_sweep(generated(ENDLESS), W, batch_sizes=[1, 2]),

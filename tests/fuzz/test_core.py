@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from scipy import sparse
 
 import fastnoise as fn
-from fastnoise.sampling.sampler import as_batches
+from fastnoise._core.random.batches import as_batches
 
 from ..support.reference import (
     LOSSES,

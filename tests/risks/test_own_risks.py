@@ -142,7 +142,6 @@ def test_a_dataclass_with_its_own_gradient_and_minimiser():
     [
         ({"n": None}, "TwoUnits.n must be an integer"),
         ({"w_shape": 6}, "TwoUnits.w_shape must be a tuple"),
-        ({"model": "a network"}, "reserves the name model"),
         ({"form": np.transpose}, r"TwoUnits.gradients\(w\) must have shape \(12, 6\)"),
         ({"form": lambda q: None}, r"TwoUnits.gradients\(w\) must be an array"),
         ({"form": lambda q: np.where(q == q[4, 1], np.nan, q)}, "NaN in row 4, column 1"),
@@ -150,6 +149,7 @@ def test_a_dataclass_with_its_own_gradient_and_minimiser():
 )
 def test_a_fault_in_a_risk_is_named(change, message):
     risk = TwoUnits()
+    risk.model, risk.loss_function = "a network", abs
     vars(risk).update(change)
     for call in (
         lambda: fn.moments_along(risk, [W]),

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import fastnoise as fn
-from fastnoise.sampling.sampler import as_batches
+from fastnoise._core.random.batches import as_batches
 
 
 def by_formula(weights, rows, size):

@@ -5,7 +5,7 @@ import hashlib
 import numpy as np
 
 import fastnoise as fn
-from fastnoise.sampling.sampler import as_batches
+from fastnoise._core.random.batches import as_batches
 
 
 def uneven(n):

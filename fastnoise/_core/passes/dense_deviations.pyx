@@ -111,14 +111,3 @@ def scatter_of(Deviations deviations not None):
             for i in range(top, min(top + MAX_LANES, j + 1)):
                 doubles(matrix)[i * size + j] = doubles(matrix)[j * size + i] = doubles(upper)[i * step + j]
     return matrix
-
-
-@cython.final
-cdef class DenseDeviations(Deviations):
-    """`matrix_of` as a method."""
-
-    cdef readonly bint finite
-
-    def matrix(self, out=None):
-        matrix, self.finite = matrix_of(self, out)
-        return matrix

@@ -17,10 +17,11 @@ from .walk cimport Pass
 from ..matrix.row_major cimport point_at
 from ..matrix.rows cimport DenseRows
 from ..simd.vectors cimport (
-    CACHE_LINE, LANES, MAX_LANES, less, load_doubles, maximum, round_up, splat, store, vec, where,
+    LANES, MAX_LANES, less, load_doubles, maximum, round_up, splat, store, vec, where,
 )
 from ..matrix.sparse cimport add_interleaved, interleaved_margins
 from ..matrix.tile cimport Tile, Vectors
+from ..simd.small_sums cimport contiguous
 from ..simd.tile_math cimport add_outer_products, add_scaled, weighted_sum
 
 cnp.import_array()
@@ -31,13 +32,6 @@ cdef enum:
     # Rows that store under one column in so many have their outer products formed entry by entry.
     SPARSE_GRAM = 6
     TRANSPOSED_BLOCK = 64
-
-
-cdef cnp.ndarray contiguous(values, int64_t size):
-    cdef cnp.ndarray array = cnp.PyArray_FROM_OTF(values, cnp.NPY_DOUBLE, cnp.NPY_ARRAY_CARRAY_RO)
-    if cnp.PyArray_SIZE(array) != size:
-        raise ValueError(f"a product needs {size} numbers, not {cnp.PyArray_SIZE(array)}")
-    return array
 
 
 cdef cnp.ndarray transposed(cnp.ndarray matrix, int64_t height, int64_t width):
@@ -250,9 +244,10 @@ cdef class Grams(Product):
         cdef int64_t count = worker.tile.count, stride = worker.stride, j, k, i
         cdef const double* p = worker.spare
         if not self.by_entry:
-            worker.tile.kernels.expand(&worker.tile, self.written_rows(worker), self.step)
-            for i in range(count if self.model.intercept else 0):
-                self.written_rows(worker)[i * self.step + worker.tile.n_features] = 1
+            worker.tile.kernels.expand(&worker.tile, worker.extra, self.step)
+            if self.model.intercept:
+                for i in range(count):
+                    worker.extra[i * self.step + worker.tile.n_features] = 1
         if self.model.classes == 1:
             self.add_gram(worker, self.factors + position, total)
             return
@@ -261,13 +256,11 @@ cdef class Grams(Product):
             for k in range(j + 1, self.model.classes):
                 for i in range(count):
                     worker.residuals[i] = p[j * stride + i] * p[k * stride + i]
-                for i in range(count if self.model.sample_weights else 0):
-                    worker.residuals[i] *= worker.sample_weights[i]
+                if self.model.sample_weights:
+                    for i in range(count):
+                        worker.residuals[i] *= worker.sample_weights[i]
                 self.add_gram(worker, worker.residuals, total)
                 total += self.step * self.step
-
-    cdef inline double* written_rows(self, Worker* worker) noexcept nogil:
-        return <double*>round_up(<int64_t>worker.extra, CACHE_LINE)
 
     cdef void add_gram(self, Worker* worker, const double* factors, double* total) noexcept nogil:
         if self.by_entry:
@@ -275,7 +268,7 @@ cdef class Grams(Product):
             return
         # The kernel takes roots of the factors, so negative ones, which a Hessian never has, are summed apart.
         cdef int64_t size = self.step * self.step
-        cdef double* scaled = self.written_rows(worker) + self.tile_rows * self.step
+        cdef double* scaled = worker.extra + self.tile_rows * self.step
         add_outer_products(scaled, self.scale_rows(worker, factors, 1, scaled), self.step, total)
         if self.has_negatives:
             add_outer_products(scaled, self.scale_rows(worker, factors, -1, scaled), self.step, total + size)
@@ -284,7 +277,7 @@ cdef class Grams(Product):
                                    double* out) noexcept nogil:
         """Write the rows whose factors have this sign, or are NaN, times their roots. Returns how many they are."""
         cdef int64_t step = self.step, count = 0, i, j
-        cdef const double* rows = self.written_rows(worker)
+        cdef const double* rows = worker.extra
         cdef double root
         for i in range(worker.tile.count):
             root = sqrt(abs(factors[i]))

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
+from ..._core.random.batches import as_batches
 from ..._core.runtime.aliases import Floats, Indices
-from ...sampling.sampler import as_batches
 from ...sampling.streaming import Streaming
 from .lightning import Progress, progress_of, unloaded_state
 from .ranks import check_agreement, check_group, check_shares

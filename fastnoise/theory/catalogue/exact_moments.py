@@ -6,13 +6,13 @@ from functools import partial
 
 import numpy as np
 
+from ..._core.random.batches import as_batches
 from ..._core.runtime.aliases import Floats
 from ...analysis.exact import noise
 from ...analysis.simulation import simulate
 from ...gradients.statistics import moments
 from ...risks.additive import AdditiveNoise
 from ...sampling.reshuffling import Reshuffling
-from ...sampling.sampler import as_batches
 from ...sampling.streaming import Streaming
 from .. import formulas, identities
 from . import enumeration
