@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from .._core.matrix.gaussian import GaussianRows
-from .._core.optim.rules import QuadraticKernel, RuleKernel
+from .._core.optim.rules import AdditiveKernel, QuadraticKernel, RuleKernel
 from .._core.optim.steps import CompiledDescent
+from .._core.passes.model import Model
 from .._core.random.batches import as_batches
 from .._core.runtime.aliases import ArrayLike, Floats, Indices
 from .._core.runtime.arguments import as_integer
@@ -36,21 +37,24 @@ HESSIAN_SIZE = 256
 TYPICAL_ROWS = 32
 
 
+def _is_worth_sharing(model: Model, rows: float) -> bool:
+    entries = rows * model.classes * (model.rows.entries_per_row + 1)
+    return entries >= max(SHARED_BATCH_ENTRIES, SHARED_ENTRIES_PER_WEIGHT * model.n_params)
+
+
 def _kernel(risk: Risk, sampler: Sampler, rule: UpdateRule[Any]) -> RuleKernel | None:
     """None if the steps need the objects' methods, or gain from them: `risk.gradient` shares a batch among threads."""
-    model, exact = risk.compiled_model, risk.noiseless
-    if model is None or not sampler.is_compiled or type(rule) not in KERNELS:
+    model, exact = risk.compiled_model, risk.noiseless.compiled_model
+    if model is None or exact is None or not sampler.is_compiled or type(rule) not in KERNELS:
         return None
-    if isinstance(risk, AdditiveNoise):
-        if not (
-            exact.compiled_model and risk.is_quadratic and model.n_params <= HESSIAN_SIZE and type(rule) is PlainStep
-        ):
-            return None
+    if not isinstance(risk, AdditiveNoise):
+        return None if _is_worth_sharing(model, sampler.batch_size) else KERNELS[type(rule)](rule, model)
+    if type(rule) is not PlainStep:
+        return None
+    if risk.is_quadratic and model.n_params <= HESSIAN_SIZE:
         zero = np.zeros(model.n_params)
-        return QuadraticKernel(model, np.ascontiguousarray(exact.hessian_matrix(zero)), exact.gradient(zero))
-    entries = sampler.batch_size * model.classes * (model.rows.entries_per_row + 1)
-    is_large = entries >= max(SHARED_BATCH_ENTRIES, SHARED_ENTRIES_PER_WEIGHT * model.n_params)
-    return None if is_large else KERNELS[type(rule)](rule, model)
+        return QuadraticKernel(model, risk.hessian_matrix(zero), risk.noiseless.gradient(zero))
+    return None if _is_worth_sharing(exact, exact.rows.n) else AdditiveKernel(model, exact)
 
 
 class SGDDriver:
@@ -83,8 +87,7 @@ class SGDDriver:
             sizes = step_sizes(self.step, self.done, self.done + count)
             block = descent.advance(self.first + self.done, sizes, every - into)
             self.done += count
-            with np.errstate(over="ignore"):
-                self.travel += float(sizes.sum())
+            self.travel += float(np.einsum("i->", sizes))  # unlike `sum`, it overflows without a warning
             if self.epochs and self.done == epoch_end:
                 self.averages.append(descent.iterate_sums / (self.epochs.first_epoch << len(self.averages)))
                 descent.iterate_sums[:] = 0
@@ -153,7 +156,8 @@ def sgd(
     if driver.epochs:
         averages = without_nan(np.array(driver.averages).reshape(-1, runs, *start.shape).swapaxes(0, 1).copy())
     path = iterates.reshape(runs, -1, *start.shape) if record_path and iterates is not None else None
-    recorded = np.append(np.arange(0, steps, every), steps)
+    recorded = np.arange(-(-steps // every) + 1) * min(every, steps)
+    recorded[-1] = steps
     diverged = have_diverged(risk, start, w, driver.travel, driver.rows_to_check)
     ends = w.reshape(runs, *start.shape)
     result = Runs(ends, diverged, recorded, path, averages, _risk=risk, _iterates=iterates, _is_plain=is_plain)

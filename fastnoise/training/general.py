@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from .._core.random.schemes import Independent, Subsets
 from .._core.runtime.aliases import Floats
 from .._core.runtime.resources import NonFiniteError, require_memory
 from .._core.simd.small_sums import is_finite, squared_norm
@@ -27,15 +28,17 @@ class GeneralDescent:
         require_memory(2.0 * sampler.batch_size, "one batch")
         self.risk, self.sampler, self.rule, self.keys, self.average = risk, sampler.__copy__(), rule, keys, average
         self.is_users_risk, self.is_users_rule = risk.noiseless.compiled_model is None, type(rule) not in KERNELS
+        # Equal corrections make the estimate a mean, which is quicker without them.
+        self.is_mean = sampler.is_compiled and isinstance(sampler.scheme, (Independent, Subsets))
         self.watch = OverflowWatch()
         self.w = np.tile(w0.ravel(), (len(keys), 1))
         self.iterate_sums = np.zeros(self.w.shape)
-        self.states = [rule.init(self._point(run)) for run in range(len(keys))]
+        self.states = [rule.init(w0.reshape(risk.w_shape).copy()) for _ in keys]
 
     def advance(self, first: int, sizes: Floats, record_every: int) -> Floats:
         path = np.empty((len(self.keys), len(sizes) // record_every, self.w.shape[1]))
         for run, key in enumerate(self.keys):
-            sampler, w = self.sampler.replica(key, first), self._point(run)
+            sampler, w = self.sampler.replica(key, first), read_only(self.w[run].reshape(self.risk.w_shape).copy())
             is_alive = is_finite(w)
             with self.watch.watching():
                 for done, size in enumerate(sizes.tolist(), 1):
@@ -50,13 +53,10 @@ class GeneralDescent:
             self.w[run] = w.ravel()
         return path
 
-    def _point(self, run: int) -> Floats:
-        return read_only(self.w[run].reshape(self.risk.w_shape).copy())
-
     def _step(self, run: int, sampler: Sampler, w: Floats, size: float) -> Floats:
         self.watch.has_overflowed = False
         rows = sampler.draw()
-        gradient = self.risk.gradient(w, rows, correction=sampler.correction(rows))
+        gradient = self.risk.gradient(w, rows, correction=None if self.is_mean else sampler.correction(rows))
         if self.is_users_risk:
             gradient = self.watch.checked(gradient, "the risk's gradient", w.shape).copy()  # the rule may keep it
         result = self.rule.update(gradient, self.states[run], w, size)

@@ -15,8 +15,8 @@ State = TypeVar("State")
 class UpdateRule(Protocol[State]):
     """The `method` of `sgd`: a subclass of this, or any other object with these two methods.
 
-    All runs share the rule, so whatever a run must remember belongs in its state. `w` has the risk's shape and is
-    read-only.
+    All runs share the rule, so whatever a run must remember belongs in its state. `w` has the risk's shape. `init`
+    gets a copy of its own, and in `update` it is read-only.
     """
 
     __slots__ = ()

@@ -118,6 +118,7 @@ SAMPLERS = {
     "one-row": lambda: fn.WithReplacement(N, 1, rng=1),
     "importance": lambda: fn.Importance(np.linspace(1, 3, N), 5, rng=1),
     "often-empty": lambda: fn.Poisson(N, 1, rng=1),
+    "subsets": lambda: fn.WithoutReplacement(N, 7, rng=1),
     "reshuffling": lambda: fn.Reshuffling(N, 57, rng=1),
     "own": lambda: Windows(N, 4, rng=1),
     "overridden": lambda: Doubled(N, 2, rng=1),
@@ -155,6 +156,19 @@ def test_a_rule_may_keep_the_gradient_and_w():
         fn.sgd(risk, W, SAMPLERS["one-row"](), 0.01, steps=9, method=Delayed()).w for risk in (Squares(), RISK)
     )
     assert_close(found, expected)
+
+
+def test_each_run_may_change_the_start_that_its_rule_was_given():
+    class Shadow:
+        def init(self, w):
+            return w
+
+        def update(self, gradient, shadow, w, step):
+            shadow -= step * gradient
+            return shadow - w, shadow
+
+    found = fn.sgd(RISK, W, SAMPLERS["one-row"](), 0.01, steps=9, runs=2, method=Shadow())
+    assert_close(found.w, numpy_paths(squares, W, SAMPLERS["one-row"](), [0.01] * 9, 2)[:, -1])
 
 
 def test_an_override_of_the_plain_step_is_honoured():
@@ -215,6 +229,15 @@ def test_additive_noise_follows_the_sampler(loss, beta, size, runs):
     assert_follows(risk, lambda w, rows: risk.gradients(w).toarray(rows), W, fn.Streaming(size, rng=0), runs, beta)
 
 
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(("loss", "n"), [("logistic", 3), ("logistic", 1501), ("softmax", 700), ("logistic", 30_000)])
+def test_additive_noise_on_any_rows_and_penalty(loss, n, layout):
+    X, y, w = problem(loss, n, 5, intercept=True)
+    options = {"l2": 0.3, "l1": 0.01, "intercept": True, "sample_weight": 0.5 + np.arange(n) % 2}
+    risk = fn.AdditiveNoise(fn.LinearRisk(LAYOUTS[layout](X), y, loss, **options), 2.0)
+    assert_follows(risk, lambda w, rows: risk.gradients(w).toarray(rows), w, fn.Streaming(2, rng=0), 2)
+
+
 def test_additive_noise_on_a_users_risk():
     own, built_in = (fn.AdditiveNoise(risk, 2.0) for risk in (BareSquares(), RISK))
     assert_follows(own, lambda w, rows: built_in.gradients(w).toarray(rows), W, fn.Streaming(3, rng=0), 2)
@@ -253,6 +276,8 @@ def test_an_exception_of_a_loss_reaches_the_caller(path, layout):
     risk = fn.LinearRisk(LAYOUTS[layout](X), Y, fn.Loss(log_cosh, slope))
     slope.calls, slope.is_armed = [], True
     assert_fails(risk, fn.WithReplacement(N, size, rng=0), runs)
+    slope.calls = []
+    assert_fails(fn.AdditiveNoise(risk, 1.0), fn.Streaming(size, rng=0), runs)
 
 
 def test_an_exception_of_a_rule_risk_or_sampler_reaches_the_caller():

@@ -1,3 +1,4 @@
+cimport numpy as cnp
 from libc.stdint cimport int64_t
 
 from ..passes.model cimport Model, Worker
@@ -16,14 +17,22 @@ cdef struct Run:
 cdef class RuleKernel:
     cdef Model model
     cdef int64_t state_size
+    cdef double start_nanoseconds  # of `start_step`, if it does more than read the weights and the state
     cdef bint has_row_steps
 
     cdef void margins(self, Worker* worker, Run* run, int64_t begin, int64_t end) noexcept nogil
     cdef void add_iterate(self, Run* run) noexcept nogil
-    cdef void start_step(self, Run* run, double step, double total_correction) noexcept nogil
+    cdef void start_step(self, Worker* worker, Run* run, double step, double total_correction) noexcept nogil
     cdef void add_rows(self, Worker* worker, Run* run, int64_t begin, int64_t end, const double* corrections,
                        double step) noexcept nogil
     cdef void settle(self, Run* run) noexcept nogil
     cdef void write_weights(self, Run* run, double* out) noexcept nogil
     cdef void row_steps(self, Worker* worker, Run* runs, int64_t n_runs, int64_t begin, int64_t end,
                         const double* steps) noexcept nogil
+
+
+cdef cnp.ndarray aligned_zeros(int64_t rows, int64_t columns)
+
+
+cdef inline double* row_of(cnp.ndarray matrix, int64_t row) noexcept nogil:
+    return <double*>(cnp.PyArray_BYTES(matrix) + row * cnp.PyArray_STRIDE(matrix, 0))

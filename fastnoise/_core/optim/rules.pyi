@@ -12,5 +12,9 @@ class RuleKernel:
 class PlainKernel(RuleKernel): ...
 
 @final
+class AdditiveKernel(PlainKernel):
+    def __init__(self, model: Model, exact: Model) -> None: ...
+
+@final
 class QuadraticKernel(PlainKernel):
     def __init__(self, model: Model, hessian: Floats, gradient_at_zero: Floats) -> None: ...

@@ -5,11 +5,17 @@ cimport numpy as cnp
 from libc.math cimport fabs
 from libc.stdint cimport int64_t
 
-from ..matrix.row_major cimport add_paired, paired_margins
+from ..matrix.row_major cimport add_paired, paired_margins, point_at
 from ..matrix.tile cimport Tile, Vectors, one
 from ..passes.losses cimport SLOPE
-from ..passes.model cimport Model, Worker, row_slope
+from ..passes.model cimport Model, Worker, close, row_slope
+from ..runtime.arguments cimport doubles
 from ..simd.tile_math cimport add_scaled, weighted_sum
+from ..simd.vectors cimport MAX_LANES, round_up
+
+import numpy as np
+
+from ..runtime.resources import require_memory
 
 cnp.import_array()
 
@@ -48,7 +54,7 @@ cdef class RuleKernel:
         self.settle(run)
         add_scaled(run.iterate_sum, 1, run.v, 1, self.model.n_params)
 
-    cdef void start_step(self, Run* run, double step, double total_correction) noexcept nogil:
+    cdef void start_step(self, Worker* worker, Run* run, double step, double total_correction) noexcept nogil:
         """Take the part of a step that reads no row. The penalty's gradient counts `total_correction` times."""
 
     cdef void add_rows(self, Worker* worker, Run* run, int64_t begin, int64_t end, const double* corrections,
@@ -90,7 +96,7 @@ cdef class PlainKernel(RuleKernel):
             for last from self.model.n_coef - 1 <= last < self.model.n_params by self.model.n_coef:
                 run.iterate_sum[last] += run.v[last]
 
-    cdef void start_step(self, Run* run, double step, double total_correction) noexcept nogil:
+    cdef void start_step(self, Worker* worker, Run* run, double step, double total_correction) noexcept nogil:
         if self.model.l1:
             if run.scale_sum:
                 self.settle(run)
@@ -199,20 +205,59 @@ cdef class PlainKernel(RuleKernel):
 
 
 @cython.final
-cdef class QuadraticKernel(PlainKernel):
-    """The plain step on a quadratic risk with additive noise. The model has no loss, and its rows are the noise."""
+cdef class AdditiveKernel(PlainKernel):
+    """The plain step with additive noise. The rows of `model` are the noise, and each step reads all of `exact`."""
 
-    cdef cnp.ndarray hessian, gradient_at_zero
+    cdef Model exact
+
+    def __init__(self, Model model not None, Model exact not None):
+        self.model, self.exact = model, exact
+        self.start_nanoseconds = exact.rows.n * exact.classes * (5 + exact.rows.entries_per_row)
+
+    cdef void start_step(self, Worker* worker, Run* run, double step, double total_correction) noexcept nogil:
+        cdef Worker reader
+        cdef int64_t n = self.exact.rows.n, size = self.model.n_params, first = 0
+        if not self.exact.open(&reader, worker.context, min(n, self.exact.rows.tile_rows), False, size):
+            return
+        self.settle(run)
+        while first < n and self.exact.load(&reader, first, NULL, n - first):
+            self.exact.residuals(&reader, run.v, NULL)
+            self.exact.add_gradients(&reader, 0, reader.tile.count, 1, reader.residuals, reader.extra)
+            first += reader.tile.count
+        self.exact.add_penalty(run.v, -step * total_correction, run.v)
+        add_scaled(run.v, 1, reader.extra, -step * total_correction / n, size)
+        close(&reader)
+
+
+@cython.final
+cdef class QuadraticKernel(PlainKernel):
+    """`AdditiveKernel` for a quadratic risk, whose gradient is a product with its Hessian."""
+
+    cdef cnp.ndarray numbers, addresses, gradient_at_zero
+    cdef Tile hessian
 
     def __init__(self, Model model not None, cnp.ndarray hessian not None, cnp.ndarray gradient_at_zero not None):
-        self.model, self.state_size = model, model.n_params
-        self.hessian, self.gradient_at_zero = hessian, gradient_at_zero
+        self.model, self.state_size, self.start_nanoseconds = model, model.n_params, hessian.size / 8
+        self.numbers, self.gradient_at_zero = aligned_zeros(model.n_params, model.n_params), gradient_at_zero
+        self.numbers[:], self.addresses = hessian, np.empty(model.n_params, np.intp)
+        # The rows are found with their padding, and then read without it.
+        self.hessian.n_features = cnp.PyArray_STRIDE(self.numbers, 0) // sizeof(double)
+        point_at(&self.hessian, doubles(self.numbers), model.n_params, <const char**>cnp.PyArray_DATA(self.addresses))
+        self.hessian.n_features = model.n_params
 
-    cdef void start_step(self, Run* run, double step, double total_correction) noexcept nogil:
-        cdef int64_t size = self.model.n_params, j
-        cdef const double* hessian = <const double*>cnp.PyArray_DATA(self.hessian)
-        cdef const double* at_zero = <const double*>cnp.PyArray_DATA(self.gradient_at_zero)
+    cdef void start_step(self, Worker* worker, Run* run, double step, double total_correction) noexcept nogil:
+        cdef int64_t size = self.model.n_params
+        cdef Tile hessian = self.hessian
         self.settle(run)
-        for j in range(size):
-            run.state[j] = at_zero[j] + weighted_sum(hessian + j * size, run.v, size)
+        add_scaled(run.state, 0, <const double*>cnp.PyArray_DATA(self.gradient_at_zero), 1, size)
+        hessian.kernels.add_rows(&hessian, 0, size, one(run.v), one(run.state))  # the Hessian is symmetric
         add_scaled(run.v, 1, run.state, -step * total_correction, size)
+
+
+cdef cnp.ndarray aligned_zeros(int64_t rows, int64_t columns):
+    """Padded rows. A vector that straddles cache lines cannot be forwarded from a step's store to the next's load."""
+    cdef int64_t padded = round_up(columns, MAX_LANES) + 2 * MAX_LANES
+    require_memory(<double>rows * padded, f"the weights and states of {rows} runs")
+    cdef cnp.ndarray numbers = np.zeros(rows * padded + MAX_LANES)
+    cdef int64_t skip = -<size_t>doubles(numbers) % 64 // 8
+    return numbers[skip:skip + rows * padded].reshape(rows, padded)[:, :columns]

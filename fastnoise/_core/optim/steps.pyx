@@ -26,7 +26,7 @@ from ..runtime.arguments cimport doubles, new_array
 from ..runtime.parallel cimport ParallelContext, allocate, assemble, for_each, raise_failure, release, stopped
 from ..simd.tile_math cimport weighted_sum
 from ..simd.vectors cimport MAX_LANES, ceil_div, round_up
-from .rules cimport MOST_GROUPED, RuleKernel, Run
+from .rules cimport MOST_GROUPED, RuleKernel, Run, aligned_zeros, row_of
 
 import numpy as np
 
@@ -97,7 +97,7 @@ cdef class CompiledDescent:
         self.chunk_steps = max(1, CHUNK_ROWS // (self.group_size * max(scheme.capacity, 1)))
         self.step_nanoseconds = 50 + self.group_size * (
             scheme.capacity * model.classes * (20 + model.rows.entries_per_row * (3 if model.rows.sparse else 1))
-            + (model.n_params if model.l1 or rule.state_size else 0)
+            + (model.n_params if model.l1 or rule.state_size else 0) + rule.start_nanoseconds
         )
 
     def advance(self, int64_t first, cnp.ndarray sizes not None, int64_t record_every):
@@ -242,7 +242,7 @@ cdef class CompiledDescent:
                 for r in range(n_runs):
                     if self.average:
                         self.rule.add_iterate(&runs[r])
-                    self.rule.start_step(&runs[r], size, sum_of(chunk.corrections, starts[r], starts[r + 1]))
+                    self.rule.start_step(worker, &runs[r], size, sum_of(chunk.corrections, starts[r], starts[r + 1]))
                     if starts[r] < starts[r + 1]:
                         self.rule.add_rows(
                             worker, &runs[r], starts[r] - base, starts[r + 1] - base, chunk.corrections + base, size
@@ -283,7 +283,7 @@ cdef class CompiledDescent:
         else:
             self.rule.settle(run)  # so that the rows are not added to the sum of the iterates too
             self.rule.write_weights(run, worker.extra)
-        self.rule.start_step(run, size, sum_of(group.chunk.corrections, start, stop))
+        self.rule.start_step(worker, run, size, sum_of(group.chunk.corrections, start, stop))
         while self.next_tile(group, tile, stop, stop if sparse else total):
             if sparse:
                 self.copy_slopes(worker, worker.residuals, worker.stride, held + tile[0], stop - start)
@@ -320,16 +320,3 @@ cdef void advance_group(void* descent, int64_t index) noexcept nogil:
 
 cdef inline double sum_of(const double* values, int64_t begin, int64_t end) noexcept nogil:
     return values[begin] if end - begin == 1 else weighted_sum(values + begin, NULL, end - begin)
-
-
-cdef inline double* row_of(cnp.ndarray matrix, int64_t row) noexcept nogil:
-    return <double*>(cnp.PyArray_BYTES(matrix) + row * cnp.PyArray_STRIDE(matrix, 0))
-
-
-cdef cnp.ndarray aligned_zeros(int64_t rows, int64_t columns):
-    """Padded rows. A vector that straddles cache lines cannot be forwarded from a step's store to the next's load."""
-    cdef int64_t padded = round_up(columns, MAX_LANES) + 2 * MAX_LANES
-    require_memory(<double>rows * padded, f"the weights and states of {rows} runs")
-    cdef cnp.ndarray numbers = np.zeros(rows * padded + MAX_LANES)
-    cdef int64_t skip = -<size_t>doubles(numbers) % 64 // 8
-    return numbers[skip:skip + rows * padded].reshape(rows, padded)[:, :columns]
