@@ -9,12 +9,13 @@ from .._core.passes.batch_sums import batch_sums
 from .._core.random.batches import Batches, as_batches
 from .._core.random.cursor import Cursor
 from .._core.random.schemes import RandomAccessScheme
-from .._core.runtime.aliases import Array, Floats, Indices
+from .._core.runtime.aliases import Floats, Indices
 from .._core.runtime.resources import require_memory
 from .._core.simd.small_sums import squared_norm
 from ..gradients.lazy import Gradients, as_gradients
 from ..gradients.statistics import Moments, centred_rows
 from ..gradients.weighted_rows import PerRow, WeightedRows, part
+from ..sampling.noise_law import noise_vector
 from ..sampling.sampler import Sampler
 from ..sampling.streaming import STREAM_ROWS
 
@@ -22,7 +23,6 @@ BLOCK_ROWS = 1 << 18
 BLOCK_NUMBERS = 1 << 20
 # A batch's sum this many times longer than a row's deviation has lost half of the noise's digits.
 SWAMPING = 1e8
-EPSILON = 2.0**-52
 # A batch from Python code takes about 50 microseconds, in which a pass reads this many entries.
 PYTHON_WORK = 1e5
 
@@ -84,8 +84,7 @@ class BatchNoise:
     """Subtracts the full gradient from the estimates that a sampler's corrections give."""
 
     def __init__(self, g: Gradients, known: Moments, sampler: Sampler) -> None:
-        # Draws and corrections must come from the same weights, whatever other threads do to the sampler.
-        self.g, self.known, self.sampler = g, known, sampler.__copy__()
+        self.g, self.known, self.sampler = g, known, sampler
         shift, drift, _ = known.split_mean()
         self.data_mean = shift + drift
         # The corrections weight the penalty too, so it stays in the noise unless they add up to 1.
@@ -97,19 +96,19 @@ class BatchNoise:
         # Counted in entries of a dense X.
         self.work_per_batch = (1 + model.rows.sparse) * (batch_entries + 40 * sampler.batch_size * model.classes)
         self.work_per_batch += 200 * batch_entries if self.sparse else 4 * model.n_params
-        self.work_per_batch += 10 * sampler.batch_size * model.n_params * self.centres_rows
-        self.work_per_batch += 0 if sampler.is_compiled else PYTHON_WORK
+        self.work_per_batch += PYTHON_WORK if self.centres_rows or not sampler.is_compiled else 0
         by_output = 4 * BLOCK_NUMBERS / batch_entries if self.sparse else max(BLOCK_NUMBERS / model.n_params, 16)
         self.batches_per_block = max(1, int(min(by_output, BLOCK_ROWS / max(sampler.batch_size, 1))))
 
     def of(self, batches: Batches) -> WeightedRows:
         """One vector for each batch."""
-        return cast(WeightedRows, self._block(batches, True).noises)
+        return cast(WeightedRows, self._block(batches, self.sampler.correction(batches), True).noises)
 
-    def _block(self, batches: Batches, keep: bool) -> NoiseBlock:
-        g, factors = self.g, self.sampler.correction(batches)
+    def _block(self, batches: Batches, factors: Floats, keep: bool) -> NoiseBlock:
+        g = self.g
         if self.centres_rows:
-            return _dense_block(self._of_centred_rows(batches, factors))
+            corrected = zip(batches, np.split(factors, batches.offsets[1:-1]), strict=True)
+            return _dense_block(np.array([noise_vector(g, self.known, [batch]) for batch in corrected]))
         if self.sparse:
             return _sparse_block(self._sparse_vectors(batches, factors), self.data_mean)
         total, entry_squares, squares, vectors = batch_sums(
@@ -118,21 +117,6 @@ class BatchNoise:
         return NoiseBlock(
             total, entry_squares, squares, None if vectors is None else WeightedRows(as_gradients(vectors))
         )
-
-    def _of_centred_rows(self, batches: Batches, factors: Floats) -> Floats:
-        """Slower, but a column's large offset costs no digits."""
-        vectors, sizes = np.zeros((len(batches), len(self.data_mean))), np.diff(batches.offsets)
-        owners = np.repeat(np.arange(len(batches)), sizes)
-        deviations = centred_rows(self.g, batches.indices, self.known)._replace(weight=1.0)
-        for place, piece in deviations.pieces(max(BLOCK_NUMBERS // vectors.shape[1], 1)) if len(owners) else ():
-            present, starts = np.unique(owners[place], return_index=True)
-            vectors[present] += np.add.reduceat(piece.matrix() * factors[place, None], starts)
-        return vectors + self._unbalanced(np.bincount(owners, factors, len(batches)), sizes)
-
-    def _unbalanced(self, totals: Array, sizes: Indices) -> Floats:
-        """What corrections that add up to `totals` leave of the mean gradient, beyond the rounding of their sum."""
-        excess = np.where(np.abs(totals - 1) > EPSILON * sizes, totals - 1, 0)
-        return np.outer(excess, self.data_mean if self.penalty is None else self.data_mean + self.penalty)
 
     def _sparse_vectors(self, batches: Batches, factors: Floats) -> WeightedRows:
         from scipy.sparse import csr_array
@@ -146,35 +130,27 @@ class BatchNoise:
         sums = as_gradients(members @ self.g.sparse_terms(batches.indices, factors))
         return WeightedRows(sums, penalty_coef=excess, penalty_grad=self.penalty, center=self.data_mean)
 
-    def drawn(self, count: int, keep: bool) -> Iterator[NoiseBlock]:
-        """The noise of `count` batches with the law of the sampler's next one."""
-        repeats = checked_repeats(self.sampler, count)
+    def drawn(self, repeats: Cursor, count: int, keep: bool) -> Iterator[NoiseBlock]:
+        """The noise of the next `count` batches of `repeats`, whose weights no other thread can change."""
         # Pieces come straight from the scheme, which would hide what a subclass does to the batches.
         if self.sampler.batch_size > BLOCK_ROWS and self.sampler.is_compiled:
-            yield from (self._of_huge(repeats) for _ in range(count))
+            for _ in range(count):
+                yield _dense_block(noise_vector(self.g, self.known, _pieces(repeats))[None])
             return
         for done in range(0, count, self.batches_per_block):
-            yield self._block(as_batches(repeats.draw(min(self.batches_per_block, count - done))), keep)
-
-    def _of_huge(self, repeats: Cursor) -> NoiseBlock:
-        """One batch, in pieces. Only a scheme that must know the whole batch holds all its row numbers."""
-        deviations = centred_rows(self.g, None, self.known)
-        vector, total, size = np.zeros(len(self.data_mean)), 0.0, 0
-        for rows, factors in _pieces(repeats, self.sampler.law().largest_corrections()):
-            vector += deviations._replace(rows=rows, weight=factors).sums()[0]
-            total, size = total + factors.sum(), size + len(rows)
-        return _dense_block(vector + self._unbalanced(np.array([total]), np.array([size])))
+            batches = as_batches(repeats.draw(min(self.batches_per_block, count - done)))
+            yield self._block(batches, repeats.correction(batches), keep)
 
 
-def _pieces(sampler: Cursor, factors: float | Floats) -> Iterator[tuple[Indices, Floats]]:
-    """The next batch and its corrections, a piece at a time."""
+def _pieces(sampler: Cursor) -> Iterator[tuple[Indices, Floats]]:
+    """The next batch and its corrections, in pieces. Only a scheme that must know the whole batch holds all of it."""
     scheme, size = sampler.scheme, 4 * BLOCK_ROWS
     if isinstance(scheme, RandomAccessScheme):
-        start, stop = sampler.position * scheme.capacity, (sampler.position + 1) * scheme.capacity
+        start, total = sampler.position * scheme.capacity, scheme.capacity
         sampler.seek(sampler.position + 1)
-        pieces = (scheme.span(sampler.key, first, min(size, stop - first)) for first in range(start, stop, size))
+        pieces = (scheme.span(sampler.key, start + done, min(size, total - done)) for done in range(0, total, size))
     else:
         batch = sampler.draw()
-        pieces = (batch[first : first + size] for first in range(0, len(batch), size))
-    for rows in pieces:
-        yield rows, np.full(len(rows), factors) if isinstance(factors, float) else factors[rows]
+        total = len(batch)
+        pieces = (batch[done : done + size] for done in range(0, total, size))
+    return ((rows, scheme.corrections(rows, total)) for rows in pieces)

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from .._core.random.cursor import Cursor
 from .._core.runtime.aliases import ArrayLike, Floats
 from .._core.runtime.arguments import as_integer
 from .._core.runtime.resources import require_memory
@@ -63,14 +64,17 @@ def _rescaled(estimate: tuple[float, float], unit: float) -> tuple[float, float]
     return value * unit, error * unit if is_finite(error) else error
 
 
+def run_batches(g: Gradients, known: Moments, sampler: Sampler, batches: int) -> Simulation:
+    """The mean and the second moment, with the errors of the sample."""
+    return _measured(BatchNoise(g, known, sampler), checked_repeats(sampler, batches), batches, False, False)
+
+
 @np.errstate(over="ignore", invalid="ignore")
-def run_batches(
-    g: Gradients, known: Moments, sampler: Sampler, batches: int, covariance: bool = False, fourth: bool = False
-) -> Simulation:
-    size, centre, unit = g.shape[1], None, 0.0
+def _measured(noise: BatchNoise, repeats: Cursor, batches: int, covariance: bool, fourth: bool) -> Simulation:
+    size, centre, unit = noise.g.shape[1], None, 0.0
     # Sums of the noise and of its squares: of the vectors, their squared norms, and their outer products.
     vectors, powers, products = np.zeros((2, size)), np.zeros(3), np.zeros((2, size, size) if covariance else 0)
-    for total, entry_squares, squares, noises in BatchNoise(g, known, sampler).drawn(batches, covariance):
+    for total, entry_squares, squares, noises in noise.drawn(repeats, batches, covariance):
         vectors[0] += total
         vectors[1] += entry_squares
         # The errors take up to eighth powers, which would leave the range of float64.
@@ -126,11 +130,11 @@ def simulate(
     """
     gradients = checked_gradients(g, sampler)
     batches = as_integer(batches, "batches", 1)
-    checked_repeats(sampler, batches)
+    repeats = checked_repeats(sampler, batches)
     if covariance:
         size = gradients.shape[1]
         require_memory(8.0 * size * size, f"a measured {size} x {size} covariance and its errors")
     may_miss = _may_miss_rows(sampler, batches)
     known, exact = sampler.law().moments_and_noise(gradients) if may_miss else (moments(gradients), None)
-    found = run_batches(gradients, known, sampler, batches, covariance, fourth)
+    found = _measured(BatchNoise(gradients, known, sampler), repeats, batches, covariance, fourth)
     return found if exact is None else with_rare_rows(found, exact.second_moment, gradients, known, sampler)

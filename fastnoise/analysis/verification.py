@@ -16,6 +16,7 @@ from ..gradients.lazy import Gradients
 from ..gradients.statistics import Moments, centred_rows, moments
 from ..gradients.weighted_rows import WeightedRows
 from ..sampling.law import UnknownLawError
+from ..sampling.noise_law import EPSILON
 from ..sampling.sampler import Sampler
 from ..sampling.streaming import STREAM_ROWS
 from .batch_noise import BLOCK_ROWS, BatchNoise, checked_repeats, largest_term
@@ -32,7 +33,6 @@ FEWEST_BATCHES, MOST_BATCHES = 200, 2_000_000
 SIMULATION_WORK, FOURTH_MOMENT_WORK = 2e9, 2e10
 # A check that would be inconclusive may take this many times the work.
 PATIENCE = 10
-EPSILON = 2.0**-52
 
 
 def norm(vector: Floats) -> float:

@@ -1,7 +1,7 @@
 """The law of a user's sampler: its own formula, or a sum over its outcomes."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -12,17 +12,16 @@ from .._core.runtime.arguments import as_floats, as_real
 from .._core.runtime.resources import require_memory
 from .._core.simd.small_sums import squared_norm
 from ..gradients.lazy import Gradients
-from ..gradients.statistics import centred_rows, moments
+from ..gradients.statistics import moments
 from ..gradients.weighted_rows import PerRow
 from .law import ROWS_PER_OUTCOME, Law, Outcomes, UnknownLawError
-from .noise_law import Noise
+from .noise_law import Noise, noise_vector
 from .overrides import as_batch
 
 # Listing this many batches takes a fraction of a second, and summing over them a few seconds.
 MOST_OUTCOMES = 100_000
 # How far from 1 the rounding of so many probabilities can take their sum.
 TOTAL_TOLERANCE = 1e-9
-EPSILON = 2.0**-52
 
 
 class DeclaredLaw(Law):
@@ -80,24 +79,15 @@ class DeclaredLaw(Law):
         second_moment = as_real(found.second_moment, f"the second_moment from {source}")
         return Noise(mean, second_moment, matrix, found.fourth_moment)
 
-    def _noise_vectors(self, g: Gradients, batches: list[Indices]) -> Iterator[Floats]:
-        """Rows are centred first, so that a large mean costs no digits where the corrections add up to 1."""
-        known = moments(g)
-        for rows in batches:
-            corrections = self.sampler.correction(rows)
-            excess = math.fsum(corrections) - 1
-            vector = known.mean * (excess if abs(excess) > EPSILON * len(rows) else 0.0)
-            if len(rows):
-                vector += centred_rows(g, rows, known)._replace(weight=corrections).sums()[0]
-            yield vector
-
     @np.errstate(over="ignore", invalid="ignore")
     def _summed(self, g: Gradients, outcomes: list[tuple[Indices, float]], covariance: bool, fourth: bool) -> Noise:
         probabilities, size = np.array([probability for _, probability in outcomes]), g.shape[1]
         if covariance:
             require_memory(3.0 * len(outcomes) * size, f"the covariance of {len(outcomes)} outcomes")
         mean, squares, vectors = np.zeros(size), np.empty(len(outcomes)), []
-        for k, vector in enumerate(self._noise_vectors(g, [rows for rows, _ in outcomes])):
+        known = moments(g)
+        for k, (rows, _) in enumerate(outcomes):
+            vector = noise_vector(g, known, [(rows, self.sampler.correction(rows))])
             mean += probabilities[k] * vector
             squares[k] = squared_norm(vector)
             if covariance:

@@ -1,16 +1,19 @@
 """The moments of a batch's noise, and the algebra that the schemes' formulas share."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
-from .._core.runtime.aliases import Floats
+from .._core.runtime.aliases import Floats, Indices
 from .._core.simd.small_sums import squared_norm
-from ..gradients.statistics import Moments
+from ..gradients.lazy import Gradients
+from ..gradients.statistics import Moments, centred_rows
 from ..gradients.weighted_rows import PerRow, WeightedRows
 from ..results import Result
+
+EPSILON = 2.0**-52
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -30,6 +33,19 @@ class Noise(Result):
         if not math.isfinite(self.second_moment + (self.fourth_moment or 0)):
             raise ValueError("the noise overflows float64; rescale the gradients")
         Result.__post_init__(self)
+
+
+def noise_vector(g: Gradients, known: Moments, pieces: Iterable[tuple[Indices, Floats]]) -> Floats:
+    """The noise of one batch, given as pieces of its rows with their corrections.
+
+    Rows are centred first, so that a large mean costs no digits where the corrections add up to 1.
+    """
+    vector, excess, size = np.zeros(g.shape[1]), -1.0, 0
+    for rows, corrections in pieces:
+        if len(rows):
+            vector += centred_rows(g, rows, known)._replace(weight=corrections).sums()[0]
+            excess, size = excess + corrections.sum(), size + len(rows)
+    return vector + excess * known.mean if abs(excess) > EPSILON * size else vector
 
 
 def require_fields(known: Moments, covariance: bool, fourth: bool) -> None:

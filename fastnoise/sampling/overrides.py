@@ -23,7 +23,12 @@ def checked_batch(method: Callable[[Cursor, int], ArrayLike]) -> Callable[[Curso
     @functools.wraps(method)
     def batch(self: Cursor, t: int) -> Indices:
         n, t = self.n, as_integer(t, "t", 0, self.scheme.limit - 1)
-        return as_batch(method(self, t), n, f"{type(self).__name__}.batch({t})")
+        name = f"{type(self).__name__}.batch({t})"
+        rows = as_batch(method(self, t), n, name)
+        # With a generator or a counter of its own, a sampler could not be copied, spawned or resumed.
+        if t == 0 and not np.array_equal(rows, as_batch(method(self, t), n, name)):
+            raise ValueError(f"{name} differs between calls: work from t, and take randomness from self.generator(t)")
+        return rows
 
     return batch
 

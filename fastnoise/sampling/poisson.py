@@ -140,7 +140,7 @@ class Poisson(CompiledSampler):
             raise ValueError(f"batch_size is {batch_size}, but there are only {n} rows to draw from")
         scheme = Bernoulli(n, size, None, np.array([0, n]), np.array([1 / size]), None, *_count_tables([n], [size]))
         super().__init__(scheme, size, rng)
-        self.inclusion = size / n
+        self._set(inclusion=size / n)
 
     @classmethod
     def from_probabilities(cls, pi: ArrayLike, *, rng: Seed = None) -> Self:
@@ -157,7 +157,7 @@ class Poisson(CompiledSampler):
         size = math.fsum(itertools.chain.from_iterable(pieces))
         sampler = cls.__new__(cls)
         CompiledSampler.__init__(sampler, _thinned_scheme(pi, size), size, rng)
-        sampler.inclusion, sampler.inclusion_digest, sampler.row_labels = pi, digest(pi), labels
+        Poisson._set(sampler, inclusion=pi, inclusion_digest=digest(pi), row_labels=labels)
         return sampler
 
     @property

@@ -109,9 +109,8 @@ class ReshufflingLaw(Law):
         return 1 / self._size
 
     def repeats(self) -> Sampler:
-        twin = self.sampler.replica(self.sampler.derived_keys(RESAMPLE_STREAM, self._position, 1)[0], 0)
-        twin.scheme = Unused(self.sampler.n, self._size, self._key, self._order, self._used, self._stop)
-        return twin
+        unused = Unused(self.sampler.n, self._size, self._key, self._order, self._used, self._stop)
+        return self.sampler.replica(self.sampler.derived_keys(RESAMPLE_STREAM, self._position, 1)[0], 0, scheme=unused)
 
     def outcomes(self, limit: int) -> Outcomes | None:
         count = few_subsets(self._stop - self._used, self._size, limit)

@@ -5,6 +5,7 @@ import hashlib
 import math
 import sys
 from collections.abc import Callable, Mapping
+from types import GetSetDescriptorType
 from typing import Any, ClassVar, Self, TypeVar, overload
 
 import numpy as np
@@ -55,8 +56,13 @@ class Sampler(Cursor):
             return
         if cls.draw not in (Sampler.draw, Cursor.draw):
             raise TypeError(f"{cls.__name__} overrides draw, which batch(t) and seek cannot follow: override batch(t)")
+        for name, field in vars(Cursor).items():
+            if isinstance(field, GetSetDescriptorType) and getattr(cls, name) is not field:
+                raise _name_is_taken(cls, name)
         if built_in_base(cls) is Sampler and "name" not in vars(cls):
             cls.name = cls.__name__
+        if not isinstance(cls.name, str):
+            raise TypeError(f"{cls.__name__}.name stands for the scheme in states, so it must be a string")
         for name, wrap in (("batch", checked_batch), ("correction", checked_correction)):
             # A mixin's method is wrapped here too; that of another sampler already is.
             owner = next(kind for kind in cls.__mro__ if name in vars(kind))
@@ -68,6 +74,17 @@ class Sampler(Cursor):
     def __init__(self, n: int, batch_size: float, *, rng: Seed = None) -> None:
         size = as_mean_size(batch_size)
         super().__init__(Scheme(as_integer(n, "n", 1), as_integer(math.ceil(size), "batch_size")), size, rng)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        # A subclass's own `self.key = ...` would otherwise replace the seed.
+        is_ours = hasattr(built_in_base(type(self)), name) or name in self._rebuilt
+        if is_ours and name not in ("name", "row_labels"):
+            raise _name_is_taken(type(self), name)
+        super().__setattr__(name, value)
+
+    def _set(self, **fields: object) -> None:
+        for name, value in fields.items():
+            super().__setattr__(name, value)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__}: {self.batch_size:.15g} of {self.n} rows, at batch {self.position}>"
@@ -136,19 +153,16 @@ class Sampler(Cursor):
         # If another thread spawned meanwhile, these children are its children too.
         while first != self.spawned:
             first = self.spawned
-            children = [self.replica(key, 0) for key in self.derived_keys(SPAWN_STREAM, first, k)]
-        self.spawned += k
-        for child in children:
-            child.spawned = 0
+            children = [self.replica(key, 0, spawned=0) for key in self.derived_keys(SPAWN_STREAM, first, k)]
+        self._set(spawned=self.spawned + k)
         return children
 
     def derived_keys(self, stream: int, first: int, count: int) -> list[int]:
         keys: list[int] = random_words(self.key, stream, first, count)[:, 0].tolist()
         return keys
 
-    def replica(self, key: int, position: int) -> Self:
-        twin = self.__copy__()
-        twin.key = key
+    def replica(self, key: int, position: int, **fields: object) -> Self:
+        twin = _copy_as(self, type(self), key=key, **fields)
         twin.seek(position)
         return twin
 
@@ -157,20 +171,17 @@ class Sampler(Cursor):
 
     def __deepcopy__(self, memo: dict[int, object]) -> Self:
         memo[id(self)] = twin = copy.copy(self)
-        if not self._is_built_in:
-            vars(twin).update(copy.deepcopy(_attributes(self), memo))
+        vars(twin).update(copy.deepcopy(self._own_attributes(), memo))
         return twin
 
     def state_dict(self) -> dict[str, Any]:
         """An independent copy of all that changes as the sampler is used, as plain values and arrays."""
-        return {"format": STATE_FORMAT, **self.identity(), **self.counters()}
+        counters = {"key": self.key, "position": self.position, "spawned": self.spawned}
+        return {"format": STATE_FORMAT, **self.identity(), **counters}
 
     def identity(self) -> dict[str, Any]:
         """The parameters that a state must share with this sampler. A subclass may add plain values."""
-        return {"scheme": self.name, "n": self.n, "batch_size": self.batch_size}
-
-    def counters(self) -> dict[str, int]:
-        return {"key": self.key, "position": self.position, "spawned": self.spawned}
+        return {"scheme": type(self).name, "n": self.n, "batch_size": self.batch_size}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue from `state`, seed included. It must come from a sampler built with the same parameters."""
@@ -192,18 +203,18 @@ class Sampler(Cursor):
             scheme = self._scheme_of(state)
         except KeyError as error:
             raise ValueError(f"state is not a sampler's: it lacks {error}") from None
-        self.scheme, self.key, self.spawned = scheme, int(key), spawned
-        self.is_seeded, self.renews = True, False
+        self._set(scheme=scheme, key=int(key), spawned=spawned, is_seeded=True, renews=False)
         self.seek(position)
 
     def _scheme_of(self, state: Mapping[str, Any]) -> Scheme:
         return self.scheme
 
+    def _own_attributes(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if name not in (*self._rebuilt, "row_labels")}
+
     def __getstate__(self) -> dict[str, object] | None:
         """A user's subclass is pickled with its attributes, and is not constructed again."""
-        if self._is_built_in:
-            return None
-        return {name: value for name, value in _attributes(self).items() if name not in (*self._rebuilt, "row_labels")}
+        return self._own_attributes() or None
 
     def __reduce__(self) -> tuple[object, ...]:
         plain = self if self._is_built_in else _copy_as(self, built_in_base(type(self)))
@@ -232,15 +243,17 @@ def built_in_base(kind: type[Sampler]) -> type[Sampler]:
     return next(base for base in kind.__mro__ if base.__module__.startswith("fastnoise."))
 
 
-def _attributes(sampler: Sampler) -> dict[str, object]:
-    attributes = vars(sampler).copy()
-    return attributes
+def _name_is_taken(kind: type[Sampler], name: str) -> TypeError:
+    base = built_in_base(kind).__name__
+    return TypeError(f"{kind.__name__} cannot set {name}, which belongs to {base}: give yours another name")
 
 
-def _copy_as(sampler: Sampler, kind: type[_S]) -> _S:
+def _copy_as(sampler: Sampler, kind: type[_S], **fields: object) -> _S:
     twin = kind.__new__(kind)
     twin.continue_from(sampler)
-    vars(twin).update(_attributes(sampler))
+    vars(twin).update(vars(sampler))
+    for name, value in fields.items():
+        object.__setattr__(twin, name, value)
     return twin
 
 
@@ -256,11 +269,7 @@ def restore(
     """Unpickle a sampler. Stored pickles name this function, so it must stay where it is."""
     sampler = built_in_base(kind).from_arguments(arguments)
     sampler.load_state_dict(state)
-    if type(sampler) is not kind:
-        sampler = _copy_as(sampler, kind)
-    for name, value in (fields or {}).items():
-        setattr(sampler, name, value)
-    return sampler
+    return _copy_as(sampler, kind, **(fields or {}))
 
 
 def as_mean_size(batch_size: float) -> float:

@@ -2,6 +2,8 @@
 
 import itertools
 from collections.abc import Iterable, Mapping
+from functools import reduce
+from operator import add
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,9 +12,9 @@ from .._core.random.grouping import group_rows
 from .._core.random.schemes import Strata
 from .._core.runtime.aliases import Array, ArrayLike, Floats, Indices, Seed
 from .._core.runtime.arguments import as_integer
-from .._core.simd.small_sums import squared_norm
+from .._core.simd.small_sums import dot, squared_norm
 from ..gradients.lazy import Gradients
-from ..gradients.statistics import centred_rows, measure
+from ..gradients.statistics import Moments, centred_rows, measure
 from ..gradients.weighted_rows import squared_frobenius
 from ..inputs.axes import row_labels
 from ..inputs.labels import encode_labels
@@ -22,6 +24,9 @@ from .law import ROWS_PER_OUTCOME, Law, Outcomes
 from .noise_law import Noise, gaussian_fourth
 from .sampler import digest, read_only
 from .without_replacement import as_subset_sizes, few_subsets, subset_factor, subset_fourth_gain, subset_noise
+
+# The moments of so many strata are quicker to merge than all rows are to read again.
+FEW_STRATA = 16
 
 
 def apportion(shares: Array, total: int) -> Indices:
@@ -107,6 +112,13 @@ class StratifiedLaw(Law):
             fourth_moment = max(gaussian_fourth(second, frobenius) + excess, 0.0)
         return Noise(np.zeros(g.shape[1]), second, matrix, fourth_moment)
 
+    def moments_and_noise(self, g: Gradients) -> tuple[Moments, Noise | None]:
+        if len(self._partition.counts) > FEW_STRATA:
+            return super().moments_and_noise(g)
+        strata = [measure(g, rows) for rows, _ in self._partition.groups()]
+        second = dot(self._partition.gains, [known.variance for known in strata])
+        return reduce(add, strata), Noise(np.zeros(g.shape[1]), second)
+
     def noise_bounds(self, premises: Premises) -> tuple[Row, Row | None]:
         name, at_minimum = f"{premises.kind}-stratified-bound", self.noise(premises.g, False, False).second_moment
         return weighted_row(name, premises, self.weighting().rows, at_minimum), None
@@ -145,6 +157,9 @@ class Stratified(CompiledSampler):
     name = "stratified"
     law_class = StratifiedLaw
     _rebuilt = ("partition", "_strata", "_digest")
+    partition: Partition
+    _strata: Array
+    _digest: str
 
     def __init__(
         self, labels: ArrayLike, batch_size: int, *, allocation: ArrayLike = "proportional", rng: Seed = None
@@ -163,8 +178,8 @@ class Stratified(CompiledSampler):
         pairs = zip(sizes.tolist(), counts.tolist(), strict=True)
         gains = np.array([(size / n) ** 2 * subset_factor(size, count) for size, count in pairs])
         corrections = (sizes / (float(n) * counts))[codes]
-        self.partition = Partition(members, bounds, read_only(counts), gains, codes, corrections)
-        self._strata, self._digest = read_only(strata), digest(members, bounds, counts)
+        partition = Partition(members, bounds, read_only(counts), gains, codes, corrections)
+        self._set(partition=partition, _strata=read_only(strata), _digest=digest(members, bounds, counts))
         super().__init__(Strata(members, bounds, corrections, counts), batch_size, rng)
 
     @property

@@ -6,6 +6,7 @@ from scipy import sparse
 
 import fastnoise as fn
 from fastnoise.analysis import batch_noise
+from fastnoise.gradients.lazy import as_gradients
 
 from .test_verify import SCHEMES, SelfNormalised, Uncorrected, failures, rising
 
@@ -66,3 +67,12 @@ def test_importance_finds_the_mean_and_the_exact_noise_together(lowest, layout):
     p, drawn = p[p > 0] / p.sum(), q[p > 0] / 3000
     variance = np.sum(drawn**2 / p[:, None]) - np.sum(drawn.sum(0) ** 2)
     assert exact.second_moment == pytest.approx(variance / 4 + np.sum((drawn.sum(0) - q.mean(0)) ** 2), rel=1e-10)
+
+
+@pytest.mark.parametrize("count", [3, 40])
+def test_strata_give_the_mean_and_the_exact_noise_together(count):
+    q, labels = rising(3000), np.arange(3000) % count
+    known, exact = fn.Stratified(labels, 2 * count).law().moments_and_noise(as_gradients(q))
+    np.testing.assert_allclose(known.mean, q.mean(0), rtol=1e-10)
+    within = np.mean([q[labels == label].var(0, ddof=1).sum() for label in range(count)])
+    assert exact.second_moment == pytest.approx(within * (1 / (2 * count) - 1 / 3000), rel=1e-10)

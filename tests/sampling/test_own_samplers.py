@@ -389,3 +389,35 @@ def test_too_many_outcomes_are_refused():
     endless = subclass(Pairs, outcomes=lambda self: itertools.repeat((range(1000), 1e-30)))(1000, 2)
     with pytest.raises(ValueError, match="too many outcomes"):
         fn.noise(penalised(1000), endless)
+
+
+@pytest.mark.parametrize("base", [Pairs, fn.Poisson])
+@pytest.mark.parametrize("name", ["key", "spawned", "scheme", "renews", "n", "position", "generator", "batch"])
+def test_an_attribute_cannot_replace_one_of_ours(base, name):
+    sampler = subclass(base)(9, 2, rng=0)
+    with pytest.raises(TypeError, match=f"Mine cannot set {name}, .* another name"):
+        setattr(sampler, name, 1)
+    assert listed(sampler.draw(5)) == listed(base(9, 2, rng=0).draw(5))
+
+
+@pytest.mark.parametrize("member", [{"key": 3}, {"position": property(len)}, {"name": property(len)}])
+def test_a_class_cannot_replace_our_fields(member):
+    with pytest.raises(TypeError, match=f"Mine.*{next(iter(member))}"):
+        subclass(Pairs, **member)
+
+
+@pytest.mark.parametrize("name", OWN)
+def test_other_attributes_are_the_user_s_own(name):
+    sampler, fresh = OWN[name](30, rng=0), OWN[name](30, rng=1)
+    sampler.name, sampler.weights, sampler.rng = "my run", [1, 2], 7
+    fresh.load_state_dict(sampler.state_dict())
+    assert listed(fresh.draw(5)) == listed(sampler.draw(5))
+    for twin in (pickle.loads(pickle.dumps(sampler)), copy.deepcopy(sampler), *sampler.spawn(1)):
+        assert (twin.name, twin.weights, twin.rng) == ("my run", [1, 2], 7)
+
+
+def test_a_generator_of_its_own_is_refused():
+    sampler = subclass(fn.Sampler, batch=lambda self, t: self.rng.integers(self.n, size=4))(1000, 4)
+    sampler.rng = np.random.default_rng(0)
+    with pytest.raises(ValueError, match=r"differs between calls.*self.generator\(t\)"):
+        sampler.draw()

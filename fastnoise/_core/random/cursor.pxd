@@ -23,6 +23,7 @@ cdef class Cursor:
 
     cdef Scheme checked_scheme(self)
     cdef uint64_t present_key(self) noexcept
+    cdef void set_key(self, uint64_t key) noexcept
     cdef object make(self, Scheme scheme, uint64_t key, int64_t first, int64_t count, bint many, object out)
     cdef cnp.ndarray from_cache(self, Scheme scheme, uint64_t key, int64_t t)
     cdef object gather(self, object batch, int64_t first, int64_t count, bint many, object out)

@@ -70,7 +70,7 @@ cpdef cnp.ndarray checked_offsets(object batches, int64_t total):
 
 cdef class Cursor:
     def __init__(self, Scheme scheme not None, batch_size, rng):
-        self.key = as_key(rng)
+        self.set_key(as_key(rng))
         self.scheme, self.batch_size, self.spawned = scheme, batch_size, 0
         self.is_seeded, self.renews = rng is not None, rng is None
 
@@ -79,8 +79,8 @@ cdef class Cursor:
 
     def continue_from(self, Cursor other not None):
         self.scheme, self.batch_size = other.checked_scheme().shared(), other.batch_size
-        self.key, self.batch_key = other.present_key(), other.batch_key
-        self.position, self.spawned = other.position, other.spawned
+        self.set_key(other.present_key())
+        self.batch_key, self.position, self.spawned = other.batch_key, other.position, other.spawned
         self.is_seeded, self.renews = other.is_seeded, other.renews
 
     cdef Scheme checked_scheme(self):
@@ -104,6 +104,9 @@ cdef class Cursor:
 
     @key.setter
     def key(self, uint64_t key):
+        self.set_key(key)
+
+    cdef void set_key(self, uint64_t key) noexcept:
         self.given_key, self.given_salt, self.batch_key = key, salt, key
 
     @cython.final
@@ -125,7 +128,7 @@ cdef class Cursor:
         if type(scheme) is Weighted:
             if self.history is None:
                 self.history = History()
-            self.history.record(<Weighted>scheme, key, first, rows, out is None)
+            self.history.record(<Weighted>scheme, rows, out is None)
         return Batches(rows, offsets) if many and scheme.ragged else rows
 
     @cython.final
@@ -204,8 +207,8 @@ cdef class Cursor:
         """The factors `c` that make `sum(c[b] * q[indices[b]])` the gradient estimate of one batch.
 
         Given many batches, as `draw(k)` returns them, it answers for each: with an array of the same shape,
-        or for `Batches` with one that matches their `indices`. A batch keeps the corrections of the moment when it
-        was drawn, even if weights were updated since.
+        or for `Batches` with one that matches their `indices`. A drawn array keeps the corrections of the moment
+        when it was drawn, even if weights were updated since; a copy of it is then refused.
         """
         cdef Scheme scheme = self.checked_scheme()
         cdef cnp.ndarray rows = checked_rows(indices, scheme.n)

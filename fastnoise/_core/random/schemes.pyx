@@ -57,6 +57,12 @@ cdef class Scheme:
         """The rows in a batch, on average."""
         return self.capacity
 
+    def corrections(self, cnp.ndarray rows not None, int64_t size):
+        """Those of contiguous `rows`, which are part of a batch of `size`."""
+        cdef cnp.ndarray factors = new_array(cnp.NPY_DOUBLE, len(rows))
+        self.correct(integers(rows), len(rows), size, doubles(factors))
+        return factors
+
     cdef int64_t size(self, uint64_t key, int64_t t, ParallelContext* context) noexcept nogil:
         return self.capacity
 
@@ -159,7 +165,7 @@ cdef class Weighted(RandomAccessScheme):
         cdef const double* weights = self.tree.sums[0]
         cdef int64_t i
         for i in range(count):
-            out[i] = weighted_correction(weights[rows[i]], scale, total, draws)
+            out[i] = total / (weights[rows[i]] * scale) / draws
 
 
 @cython.final
