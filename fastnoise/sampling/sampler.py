@@ -2,10 +2,10 @@
 
 import copy
 import hashlib
+import inspect
 import math
 import sys
 from collections.abc import Callable, Mapping
-from types import GetSetDescriptorType
 from typing import Any, ClassVar, Self, TypeVar, overload
 
 import numpy as np
@@ -56,9 +56,12 @@ class Sampler(Cursor):
             return
         if cls.draw not in (Sampler.draw, Cursor.draw):
             raise TypeError(f"{cls.__name__} overrides draw, which batch(t) and seek cannot follow: override batch(t)")
-        for name, field in vars(Cursor).items():
-            if isinstance(field, GetSetDescriptorType) and getattr(cls, name) is not field:
+        # Properties only report what the draws do, so an override would change the law and not the batches.
+        for name, field in inspect.getmembers(built_in_base(cls), inspect.isdatadescriptor):
+            if not name.startswith("__") and getattr(cls, name) is not field:
                 raise _name_is_taken(cls, name)
+        if any(vars(kind).get("__slots__") for kind in cls.__mro__):
+            raise TypeError(f"{cls.__name__} has __slots__, which copies of a sampler would lose: use plain attributes")
         if built_in_base(cls) is Sampler and "name" not in vars(cls):
             cls.name = cls.__name__
         if not isinstance(cls.name, str):

@@ -116,7 +116,7 @@ class StratifiedLaw(Law):
         if len(self._partition.counts) > FEW_STRATA:
             return super().moments_and_noise(g)
         strata = [measure(g, rows) for rows, _ in self._partition.groups()]
-        second = dot(self._partition.gains, [known.variance for known in strata])
+        second = dot(self._partition.gains, np.array([known.variance for known in strata]))
         return reduce(add, strata), Noise(np.zeros(g.shape[1]), second)
 
     def noise_bounds(self, premises: Premises) -> tuple[Row, Row | None]:

@@ -400,10 +400,10 @@ def test_an_attribute_cannot_replace_one_of_ours(base, name):
     assert listed(sampler.draw(5)) == listed(base(9, 2, rng=0).draw(5))
 
 
-@pytest.mark.parametrize("member", [{"key": 3}, {"position": property(len)}, {"name": property(len)}])
+@pytest.mark.parametrize("member", [{"key": 3}, {"name": property(len)}, {"probabilities": 1}, {"__slots__": ["a"]}])
 def test_a_class_cannot_replace_our_fields(member):
     with pytest.raises(TypeError, match=f"Mine.*{next(iter(member))}"):
-        subclass(Pairs, **member)
+        subclass(fn.Importance, **member)
 
 
 @pytest.mark.parametrize("name", OWN)
