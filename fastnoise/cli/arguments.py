@@ -45,14 +45,11 @@ def amount(text: str) -> float:
     raise argparse.ArgumentTypeError(f"{text!r} is not a number of at least 0")
 
 
-def scheme(text: str) -> str:
-    if text not in SCHEMES:
-        raise argparse.ArgumentTypeError(f"{text!r} is not one of {', '.join(SCHEMES)}")
-    return text
-
-
 def schemes(text: str) -> list[str]:
-    return list(SCHEMES) if text == "all" else [scheme(word.strip()) for word in dict.fromkeys(text.split(","))]
+    names = list(SCHEMES) if text == "all" else list(dict.fromkeys(word.strip() for word in text.split(",")))
+    if unknown := [name for name in names if name not in SCHEMES]:
+        raise argparse.ArgumentTypeError(f"{unknown[0]!r} is not one of {', '.join(SCHEMES)}")
+    return names
 
 
 def picture(text: str) -> Path:

@@ -17,13 +17,10 @@ from .source_code import syntax
 
 # By a name that suits a message. None stands for an input that has gone.
 Digests = dict[str, str | None]
-# Starts the name of a file, or of a pattern that stands for the names that match it.
-FILE = "file "
-# In place of a digest: the points may come from several values of that input; the function itself changes it.
-MIXED, OWN = "mixed", "own"
-# Starts the digest of a listing, or of a file that no point was seen to read. A change in it proves nothing.
-SUSPECT = "suspect "
-ABSENT = SUSPECT + "absent"
+# What starts the name of a file or a pattern that is known to be used, and of a file that only may be.
+FILE, SUSPECT = "file ", "data file "
+# In place of a digest: no such file; the points may come from several values; the function itself changes it.
+ABSENT, MIXED, OWN = "absent", "mixed", "own"
 # A larger suspect is known by its size and time, since a folder may hold far more than the points read.
 LARGEST_READ_SUSPECT = 1 << 20
 NO_DATA = re.compile(r"^/(proc|sys|etc|usr/share)/|/__pycache__/|/\.(cache/)?matplotlib/")
@@ -31,8 +28,6 @@ LISTINGS = {"os.listdir", "os.scandir", "pathlib.Path.glob", "pathlib.Path.rglob
 EVENTS = {"open", "exec", "os.rename", "glob.glob/2", *LISTINGS}
 # For each running point, the paths that it has used, with their versions at the time.
 _running: dict[int, dict[str, str]] = {}
-# By run. What a failed point has read may reach later ones through a cache.
-_unreported: dict[str, dict[str, str]] = {}
 
 
 class Observed(dict[str, Any]):
@@ -41,9 +36,14 @@ class Observed(dict[str, Any]):
     files: Digests
 
 
-def file_name(path: str) -> str:
+def file_name(path: str, kind: str = FILE) -> str:
     """Relative within the working directory, so that a project may move."""
-    return FILE + os.path.abspath(path).removeprefix(os.getcwd() + os.sep)
+    return kind + os.path.abspath(path).removeprefix(os.getcwd() + os.sep)
+
+
+def path_of(name: str) -> str:
+    """Empty for an input that is no file."""
+    return name.partition(FILE)[2] if name.startswith((FILE, SUSPECT)) else ""
 
 
 def version(path: str) -> str:
@@ -55,40 +55,28 @@ def version(path: str) -> str:
 
 
 @functools.lru_cache(maxsize=1 << 17)
-def _file_digest(path: str, version: str) -> str:
+def _content_digest(path: str, version: str) -> str:
     with open(path, "rb") as file:
         if path.endswith(".py"):
             return digest(syntax(ast.parse(file.read())))
         return hashed(iter(functools.partial(file.read, 1 << 20), b""))
 
 
-def is_suspect(found: str | None) -> bool:
-    return found is not None and found.startswith(SUSPECT)
+def _file_digest(name: str, path: str) -> str | None:
+    with contextlib.suppress(OSError, SyntaxError, ValueError):
+        if os.path.isfile(path):
+            status = os.stat(path)
+            is_read = name.startswith(FILE) or status.st_size <= LARGEST_READ_SUSPECT
+            return _content_digest(path, version(path)) if is_read else digest([status.st_size, status.st_mtime_ns])
+        if glob.has_magic(path) and (matches := glob.glob(path, recursive=True)):
+            return digest(sorted(map(os.path.basename, matches)))
+    return None
 
 
-def file_digests(paths: Iterable[str], folder: str = "", *, are_suspects: bool = False) -> Digests:
-    """Of those that exist, here or else in `folder`."""
-    found: Digests = {}
-    for path in paths:
-        for place in (os.path.join(folder, path), path) if folder else [path]:
-            with contextlib.suppress(OSError, SyntaxError, ValueError):
-                if not os.path.isfile(place):
-                    if glob.has_magic(path) and (matches := glob.glob(place, recursive=True)):
-                        found[file_name(path)] = SUSPECT + digest(sorted(map(os.path.basename, matches)))
-                elif are_suspects and (status := os.stat(place)).st_size > LARGEST_READ_SUSPECT:
-                    found[file_name(path)] = SUSPECT + digest([status.st_size, status.st_mtime_ns])
-                else:
-                    found[file_name(path)] = SUSPECT * are_suspects + _file_digest(place, version(place))
-    return found
-
-
-def merged(old: str | None, new: str | None) -> str | None:
-    """A file's digest for all points, from that for the earlier ones and from what one more has seen."""
-    if old in (None, new) or new == OWN:
-        return new
-    if is_suspect(new) or old in (ABSENT, SUSPECT + MIXED):
-        return SUSPECT + MIXED
-    return new if is_suspect(old) else MIXED
+def file_digests(names: Iterable[str], folder: str = "") -> Digests:
+    """Of the files with these names, here or else in `folder`."""
+    paths = {name: path_of(name) for name in names}
+    return {n: _file_digest(n, p) or _file_digest(n, os.path.join(folder, p)) or ABSENT for n, p in paths.items()}
 
 
 def _showing(patterns: list[str], paths: list[str]) -> Iterator[str]:
@@ -125,24 +113,20 @@ def _notice(event: str, arguments: tuple[Any, ...]) -> None:
 _listen = functools.cache(lambda: sys.addaudithook(_notice))
 
 
-def observed(run: str, call: Callable[..., dict[str, Any]], *arguments: object) -> Observed:
+def observed(call: Callable[..., dict[str, Any]], *arguments: object) -> Observed:
     """The result of the call. Files count whichever thread uses them, since a point may start threads of its own."""
     _listen()
-    used = _unreported.pop(run, {})
+    used: dict[str, str] = {}
     _running[id(used)] = used
     try:
         result = Observed(call(*arguments))
-    except Exception:
-        _unreported.setdefault(run, {}).update(used)
-        raise
     finally:
         used = dict(_running.pop(id(used)))
     # One that was missing when it was asked for has been made since.
     written = [path for path, seen in used.items() if seen in (OWN, "") and os.path.isfile(path)]
     read = [path for path, seen in used.items() if seen not in (OWN, "")]
     missing = [path for path, seen in used.items() if not seen and not os.path.exists(path)]
-    listings = list(filter(glob.has_magic, missing))
-    result.files = dict.fromkeys(map(file_name, missing), ABSENT) | file_digests(read + listings)
-    result.files |= dict.fromkeys(map(file_name, [*written, *_showing(listings, written)]), OWN)
+    outputs = [*written, *_showing(list(filter(glob.has_magic, missing)), written)]
+    result.files = file_digests(map(file_name, read + missing)) | dict.fromkeys(map(file_name, outputs), OWN)
     result.files |= {file_name(path): MIXED for path in read if os.path.isfile(path) and version(path) != used[path]}
     return result

@@ -22,7 +22,7 @@ from typing import Any
 
 import numpy as np
 
-from .file_reads import Digests, file_digests
+from .file_reads import Digests, file_digests, file_name
 from .fingerprints import PARTLY_STORED, Describer, Parents, digest, is_library, own_attributes, wrapped_by
 from .source_code import compiled_form, definition, enclosed, nested_code, written_form
 from .stored_values import Json
@@ -218,4 +218,4 @@ def read_inputs(
     imported = walk.imported | (texts if "import_module" in walk.words else set())
     modules = [name for name in list(sys.modules) if {name, name.rpartition(".")[2]} & imported]
     texts |= {getattr(sys.modules[name], "__file__", None) or "" for name in modules if not is_library(name)}
-    return walk.digests | file_digests(filter(os.path.isfile, texts)), suspects
+    return walk.digests | file_digests(map(file_name, filter(os.path.isfile, texts))), suspects

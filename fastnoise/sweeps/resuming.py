@@ -4,14 +4,15 @@ Digests of the function's inputs say how much to check, and running points again
 
     the source was edited       refuse
     no input has changed        run the quickest point again, which sees what has no digest
-    a value or a file differs   run every point again, since it may be no setting but a start time or a flag
-    a suspect differs           the same, and results that cannot be compared are replaced
+    any input is in doubt       run every point again, since it may be no setting but a start time or a stray file
+
+A result that differs is refused. One that cannot be compared, such as a timing, is no proof that an input does not
+matter: a certain change is then refused, and after one that may be a stray file the fresh result takes its place.
 """
 
 import contextlib
 import functools
 import math
-import os
 import re
 import sys
 from collections import defaultdict
@@ -21,13 +22,13 @@ from dataclasses import replace
 from typing import Any, NoReturn
 
 from .early_digests import early_description, early_differences
-from .file_reads import MIXED, OWN, SUSPECT, Digests, Observed, observed
+from .file_reads import MIXED, OWN, Digests, Observed, observed
 from .function_inputs import SOURCE
 from .reruns import Entries, differing, entries, is_telling, varies_by_itself
 from .stored_values import decode, encode
 from .sweep_file import Label, Record, SweepFile, point_key
 from .tasks import Failure, Outcome, Task, run_tasks
-from .tracked_inputs import OUTPUT, UNSEEN, Grid, Inputs, Point
+from .tracked_inputs import UNSEEN, Grid, Inputs, Point
 
 Call = Callable[[Point, Label], dict[str, Any]]
 ADVICE = ", or pass function_changed=True if its finished points still hold"
@@ -41,15 +42,18 @@ class Resumption:
         self, file: SweepFile, function: object, call: Call, grid: Grid, executor: Executor | None, varying: set[str]
     ) -> None:
         self._file, self._function, self._executor = file, function, executor
-        self._call = functools.partial(observed, os.urandom(16).hex(), call)
+        self._call = functools.partial(observed, call)
         self._grid = {point_key(label): (point, label) for point, label in grid}
         while isinstance(function, functools.partial):
             function = function.func
         self._name = getattr(function, "__qualname__", type(function).__qualname__)
         home = getattr(function, "__module__", None) or ""
         self._inputs = Inputs(file, self._function, home, grid, executor, varying)
+        # The inputs that differ from the file's, the certain ones first.
+        self._doubts: list[str] = []
         # What goes into the file once every check has passed.
-        self._new_records: list[Record] = []
+        self._adopted: list[Record] = []
+        self._replaced: dict[str, Record] = {}
         # The results that the caller said to vary, and the entries that were found to.
         self._varying, self._unchecked = varying, set[str]()
 
@@ -60,14 +64,15 @@ class Resumption:
         if not function_changed or "use of sizes" in file.settings:
             file.require({"function": self._name}, "" if function_changed else ADVICE)
         self._adopt_early_points()
-        is_checked = file.finished and not function_changed
-        news = file.news(self._checked_inputs()) if is_checked else {"inputs": self._inputs.digests}
-        settings = {"seed": seed, "function": self._name, "folder": self._inputs.folder, **news}
-        file.begin(settings | ({"reference": None} if function_changed else {}), vouched=function_changed)
-        for record in self._new_records:
+        is_checked = bool(file.finished) and not function_changed
+        inputs = self._checked_inputs() if is_checked else self._inputs.digests
+        settings = {"seed": seed, "function": self._name, "folder": self._inputs.folder}
+        file.begin(settings | ({} if is_checked else {"inputs": inputs, "reference": None}), vouched=function_changed)
+        for record in [*self._adopted, *self._replaced.values()]:
             file.add(record)
-        remark = f"; not compared, as it varies by itself: {', '.join(sorted(self._unchecked))}"
-        file.announce(len(self._grid.keys() & file.finished.keys()), len(self._grid), remark if self._unchecked else "")
+        # After the records, so that a kill in between leaves the old ones in doubt.
+        file.note_inputs(inputs)
+        file.announce(len(self._grid.keys() & file.finished.keys()), len(self._grid), self._remarks())
         try:
             tasks = [Task(label, functools.partial(self._call, point, label)) for point, label in self._grid.values()]
             outcomes = run_tasks(tasks, self._executor, file, self._inputs.watch)
@@ -75,9 +80,17 @@ class Resumption:
                 self._keep_a_reference()
             return outcomes
         finally:
-            file.update(file.news(self._inputs.outputs(file.inputs)))
             self._inputs.learn_state()
-            file.update(file.news({name: OWN for name, value in self._inputs.digests.items() if value == OWN}))
+            self._inputs.store_own()
+
+    def _remarks(self) -> str:
+        remarks = f"; not compared, as it varies by itself: {', '.join(sorted(self._unchecked))}" * bool(
+            self._unchecked
+        )
+        if self._replaced:
+            remarks += f"; {len(self._replaced)} now have fresh results, since the old ones, which stay in the file,"
+            remarks += " could not be compared"
+        return remarks
 
     def _keep_a_reference(self) -> None:
         """Points that were vouched for need not repeat, so the next resume needs one that today's function gave."""
@@ -91,31 +104,29 @@ class Resumption:
     def _checked_inputs(self) -> Digests:
         """Refuse a changed experiment. Returns the digests that the file's points have from now on."""
         file = self._file
-        self._inputs.digests |= {name: OUTPUT for name, value in file.inputs.items() if value == OUTPUT}
-        for name in self._inputs.changes()[0]:
+        for name in self._inputs.changed():
             if all(str(side.get(name)).startswith(SOURCE) for side in (file.inputs, self._inputs.digests)):
                 file.refuse(f"they differ in the code of {name}", ADVICE)
         early = [] if file.inputs else early_differences(self._function, file.settings)
         reused = [file.finished[key] for key in self._grid if key in file.finished]
         witness, outcome = self._rerun_a_witness(reused)
-        changed, suspects = self._inputs.changes()
-        doubts = [name for name in changed + early if name != UNSEEN]
+        changed = self._inputs.changed()
+        self._doubts = early + changed
         # Only whole results of today's function can show that a changed input does not matter.
         proof = reused or ([witness] if witness else [])
         is_whole = all(not record.is_vouched and self._varying.isdisjoint(record.result) for record in proof)
-        if doubts and not (is_whole and any(record.result for record in proof)):
-            self._refuse_input(doubts[0])
+        if not (is_whole and any(record.result for record in proof)):
+            self._refuse_a_certain_change()
         if witness:
-            self._compare(witness, outcome, doubts, suspects)
-        if changed or early or suspects:
-            others = [record for record in reused if record is not witness and (suspects or not record.is_vouched)]
-            self._compare_all(others, doubts, suspects, (changed + early + suspects)[0])
-            self._inputs.digests |= self._inputs.outputs(self._inputs.digests)
+            self._compare(witness, outcome)
+        if self._doubts:
+            self._compare_all([record for record in reused if record is not witness])
+        self._inputs.learn_outputs()
         inputs = dict.fromkeys(changed) | self._inputs.digests
         if len(reused) < len(file.finished):
             # The points outside the grid are checked when they are next asked for.
-            inputs |= dict.fromkeys([*changed, *([UNSEEN] if early or not (witness or reused) else [])], MIXED)
-            inputs |= {name: SUSPECT + MIXED for name in suspects if inputs[name] not in (OWN, OUTPUT)}
+            open_doubts = [*changed, UNSEEN] if early or not proof else changed
+            inputs |= {name: MIXED for name in open_doubts if inputs[name] != OWN}
         return inputs
 
     def _rerun_a_witness(self, reused: list[Record]) -> tuple[Record | None, Outcome]:
@@ -127,8 +138,8 @@ class Resumption:
             [replace(file.finished[key], result=decode(result), is_vouched=False)] if key in file.finished else []
         )
         witness = next(filter(None, map(self._witness, [*own, references])), None)
-        with self._inputs.learning():
-            (outcome,) = self._rerun([witness]) if witness else [{}]
+        (outcome,) = self._rerun([witness]) if witness else [{}]
+        self._inputs.learn_from_rerun()
         # A point that left the grid may be one that the program can no longer run.
         is_lost = isinstance(outcome, Failure) and witness and point_key(witness.label) not in self._grid
         return None if is_lost else witness, outcome
@@ -142,10 +153,9 @@ class Resumption:
     def _rerun(self, records: list[Record]) -> list[Outcome]:
         calls = (functools.partial(self._call, self._point_of(r) or {}, r.was or r.label) for r in records)
         outcomes = run_tasks([Task({}, call) for call in calls], self._executor, None)
-        for files in (outcome.files for outcome in outcomes if isinstance(outcome, Observed)):
-            self._inputs.digests |= {
-                name: new for name, new in files.items() if new == OWN or name not in self._inputs.digests
-            }
+        for outcome in outcomes:
+            if isinstance(outcome, Observed):
+                self._inputs.note_files(outcome.files)
         return outcomes
 
     def _witness(self, records: list[Record]) -> Record | None:
@@ -155,22 +165,25 @@ class Resumption:
         telling = (r for r, values in ranked if values and all(map(is_telling, values)))
         return next(telling, None) or next((r for r, values in ranked if values), None)
 
-    def _compare_all(self, records: list[Record], changed: list[str], suspects: list[str], doubt: str) -> None:
+    def _compare_all(self, records: list[Record]) -> None:
         if records:
-            notice = f"{doubt} may have changed, so all points are run again to compare"
-            print(f"fastnoise: {notice}; function_changed=True skips that", file=sys.stderr)
+            name = self._doubts[0]
+            notice = f"{name} may have changed, so all points are run again to compare"
+            remedy = f", and so does {name!r} in varying=" if self._file.inputs else ""
+            print(f"fastnoise: {notice}; function_changed=True skips that{remedy}", file=sys.stderr)
         # Rounds that double find a change early, and still fill an executor.
         for power in range(len(records).bit_length()):
             some = records[2**power - 1 : 2 ** (power + 1) - 1]
             for record, outcome in zip(some, self._rerun(some), strict=True):
-                self._compare(record, outcome, changed, suspects)
+                self._compare(record, outcome)
 
-    def _refuse_input(self, name: str) -> NoReturn:
-        remedy = f". If it does not bear on the results, add {name!r} to varying=" if self._file.inputs else ""
-        self._file.refuse(f"they differ in {name}", ADVICE + remedy)
+    def _refuse_a_certain_change(self) -> None:
+        if self._doubts and self._inputs.is_certain(name := self._doubts[0]):
+            remedy = f". If it does not bear on the results, add {name!r} to varying=" if self._file.inputs else ""
+            self._file.refuse(f"they differ in {name}", ADVICE + remedy)
 
     def _refuse_point(self, record: Record, finding: str, advice: str = "") -> NoReturn:
-        cause = "".join(f"{name} has changed, and " for name in self._inputs.changes()[1][:1])
+        cause = f"{self._doubts[0]} has changed, and " if self._doubts else ""
         self._file.refuse(f"{cause}run again, the point {record.label['point']!r:.200} {finding}", ADVICE + advice)
 
     def _fresh(self, record: Record, outcome: Outcome) -> Entries:
@@ -181,19 +194,18 @@ class Resumption:
         except TypeError as error:
             self._refuse_point(record, f"gives what it did not before: {error}")
 
-    def _compare(self, record: Record, outcome: Outcome, changed: list[str], suspects: list[str]) -> None:
-        """Refuse unless the outcome is the stored result. If no input `changed`, it may also vary by itself."""
+    def _compare(self, record: Record, outcome: Outcome) -> None:
+        """Refuse unless the outcome is the stored result. Without a certain change, it may also vary by itself."""
         stored, first = entries(record.result, self._varying), self._fresh(record, outcome)
-        if suspects and not isinstance(outcome, Failure):
+        if self._doubts and not isinstance(outcome, Failure):
             # What is not compared may still show the change, so only the fresh result is safe to keep.
             result = decode(encode(dict(outcome)))
             if differing(entries(record.result, ()), entries(result, ())):
-                self._new_records.append(replace(record, result=result))
+                self._replaced[point_key(record.label)] = replace(record, result=result)
         names = [name for name in differing(stored, first) if name not in self._unchecked and not record.is_vouched]
         if not names:
             return
-        if changed:
-            self._refuse_input(changed[0])
+        self._refuse_a_certain_change()
         second = self._fresh(record, *self._rerun([record]))
         columns = {name: name if name in record.result else name.partition("[")[0] for name in [*stored, *first]}
         for name in names:
@@ -218,7 +230,7 @@ class Resumption:
         waiting = [known for key, known in self._grid.items() if key not in finished] if orphans else []
         values = {id(value): value for point, _ in waiting for value in point.values()}
         early = {place: early_description(value) for place, value in values.items()}
-        adopted, unmatched = [], []
+        adopted, unmatched = self._adopted, []
         for point, label in waiting:
             key = point_key(label | {"point": {name: early[id(value)] for name, value in point.items()}})
             if key in orphans:
@@ -237,4 +249,3 @@ class Resumption:
                     adopted.append(guess)
         for record in adopted:
             self._file.remember(record)
-        self._new_records += adopted

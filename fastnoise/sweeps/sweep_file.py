@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Mapping
 from typing import Any, BinaryIO, NoReturn, Self
 
-from .file_reads import OWN, Digests, Observed, merged
+from .file_reads import MIXED, OWN, Digests, Observed
 from .stored_values import Json, decode, encode, sorted_json
 
 # The fields that identify a point: "point", and "repeat" for a replicate.
@@ -154,16 +154,17 @@ class SweepFile:
         if settings:
             self._write({"settings": settings})
 
-    def news(self, inputs: Digests) -> dict[str, Json]:
-        """The settings that bring the file's digests up to these. An input that is the function's own stays so."""
-        changed = {name: new for name, new in inputs.items() if self.inputs.get(name) not in (new, OWN)}
-        return {"inputs": changed} if changed else {}
+    def note_inputs(self, inputs: Digests) -> None:
+        """Bring the file's digests up to these. An input that is the function's own stays so."""
+        if changed := {name: new for name, new in inputs.items() if self.inputs.get(name) not in (new, OWN)}:
+            self.update({"inputs": changed})
 
     def add(self, record: Record) -> dict[str, Any]:
         """Write a finished point, and return its result as a resumed sweep would read it."""
         if isinstance(record.result, Observed):
-            files = record.result.files.items()
-            self.update(self.news({name: merged(self.inputs.get(name), new) for name, new in files}))
+            files = record.result.files
+            others = [name for name, new in files.items() if new != OWN and self.inputs.get(name) not in (None, new)]
+            self.note_inputs(files | dict.fromkeys(others, MIXED))
         details: Label = {"seconds": record.seconds} if record.seconds < math.inf else {}
         details |= {"was": record.was} if record.was else {}
         self._write({**record.label, "result": encode(dict(record.result)), **details})

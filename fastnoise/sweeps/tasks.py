@@ -74,10 +74,6 @@ def _outcome_of(future: Future[Timed]) -> Timed:
         return Failure.of(error), 0.0
 
 
-def _in_turn(tasks: dict[int, Task]) -> Generator[tuple[int, Timed]]:
-    return ((place, _attempt(task.call)) for place, task in tasks.items())
-
-
 def _as_they_end(tasks: dict[int, Task], executor: Executor) -> Generator[tuple[int, Timed]]:
     pending: dict[Future[Timed], int] = {}
     try:
@@ -138,9 +134,10 @@ def run_tasks(
     records = (finished.get(point_key(task.label)) if finished else None for task in tasks)
     outcomes: list[Any] = [record and record.result for record in records]
     waiting = {place: task for place, task in enumerate(tasks) if outcomes[place] is None}
+    in_turn = ((place, _attempt(task.call)) for place, task in waiting.items())
     with (
         _progress(len(tasks) - len(waiting), len(tasks)) as advance,
-        contextlib.closing(_in_turn(waiting) if executor is None else _as_they_end(waiting, executor)) as ended,
+        contextlib.closing(in_turn if executor is None else _as_they_end(waiting, executor)) as ended,
     ):
         for place, (outcome, seconds) in ended:
             outcomes[place] = _recorded(file, tasks[place], outcome, seconds) if file else outcome

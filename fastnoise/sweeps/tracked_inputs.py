@@ -4,17 +4,18 @@ Inputs that the function itself changes are its own, such as logs and caches. Th
 compared.
 """
 
-import contextlib
 import functools
+import glob
 import os
+import re
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from concurrent.futures import Executor
 from typing import Any
 
 import numpy as np
 
-from .file_reads import ABSENT, FILE, MIXED, OWN, SUSPECT, Digests, file_digests, file_name, is_suspect, version
+from .file_reads import ABSENT, FILE, OWN, SUSPECT, Digests, file_digests, file_name, path_of, version
 from .fingerprints import digest
 from .function_inputs import SOURCE, read_inputs
 from .stored_values import sorted_json
@@ -25,22 +26,10 @@ from .tasks import Failure, Task, run_tasks
 Point = dict[str, Any]
 Grid = list[tuple[Point, Label]]
 NUMBERS = (int, float, np.generic, np.ndarray)
+# An input that stands for installed libraries and the like. It is in doubt once points were added unchecked.
 UNSEEN = "what no digest shows"
-# A suspect that changed while the sweep ran. Unlike OWN, it gives way if a point is seen to read the file.
-OUTPUT = SUSPECT + OWN
-# The most of a sweep's time that may go to looking for such files.
+# The most of a sweep's time that may go to looking for the suspects that it writes.
 WATCHING_SHARE = 0.02
-
-
-def _paths(inputs: Digests, suspects: bool) -> list[str]:
-    files = (
-        name for name, found in inputs.items() if found not in (None, OWN, OUTPUT) and is_suspect(found) == suspects
-    )
-    return [name.removeprefix(FILE) for name in files if name.startswith(FILE)]
-
-
-def _present_digests(stored: Digests, folder: str) -> Digests:
-    return file_digests(_paths(stored, False), folder) | file_digests(_paths(stored, True), folder, are_suspects=True)
 
 
 def _spelled(points: Iterable[Point]) -> set[str]:
@@ -69,63 +58,84 @@ class Inputs:
         self.folder = file.settings.get("folder", os.getcwd())
         named, self._suspects = self._read_inputs()
         self._versions, self._next_look = self._suspects.versions(), 0.0
-        gone: Digests = {FILE + path: ABSENT for path in _paths(file.inputs, False) + _paths(file.inputs, True)}
-        guessed = file_digests(self._versions, are_suspects=True)
-        self.digests = gone | guessed | named | self._earlier_files() | {file_name(file.path): OWN}
+        stored, names = file.inputs, (file_name(path, SUSPECT) for path in self._versions)
+        written = {os.path.dirname(path_of(name)) for name in stored if stored[name] == OWN and name.startswith(FILE)}
+        suspects = file_digests(name for name in names if not self._is_report(path_of(name), written))
+        self.digests = suspects | named | self._earlier_files() | {file_name(file.path): OWN, UNSEEN: ""}
+        self._named_versions = {name: version(path_of(name)) for name in self.digests if name.startswith(FILE)}
 
-    def changes(self) -> tuple[list[str], list[str]]:
-        """The inputs that differ from the file's, and apart from them the suspects that do."""
-        stored, now = {name: value for name, value in self._file.inputs.items() if value is not None}, self.digests
-        exempt = tuple(f"{own}{mark}" for own in self._varying for mark in ".[")
-        changed = [name for name in now | stored if stored.get(name) != now.get(name) and name not in self._varying]
-        changed = [
-            n for n in changed if {OWN, OUTPUT}.isdisjoint([stored.get(n), now.get(n)]) and not n.startswith(exempt)
-        ]
-        # Grid values come and go, with all that only they lead to. A part of what both sides have counts.
-        both = {name for name in stored.keys() & now.keys() if not name.startswith(FILE)}
-        parts = {name for name in changed if any(name[:end] in both for end, mark in enumerate(name) if mark in ".['")}
-        suspects = {n for n in changed if n.startswith(FILE) and (n not in stored or is_suspect(now.get(n)))}
-        inputs = [n for n in changed if n == UNSEEN or n in parts or (n in stored and n in now and n not in suspects)]
-        # A file that arrives with new points, and is named after them, is theirs.
-        new = self._spelled - _spelled(record.label["point"] for record in self._file.finished.values())
-        arrived = (name for name in suspects if stored.get(name, ABSENT) == ABSENT)
-        theirs = {name for name in arrived if any(spells(name.removeprefix(FILE), value) for value in new)}
-        return inputs, sorted(suspects - theirs) if stored else []
+    def _is_report(self, path: str, written: set[str]) -> bool:
+        """Whether a file that has come since is like the table that a script saves beside the sweep's own outputs."""
+        folder, name = os.path.split(path)
+        return folder in written and not (re.search(r"\d", name) or any(value in name for value in self._spelled))
 
     def _earlier_files(self) -> Digests:
         """The files behind the finished points, as they are now where the points run."""
-        stored = self._file.inputs
-        reading = functools.partial(_present_digests, stored, self.folder)
-        is_needed = _paths(stored, False) or _paths(stored, True)
-        (found,) = run_tasks([Task({}, reading)], self._executor if is_needed else None, None)
+        names = [name for name, found in self._file.inputs.items() if path_of(name) and found != OWN]
+        reading = functools.partial(file_digests, names, self.folder)
+        (found,) = run_tasks([Task({}, reading)], self._executor if names else None, None)
         return reading() if isinstance(found, Failure) else found
 
-    def outputs(self, known: Digests) -> Digests:
-        """The suspects that have changed since the last look, but for those of which a point has told more."""
+    def changed(self) -> list[str]:
+        """The inputs that differ from the file's, the certain ones first."""
+        stored, now = {name: value for name, value in self._file.inputs.items() if value is not None}, self.digests
+        exempt = tuple(f"{own}{mark}" for own in self._varying for mark in ".[")
+        names = [
+            name
+            for name in (now | stored if stored else ())
+            if stored.get(name, ABSENT) != now.get(name, ABSENT) and OWN not in (stored.get(name), now.get(name))
+            if name not in self._varying and not name.startswith(exempt)
+        ]
+        # Grid values come and go, with all that only they lead to. A part of what both sides have counts.
+        both = stored.keys() & now.keys()
+        values = [n for n in names if any(n[:end] in both for end, mark in enumerate(n + ".") if mark in ".['")]
+        # A file that arrives with new points, and is named after them, is theirs.
+        new = self._spelled - _spelled(record.label["point"] for record in self._file.finished.values())
+        files = [n for n in names if stored.get(n, ABSENT) != ABSENT or not any(spells(path_of(n), v) for v in new)]
+        # A file that is known to be used is no suspect.
+        used = {os.path.join(self.folder, path_of(name)) for name in now | stored if name.startswith(FILE)}
+        files = [n for n in files if n.startswith(FILE) or os.path.join(self.folder, path_of(n)) not in used]
+        found = [name for name in values if not path_of(name)] + sorted(filter(path_of, files))
+        return sorted(found, key=self.is_certain, reverse=True)
+
+    def is_certain(self, name: str) -> bool:
+        """Whether the points used what has changed. Suspects, listings and files that come or go may be strays."""
+        sides = self._file.inputs.get(name) or ABSENT, self.digests.get(name, ABSENT)
+        if name.startswith(FILE):
+            return ABSENT not in sides and not glob.has_magic(name)
+        return name != UNSEEN and not name.startswith(SUSPECT)
+
+    def note_files(self, files: Digests) -> None:
+        """Take in what a point that was run again has used."""
+        for name, found in files.items():
+            if found == OWN or not (name in self.digests or SUSPECT + path_of(name) in self.digests):
+                self.digests[name] = found
+
+    def learn_outputs(self) -> None:
+        """Mark as the function's own the suspects that have changed since the last look."""
         before, self._versions = self._versions, self._suspects.versions()
-        names = (file_name(path) for path in before | self._versions if before.get(path) != self._versions.get(path))
-        guessed = (name for name in names if is_suspect(known.get(name, SUSPECT)))
-        return {name: OUTPUT for name in guessed if known.get(name) not in (ABSENT, SUSPECT + MIXED)}
+        self.digests |= {file_name(path, SUSPECT): OWN for path, _ in before.items() ^ self._versions.items()}
+
+    def store_own(self) -> None:
+        self._file.note_inputs({name: OWN for name, found in self.digests.items() if found == OWN})
 
     def watch(self) -> None:
-        """Mark outputs as the points end, since the process may be killed."""
+        """Store outputs as the points end, since the process may be killed."""
         if (start := time.monotonic()) >= self._next_look:
-            self._file.update(self._file.news(self.outputs(self._file.inputs)))
+            self.learn_outputs()
+            self.store_own()
             self._next_look = start + (time.monotonic() - start) / WATCHING_SHARE
 
     def learn_state(self) -> None:
-        """Mark what the function has changed. Of files only new ones count, since others may replace the data."""
+        """Mark what the function has changed. Of files only new ones count: others may replace the data."""
+        self.learn_outputs()
         for name, now in self._read_inputs()[0].items():
             before = self.digests.get(name, self._file.inputs.get(name) if name.startswith(FILE) else None)
             if now != before and not (before and (before.startswith(SOURCE) or name.startswith(FILE))):
                 self.digests[name] = OWN
 
-    @contextlib.contextmanager
-    def learning(self) -> Iterator[None]:
-        """Mark as the function's own whatever changes meanwhile, since compiled libraries write unseen."""
-        versions = {path: version(path) for path in _paths(self.digests, False)}
-        yield
-        self.digests |= {FILE + path: OWN for path in versions if version(path) != versions[path]}
-        self.digests |= self.outputs(self.digests)
-        if self.changes()[0]:
+    def learn_from_rerun(self) -> None:
+        """After the first point of a resume. A file that changed meanwhile is one that a compiled library writes."""
+        self.digests |= {name: OWN for name, was in self._named_versions.items() if version(path_of(name)) != was}
+        if self.changed():
             self.learn_state()

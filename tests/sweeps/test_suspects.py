@@ -74,7 +74,7 @@ def test_a_computed_name_counts(lab, capsys, monkeypatch, name, value, varying):
 
 def test_a_large_suspect_is_not_read(lab, monkeypatch):
     monkeypatch.setattr(file_reads, "LARGEST_READ_SUSPECT", 10)
-    monkeypatch.delattr(file_reads, "_file_digest")
+    monkeypatch.delattr(file_reads, "_content_digest")
     script = lab.load(SOURCE + reading("ask(ROOT / 'train.db')[0]"))
     store("data/train.db", 1)
     lab.sweep(script)
@@ -95,7 +95,7 @@ def test_a_suspect_that_does_not_matter_costs_one_rerun(lab, capsys, varying):
 
 
 @pytest.mark.parametrize("is_vouched", [True, False])
-def test_results_that_cannot_be_compared_are_replaced(lab, is_vouched):
+def test_results_that_cannot_be_compared_are_replaced(lab, capsys, is_vouched):
     script = lab.load(SOURCE + reading("ask(f'data/{a}.db')[0]"))
     options = {} if is_vouched else {"varying": "x"}
     store("data/2.db", 2)
@@ -104,8 +104,70 @@ def test_results_that_cannot_be_compared_are_replaced(lab, is_vouched):
     lab.make_first_quickest()
     lab.sweep(script, function_changed=is_vouched, **options)
     store("data/3.db", 9)
-    for _ in range(2):
+    before = lab.path.read_bytes()
+    for is_replaced in (True, False):
         assert lab.sweep(script, **options)["x"].tolist() == [1, 2, 9]
+        assert ("1 now have fresh results" in capsys.readouterr().err) == is_replaced
+    assert lab.path.read_bytes().startswith(before)
+
+
+def test_a_kill_while_results_are_replaced_leaves_no_stale_one(lab):
+    script = lab.load(SOURCE + reading("ask(f'data/{a}.db')[0]"))
+    for a in (2, 3):
+        store(f"data/{a}.db", a)
+    lab.sweep(script, varying="x")
+    kept = len(lab.lines())
+    for a in (2, 3):
+        store(f"data/{a}.db", 9)
+    lab.sweep(script, varying="x")
+    lines = lab.lines()
+    assert len(lines) > kept + 2
+    for count in range(kept, len(lines)):
+        lab.rewrite(lines[:count])
+        assert lab.sweep(script, varying="x")["x"].tolist() == [1, 9, 9]
+
+
+def test_a_file_that_was_read_is_refused_if_varying_results_would_hide_its_change(lab):
+    script = lab.load(reading("np.load(f'{a}.npy')"))
+    np.save("2", 2)
+    np.save("3", 3)
+    lab.sweep(script, varying="x")
+    np.save("3", 9)
+    lab.refuses(script, "differ in file 3.npy", varying="x")
+
+
+@pytest.mark.parametrize("table", ["results/table.db", "results.db"])
+def test_a_table_that_the_script_saves_beside_the_outputs_costs_no_rerun(lab, capsys, table):
+    os.mkdir("results")
+    script = lab.load("f = lambda a: dict(x=np.save(f'results/w{a}', a) or a, seconds=time.time(), results=1)")
+    first = lab.sweep(script)
+    for count in (1, 2):
+        store(table, count)
+        assert lab.sweep(script) == first
+    assert "all points" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("name", "value"), [("f'set{a:03d}.db'", 2), ("f'set_{a}.db'", "iris")])
+def test_data_that_arrives_beside_the_outputs_still_counts(lab, name, value):
+    script = lab.load(f"{SOURCE}name = lambda a: {name}" + reading("ask(name(a))[0]"))
+    lab.sweep(script, {"a": [1]})
+    store(script.name(value), 1)
+    lab.sweep(script, {"a": [1, value]})
+    lab.make_first_quickest()
+    store(script.name(value), 2)
+    lab.refuses(script, "has changed", grid={"a": [1, value]})
+
+
+def test_the_notice_of_a_full_rerun_gives_a_remedy_that_works(lab, capsys):
+    script = lab.load(SOURCE + reading("ask(ROOT / 'train.db')[0]"))
+    store("data/train.db", 1)
+    lab.sweep(script)
+    store("data/notes.db", 1)
+    lab.sweep(script)
+    assert "'data file data/notes.db' in varying=" in capsys.readouterr().err
+    store("data/notes.db", 2)
+    lab.sweep(script, varying="data file data/notes.db")
+    assert "all points" not in capsys.readouterr().err
 
 
 def test_points_outside_the_grid_stay_in_doubt(lab):
