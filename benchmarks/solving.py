@@ -12,7 +12,7 @@ from .problems import make_problem
 from .race import Job, contender
 
 # `minimize` is a helper: it is to be level with scikit-learn in geometric mean, and never take twice as long.
-WITHIN_TWICE = 0.5
+WITHIN_TWICE, SERIES = 0.5, "`minimize` against scikit-learn (target 1)"
 
 
 def correlated(m):
@@ -45,7 +45,7 @@ class OnRisk(Job):
 class Minimize(OnRisk):
     """`peers` are scikit-learn's fastest solvers on the problem. Their answers may be far less accurate than ours."""
 
-    title, target = "`minimize`, {loss}, {layout}, {n} x {m}", WITHIN_TWICE
+    title, target, series = "`minimize`, {loss}, {layout}, {n} x {m}", WITHIN_TWICE, SERIES
 
     def contenders(self):
         return ["fastnoise", *self.peers.split()]
@@ -99,7 +99,7 @@ for loss, layout, n, m, peers in [
 class Kinked(OnRisk):
     """liblinear would penalise an intercept, so the classifiers have none. Peers must come within 1e-9 of our risk."""
 
-    l1, l2, target = 0.0, 0.0, WITHIN_TWICE
+    l1, l2, target, series = 0.0, 0.0, WITHIN_TWICE, SERIES
 
     def contenders(self):
         return ["fastnoise", *self.peers.split()]
@@ -268,6 +268,7 @@ Interpolation.enter(n=170, m=2300)
 
 class StreamLasso(Job):
     title, tolerance, l1 = "`GaussianRegression.minimize` with `l1`, {m} correlated features", 1e-6, 0.01
+    target, series = WITHIN_TWICE, SERIES
 
     def prepare(self):
         mixing = correlated(self.m)

@@ -16,7 +16,7 @@ from ..solvers.curvature import Hessian
 from ..solvers.design import Design
 from ..solvers.krylov import largest_eigenvalue
 from ..solvers.problem import Problem
-from ..solvers.spectra import quadratic_extremes
+from ..solvers.spectra import Extremes, quadratic_spectrum
 
 # Up to this order, matrices are formed to find all their eigenvalues; up to the next, also for the largest alone.
 FORMED_SIZE, SMALL_SIZE = 1024, 256
@@ -61,7 +61,9 @@ def _max_curvature(loss: Loss) -> float:
             "the constants need the loss's max_curvature, the most that its slope changes: pass it to Loss"
         )
     if loss.max_curvature == math.inf:
-        raise ValueError(f'the "{loss.name}" loss has no Lipschitz constants: its curvature grows without limit')
+        raise ValueError(
+            f'the "{loss.name}" loss has no Lipschitz constants: its curvature grows without limit; try steps with sgd'
+        )
     return loss.max_curvature
 
 
@@ -88,7 +90,7 @@ def _risk_curvatures(design: Design, curvature: float, ridge: float) -> tuple[fl
     # With fewer rows than columns, some direction has only the penalty's curvature.
     if design.n_coef > FORMED_SIZE or (design.n < design.n_coef and design.penalised.all()):
         return floor, _largest(steepest)
-    least, largest, rank = quadratic_extremes(design.risk, steepest.matrix())
+    least, largest, rank = Extremes.of(quadratic_spectrum(design.risk, steepest.matrix()).values)
     return max(least, floor) if rank == design.n_coef else floor, largest
 
 

@@ -1,11 +1,12 @@
 """The Hessian of a problem."""
 
+import itertools
 from collections.abc import Callable
 from functools import cached_property, lru_cache, partial
 
 import numpy as np
 
-from .._core.passes import products, walk
+from .._core.passes import walk
 from .._core.runtime.aliases import Floats
 from ..gradients.weighted_rows import require_covariance
 from ..losses.base import CURVATURE, SLOPE
@@ -37,15 +38,6 @@ def loss_curvatures(design: Design, w: Floats, rows: range) -> Floats:
     return np.where(design.weights(rows) > 0, design.weights(rows) * (above - below) / (2 * nudges), 0)[None]
 
 
-def _over_pairs(parts: Floats, classes: int) -> Floats:
-    """diag(p) - p p' is a sum over pairs of classes, in which nothing cancels. This joins the pairs' matrices."""
-    n_coef, each = parts.shape[1], np.arange(classes)
-    blocks, (j, k) = np.zeros((classes, n_coef, classes, n_coef)), np.nonzero(each[:, None] < each)
-    blocks[j, :, k] = blocks[k, :, j] = -parts
-    blocks[each, :, each] = -blocks.sum(axis=2)
-    return blocks.reshape(classes * n_coef, -1)
-
-
 class Hessian:
     """X' diag(curvatures) X / n + diag(ridge), for flattened w. `curvatures(rows)` is like `loss_curvatures`."""
 
@@ -54,12 +46,33 @@ class Hessian:
         self.design, self.curvatures = design, lru_cache(1)(curvatures)
         self.ridge = ridge + np.zeros(design.n_params)
 
+    def _block_matrix(self, rows: range) -> Floats:
+        design, c = self.design, self.curvatures(rows)
+        if design.classes == 1:
+            return design.gram(c.ravel(), rows)
+        # diag(p) - p p' is a sum over pairs of classes, in which nothing cancels.
+        blocks = np.zeros((design.classes, design.n_coef) * 2)
+        for j, k in itertools.combinations(range(design.classes), 2):
+            blocks[j, :, k] = blocks[k, :, j] = -design.gram(design.weights(rows) * c[j] * c[k], rows)
+        for j in range(design.classes):
+            blocks[j, :, j] = -blocks[j].sum(axis=1)
+        return blocks.reshape(design.n_params, -1)
+
+    def _block_factors(self, v: Floats, rows: range) -> Floats:
+        """The rows' curvatures, times the moves of their margins along v."""
+        c, moves = self.curvatures(rows), self.design.margins(v, rows)
+        if self.design.classes > 1:
+            # The likeliest class's move would cancel, so it is taken out first.
+            moves -= np.where(c == c.max(axis=0), moves, -np.inf).max(axis=0)
+            moves -= np.einsum("ki,ki->i", c, moves)
+            moves *= self.design.weights(rows)
+        moves *= c
+        return moves
+
     @cached_property
     def _data_matrix(self) -> Floats:
-        design = self.design
-        require_covariance(design.n_params)
-        grams = design.mean(lambda rows: products.Grams(design.model, rows, None, self.curvatures(rows)).matrices())
-        return grams[0] if design.classes == 1 else _over_pairs(grams, design.classes)
+        require_covariance(self.design.n_params)
+        return self.design.mean(self._block_matrix)
 
     @cached_property
     def _data_diagonal(self) -> Floats:
@@ -78,8 +91,7 @@ class Hessian:
         return self._data_diagonal + self.ridge
 
     def times(self, v: Floats) -> Floats:
-        design = self.design
-        total = design.mean(lambda rows: products.HessianProduct(design.model, rows, v, self.curvatures(rows)).sums())
+        total = self.design.combination(partial(self._block_factors, v))
         total += self.ridge * v
         return total
 

@@ -1,26 +1,17 @@
-"""Solvers for a loss that is linear on both sides of one knot, such as the hinge and the quantile loss."""
+"""Rows whose loss is linear on both sides of one knot, as the hinge and quantile losses are; their linear program."""
 
 from collections.abc import Callable
 
 import numpy as np
 
-from .._core.optim.coordinates import RowDescent
-from .._core.passes.model import Model
 from .._core.runtime.aliases import Floats
 from .._core.runtime.resources import require_memory
 from .._core.simd.small_sums import dot
-from . import newton_steps
 from .background import interruptibly
 from .design import Design
 from .objective import Objective
-from .problem import ROUNDING, ConvergenceError
+from .problem import ConvergenceError
 
-# The curvature that ties the sum of the dual variables to 0 for an intercept, over a row's mean.
-TIE = 0.1
-# A round aims at this share of the worst miss, in at most so many visits a row. Rows with that much room sit it out.
-GOAL_SHARE, ROUND_SWEEPS = 0.03, 5
-# After so many rounds that fail to halve the worst miss, Newton steps are quicker, if their Hessians can be formed.
-FEW_ROUNDS = 10
 # HiGHS takes no lower tolerance.
 FEASIBLE = 1e-10
 
@@ -52,36 +43,6 @@ class KinkedRows:
         """Whether w = 0 gives every row its least loss, as it does the perceptron's."""
         is_least = ((self.low == 0) & (self.knots >= 0)) | ((self.high == 0) & (self.knots <= 0))
         return bool((is_least | ((self.knots == 0) & (self.low * self.high <= 0)) | (self.weights == 0)).all())
-
-
-def dual_descent(objective: Objective, tol: float, max_iter: int) -> Floats | None:
-    """Coordinate descent on the dual under l2 alone: w is X' x, and each row's x lies between two bounds.
-
-    See Hsieh and others, "A dual coordinate descent method for large-scale linear SVM" (2008). None if it is slow, as
-    on unscaled columns.
-    """
-    design, kinked, l2 = objective.design, KinkedRows(objective.design), objective.risk.l2
-    low, high = (-slopes * kinked.weights / (2 * l2 * design.n) for slopes in (kinked.high, kinked.low))
-    lengths = np.maximum(design.squared_lengths(kinked.rows) - design.intercept, 0)
-    # Under a heavy penalty x is small, and the tie must still be able to move the intercept by about a unit.
-    tie = design.intercept * max(TIE * float(lengths.mean()), 2 * l2 * kinked.unit)
-    rows, x = Model(design.model.rows), np.zeros(design.n)
-    descent = RowDescent(rows, x, 0.0, low, high, lengths + tie, kinked.unit, -kinked.knots, 1.0, 0.0, tie)
-    least, stalls, patience = np.inf, 0, FEW_ROUNDS if design.n_params <= newton_steps.DIRECT_SIZE else max_iter
-    for _ in range(max_iter):
-        # The intercept is the multiplier that holds the sum of x at 0.
-        w, x = np.append(descent.image, [descent.offset] * design.intercept), descent.x
-        excesses = kinked.excesses(w) / kinked.unit
-        misses = np.maximum(np.where(x < high, -excesses, -np.inf), np.where(x > low, excesses, -np.inf))
-        worst = max(float(misses.max()), design.intercept * abs(x.sum()) / (np.abs(x).sum() or 1))
-        stalls, least = (0, worst) if worst < least / 2 else (stalls + 1, least)
-        if stalls >= patience or not np.isfinite(excesses).all():
-            break
-        if worst <= max(tol, ROUNDING * dot(np.abs(w), objective.lengths) / kinked.unit):
-            return w
-        near, goal = np.flatnonzero(misses >= -GOAL_SHARE * worst), max(worst * min(worst, GOAL_SHARE), tol / 2)
-        descent.descend(near, goal, ROUND_SWEEPS * design.n, GOAL_SHARE, design.intercept)
-    return None
 
 
 def linear_program(objective: Objective, tol: float, max_iter: int) -> Floats:

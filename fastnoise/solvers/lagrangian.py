@@ -4,6 +4,8 @@ Each round minimises the risk with parabolas in place of its corners. Multiplier
 have no effect. See Li, Sun and Toh, "A highly efficient semismooth Newton augmented Lagrangian method" (2018).
 """
 
+from typing import NamedTuple
+
 import numpy as np
 
 from .._core.runtime.aliases import Floats
@@ -23,6 +25,16 @@ L1_MISS = 1e4
 FIRST_ROUND, ROUND_SHARE = 1e-3, 1e-4
 # With less damping as a round starts, rounding would lend dependent columns a curvature, and w would drift along them.
 ROUND_DAMPING = 1e-4
+# From a guess, the parabolas start as narrow as its miss, up to this sharpness.
+SHARPEST_START = 1e4
+
+
+class Start(NamedTuple):
+    """A guess at w and at the slopes of a kinked loss, by which no margin is off by more than `miss` units."""
+
+    w: Floats
+    slopes: Floats
+    miss: float
 
 
 class Corners:
@@ -104,10 +116,13 @@ class Lagrangian(Objective):
         return miss / self.margin_unit if miss > ROUNDING * dot(np.abs(w), self.lengths) else 0.0
 
 
-def augmented_lagrangian(objective: Objective, tol: float, max_iter: int) -> Floats:
+def augmented_lagrangian(objective: Objective, tol: float, max_iter: int, start: Start | None = None) -> Floats:
     lagrangian, round_tol = Lagrangian(objective.design), max(tol, FIRST_ROUND)
     descent = Newton(lagrangian, max_iter)
     descent.damping = FIRST_DAMPING
+    if start:
+        descent.w, descent.damping, lagrangian.corners.multipliers = start.w, ROUND_DAMPING, start.slopes
+        lagrangian.corners.sharpness = min(1 / start.miss, SHARPEST_START)
     while True:
         descent.descend(round_tol)
         zeros = lagrangian.l1_corners.curvatures(descent.w) > 0 if lagrangian.l1_corners else False

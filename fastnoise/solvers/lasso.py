@@ -11,12 +11,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from .._core.optim.coordinates import ActiveSet, RowDescent
+from .._core.optim.coordinates import RowDescent
 from .._core.passes.model import Model
 from .._core.runtime.aliases import Array, Floats
 from .._core.simd.small_sums import dot
 from ..inputs.matrix import Matrix, as_rows
 from . import newton_steps
+from .active_set import active_set, least_subgradient
 from .curvature import Hessian
 from .design import Design
 from .lagrangian import augmented_lagrangian
@@ -36,12 +37,6 @@ COPIED_NUMBERS = 1 << 24
 MOST_STEPS, MOST_SWEEPS = 200, 2000
 # Below this share of its diagonal entry, a pivot of a Gram matrix has too few digits to tell it from 0.
 FLAT_PIVOT = 1e-10
-
-
-def _rounding(w: Floats, gradient: Floats, diagonal: Floats) -> Floats:
-    """How much of each entry of the model's gradient may be due to it."""
-    roots = np.sqrt(diagonal)
-    return ROUNDING * (roots * dot(np.abs(w), roots) + np.abs(gradient))
 
 
 def _scaled_columns(X: Matrix | csc_array, factors: Floats) -> Matrix:
@@ -98,8 +93,9 @@ class ProximalNewton(Newton):
         if design.intercept:
             links, coupling = columns @ factors, -1 / np.sum(factors**2)
         x, offset, curvatures = w[:width], coupling * gradient[-1], diagonal + coupling * links * links
-        slopes, rounding = gradient[:width] + links * offset, _rounding(x, gradient[:width], diagonal)
-        violations = np.where(x, np.abs(slopes + self.l1 * np.sign(x)), np.abs(slopes) - self.l1)
+        slopes, lengths = gradient[:width] + links * offset, np.sqrt(diagonal)
+        rounding = ROUNDING * (lengths * dot(np.abs(x), lengths) + np.abs(gradient[:width]))
+        violations = np.abs(least_subgradient(slopes, x, self.l1))
         curved = curvatures > FLAT_PIVOT * diagonal
         if not np.isfinite(curvatures).all() or (violations > rounding)[~curved].any():
             return None
@@ -115,8 +111,7 @@ class ProximalNewton(Newton):
     def _by_active_set(self, hessian: Hessian, w: Floats, gradient: Floats) -> Floats | None:
         if len(w) > newton_steps.DIRECT_SIZE or not np.isfinite(matrix := hessian.matrix()).all():
             return None
-        limits, slack = self.l1 * hessian.design.penalised, _rounding(w, gradient, matrix.diagonal())
-        return ActiveSet(matrix, gradient, w, limits, -np.inf, np.inf, slack, FLAT_PIVOT).minimum()
+        return active_set(matrix, gradient, w, self.l1 * hessian.design.penalised, FLAT_PIVOT)
 
     def direction(self, hessian: Hessian, gradient: Floats, accuracy: float) -> Step | None:
         design, chosen = self.design, self.working_set(gradient)
@@ -139,7 +134,7 @@ class ProximalNewton(Newton):
         return Step(step)
 
 
-def proximal_descent(objective: Objective, tol: float, max_iter: int) -> Floats | None:
+def proximal_descent(objective: Objective, tol: float, max_iter: int) -> Floats:
     """Where proximal steps fail, as on nearly dependent columns, the working sets go on while they are worth a copy."""
     descent, design = ProximalNewton(objective, max_iter), objective.design
     if descent.descend(tol):
@@ -147,7 +142,7 @@ def proximal_descent(objective: Objective, tol: float, max_iter: int) -> Floats 
     solved = np.zeros(design.n_features, bool)
     while (chosen := solved | descent.working_set(objective.gradient(descent.w))).sum() > solved.sum():
         if (X := descent.copy_of(chosen)) is None:
-            return None
+            return augmented_lagrangian(objective, tol, max_iter)
         solved, descent.w = chosen, np.zeros(design.n_params)
         narrow = Objective(Design(design.risk, columns=X))
         descent.w[design.entries_of(chosen)] = augmented_lagrangian(narrow, tol, max_iter)

@@ -10,7 +10,8 @@ from . import newton_steps
 from .background import on_matrices
 from .curvature import smooth_hessian
 from .design import Design
-from .kinks import KinkedRows, dual_descent, linear_program
+from .dual import dual_descent
+from .kinks import KinkedRows, linear_program
 from .krylov import largest_eigenvalue
 from .lagrangian import augmented_lagrangian
 from .lasso import proximal_descent
@@ -21,8 +22,8 @@ from .separation import require_held_intercept, require_two_sided_columns
 
 __all__ = ["ConvergenceError", "minimize"]
 
-# From the objective, `tol` and `max_iter` to a flattened minimiser. None leaves the problem to `augmented_lagrangian`.
-Solver = Callable[[Objective, float, int], Floats | None]
+# From the objective, `tol` and `max_iter` to a flattened minimiser.
+Solver = Callable[[Objective, float, int], Floats]
 # Columns shorter than this have squares near the underflow.
 SHORTEST_COLUMN = 1e-140
 # Rounding explains neither a result that is worse than w = 0 by this share, nor so much negative curvature.
@@ -84,11 +85,10 @@ def _minimizer(design: Design, tol: float, max_iter: int) -> Floats:
         require_held_intercept(design)
     if design.loss.recession_cone and design.is_sparse and not (risk.l1 or risk.l2):
         require_two_sided_columns(design)
-    w: Floats | None
     if not objective.first_gradient.any() or (design.loss.jump and KinkedRows(design).are_least_at_zero()):
         w = objective.origin
-    elif (w := _solver(design)(objective, tol, max_iter)) is None:
-        w = augmented_lagrangian(objective, tol, max_iter)
+    else:
+        w = _solver(design)(objective, tol, max_iter)
     if not objective.is_convex:
         _require_local_minimum(objective, w)
     start = objective.value(objective.origin)

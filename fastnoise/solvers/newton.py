@@ -10,6 +10,7 @@ import numpy as np
 from .._core.runtime.aliases import Floats
 from .._core.simd.small_sums import dot
 from . import newton_steps
+from .active_set import least_subgradient
 from .curvature import Hessian
 from .newton_steps import Step
 from .objective import Objective
@@ -70,7 +71,7 @@ class Newton:
 
     def _is_rounding(self, hessian: Hessian) -> bool:
         """Whether that explains all of the least subgradient."""
-        slopes = np.abs(self.objective.gradient(self.w) + self.limits * np.sign(self.w)) - self.limits * (self.w == 0)
+        slopes = np.abs(least_subgradient(self.objective.gradient(self.w), self.w, self.limits))
         return bool((slopes <= self.objective.gradient_rounding(self.w, hessian)).all())
 
     def _largest_margin(self, w: Floats) -> float:

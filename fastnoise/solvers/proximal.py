@@ -5,12 +5,14 @@ from typing import Protocol
 
 import numpy as np
 
-from .._core.optim.coordinates import ActiveSet
 from .._core.runtime.aliases import Floats
 from ..gradients.lazy import Gradients
 from ..gradients.statistics import moments
+from .active_set import active_set, least_subgradient, soft_threshold
 from .background import on_matrices
 from .problem import EPSILON, ConvergenceError
+
+__all__ = ["lasso_minimum", "proximal_newton", "soft_threshold"]
 
 # The quadrature's relative error, by which a step may seem to raise the risk.
 QUADRATURE_ERROR = 1e-12
@@ -28,19 +30,14 @@ class Stream(Protocol):
     def hessian_matrix(self, w: Floats) -> Floats: ...
 
 
-def soft_threshold(values: Floats, amount: float) -> Floats:
-    return values - np.clip(values, -amount, amount)
-
-
 def lasso_minimum(hessian: Floats, pull: Floats, l1: float) -> Floats:
     """The minimiser of w' hessian w / 2 - pull' w + l1 ‖w‖₁. Entries that should vanish are exactly 0."""
-    units = np.sqrt(hessian.diagonal())
-    matrix, b = hessian / units / units[:, None], pull / units
     if not l1:
-        return np.asarray(on_matrices(np.linalg.solve, matrix, b) / units)
-    if (w := ActiveSet(matrix, -b, np.zeros_like(b), l1 / units, -np.inf, np.inf, 0.0, EPSILON).minimum()) is None:
-        raise ConvergenceError("minimize could not settle which entries of w the l1 penalty sets to 0")
-    return np.asarray(w / units)
+        units = np.sqrt(hessian.diagonal())
+        return np.asarray(on_matrices(np.linalg.solve, hessian / units / units[:, None], pull / units) / units)
+    if (w := active_set(hessian, -pull, np.zeros_like(pull), l1, EPSILON)) is None:
+        raise ConvergenceError("minimize could not settle which entries of w the l1 penalty sets to 0; add to l2")
+    return w
 
 
 def proximal_newton(risk: Stream, tol: float, max_iter: int) -> Floats:
@@ -55,8 +52,7 @@ def proximal_newton(risk: Stream, tol: float, max_iter: int) -> Floats:
     for _ in range(max_iter):
         known = moments(risk.gradients(w))
         smooth = known.mean - risk.l1 * np.sign(w)
-        least_subgradient = np.where(w, known.mean, soft_threshold(smooth, risk.l1))
-        residual = math.sqrt(np.sum(least_subgradient**2 / covariance.diagonal()))
+        residual = math.sqrt(np.sum(least_subgradient(smooth, w, risk.l1) ** 2 / covariance.diagonal()))
         if residual <= 4 * EPSILON * math.sqrt(len(w) * known.variance / covariance.trace()):
             return w
         # Where the risk is flat, damping keeps a step about as long as w. It fades with the gradient.

@@ -89,20 +89,10 @@ def positive_spectrum(matrix: Floats, null: float = 0.0) -> Spectrum:
     return _unscaled(scales, values, vectors, max(null, ROUNDING + len(values) * EPSILON))
 
 
-def positive_extremes(matrix: Floats) -> Extremes:
-    return plain_extremes(matrix) or Extremes.of(positive_spectrum(matrix).values)
-
-
-def hessian_rows(risk: Problem) -> WeightedRows:
-    """The vectors a, as the cloud's matrix, for which a quadratic risk's row has the data Hessian a a'."""
-    weights = 1.0 if risk.sample_weight is None else risk.sample_weight
-    return Design(risk).cloud(None, (risk.loss_function.max_curvature or 0.0) * weights)
-
-
-def dense_blocks(cloud: WeightedRows) -> Iterator[tuple[slice, Floats]]:
-    """The cloud's matrix in blocks of rows, each with its place."""
-    width = cloud.g.shape[1]
-    for place, piece in cloud.pieces(max(BLOCK_NUMBERS // width, width)):
+def dense_blocks(vectors: WeightedRows, copies: int = 1) -> Iterator[tuple[slice, Floats]]:
+    """Their matrix in blocks of rows, each with its place. The caller may hold so many copies of a block."""
+    width = vectors.g.shape[1]
+    for place, piece in vectors.pieces(max(BLOCK_NUMBERS // (copies * width), width)):
         # The blocks go to BLAS, whose idle threads spin, so ours and those would only slow each other down.
         with threads(1):
             block = piece.matrix()
@@ -115,12 +105,9 @@ def quadratic_spectrum(risk: Problem, hessian: Floats) -> Spectrum:
     if len(spectrum.values) == np.count_nonzero(scales):
         return spectrum
     # A triangular factor of the rows themselves does not square their condition number.
-    factor = np.diag(np.sqrt(2 * risk.l2 * risk.model.rows.n * Design(risk).penalised))
-    for _, block in dense_blocks(hessian_rows(risk)):
+    design, weights = Design(risk), 1.0 if risk.sample_weight is None else risk.sample_weight
+    factor = np.diag(np.sqrt(2 * risk.l2 * design.n * design.penalised))
+    for _, block in dense_blocks(design.cloud(None, (design.loss.max_curvature or 0.0) * weights)):
         factor = on_matrices(lambda rows: np.asarray(np.linalg.qr(rows, "r")), np.vstack([factor, block]))
     _, roots, vectors = on_matrices(np.linalg.svd, factor / np.where(scales > 0, scales, 1))
-    return _unscaled(scales, roots**2 / risk.model.rows.n, vectors.T, NULL)
-
-
-def quadratic_extremes(risk: Problem, hessian: Floats) -> Extremes:
-    return plain_extremes(hessian) or Extremes.of(quadratic_spectrum(risk, hessian).values)
+    return _unscaled(scales, roots**2 / design.n, vectors.T, NULL)

@@ -61,9 +61,9 @@ class Landscape(NamedTuple):
 def _quadratic_row_smoothness(risk: LinearRisk, best: Floats, spectrum: Spectrum) -> float:
     """The least r with mean(H_i²) <= r H, which an outlying row raises far less than it raises delta."""
     sums, curvatures = row_sums(risk, best, spectrum), spectrum.values
-    # A row's a a' a a' is ‖a‖² a a'.
+    # A row's A² is c ‖x‖² A.
     lengths = np.concatenate([sums.design.squared_lengths(rows) for rows in sums.design.blocks()])
-    squares = sums.hessian_sum(sums.features.weight * lengths / risk.n)
+    squares = sums.hessian_sum(sums.curvatures[0] * lengths / risk.n)
     # With D the penalty's Hessian, the rest of mean(H_i²) is H D + D H - D².
     squares += sums.penalty() * (curvatures + curvatures[:, None] - 2 * risk.l2)
     roots = np.sqrt(curvatures)

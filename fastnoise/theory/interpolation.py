@@ -15,7 +15,7 @@ from ..sampling.sampler import Sampler
 from ..solvers.background import product
 from ..solvers.curvature import loss_curvatures
 from ..solvers.design import Design
-from ..solvers.spectra import positive_extremes, quadratic_extremes
+from ..solvers.spectra import positive_spectrum, quadratic_spectrum
 from .bounds import ROUNDING
 from .formulas import best_interpolation_step
 from .premises import require_convex, require_smooth, require_unbiased
@@ -53,15 +53,15 @@ def _least_curvature(risk: LinearRisk, design: Design) -> float:
     if min(risk.n, design.n_coef) > MOST_WEIGHTS:
         raise TooLargeError(f"pl_constant is needed if X has more than {MOST_WEIGHTS} rows and as many columns")
     if risk.n >= design.n_coef or risk.l2:
-        found = quadratic_extremes(risk, risk.hessian_matrix(np.zeros(risk.w_shape)))
+        found = quadratic_spectrum(risk, risk.hessian_matrix(np.zeros(risk.w_shape)))
     else:
         roots = np.sqrt(loss_curvatures(design, np.zeros(design.n_params), range(risk.n))[0] / risk.n)
         X = design.copy(range(design.n))
         kernel = product(X, X.T) if isinstance(X, np.ndarray) else (X @ X.T).toarray()
-        found = positive_extremes(kernel * roots * roots[:, None])
-    if not found.rank:
+        found = positive_spectrum(kernel * roots * roots[:, None])
+    if not len(found.values):
         raise ValueError("X is all zero, so no step changes the risk")
-    return found.least
+    return float(found.values[-1])
 
 
 def interpolation_step(risk: LinearRisk, sampler: Sampler, *, pl_constant: float | None = None) -> Interpolation:

@@ -67,4 +67,6 @@ def require_unbiased(risk: Risk, sampler: Sampler) -> None:
         design, rows = Design(risk), range(risk.n)
         skipped = skipped[(design.weights(rows) * design.squared_lengths(rows))[skipped] > 0]
     if skipped.size:
-        raise ValueError(f"sampler never draws row {skipped[0]}, so its estimate is biased; give every row a chance")
+        raise ValueError(
+            f"sampler never draws row {skipped[0]}, so its estimate is biased; give every row a probability above 0"
+        )

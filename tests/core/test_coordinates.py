@@ -9,9 +9,10 @@ import pytest
 from scipy import sparse
 
 import fastnoise as fn
-from fastnoise._core.optim.coordinates import ActiveSet, RowDescent
+from fastnoise._core.optim.coordinates import RowDescent
 from fastnoise._core.passes.model import Model
 from fastnoise.inputs.matrix import as_rows
+from fastnoise.solvers.active_set import active_set
 
 
 def value(matrix, linear, limits, x):
@@ -31,24 +32,31 @@ def least_value(matrix, linear, limits, low, high):
 
 @pytest.mark.parametrize("rank", [1, 2, 4])
 @pytest.mark.parametrize("seed", range(6))
-def test_both_solvers_find_the_best_corner(rank, seed):
+def test_sweeps_find_the_best_corner(rank, seed):
     rng = np.random.default_rng(seed)
-    # The common offset makes sweeps slow, so that the active set has work left.
     rows, linear, limits = rng.normal(size=(4, rank)) + 8, rng.normal(size=4), rng.random(4) * [0, 0.3, 0.3, 1]
     matrix, low, high = rows @ rows.T, -3 * rng.random(4) * [1, 0, 1, 1], 3 * rng.random(4)
     least = least_value(matrix, linear, limits, low, high)
     model = Model(as_rows(sparse.csr_array(rows) if seed % 2 else rows, "X")[1])
     descent = RowDescent(model, np.zeros(4), limits, low, high, matrix.diagonal(), 1e-9, linear, 0.0, 0.0, 0.0)
     descent.descend(np.arange(4), 1, 1e6, np.inf)
-    for x in (descent.x, ActiveSet(matrix, linear, np.zeros(4), limits, low, high, 1e-14, 1e-10).minimum()):
-        assert (np.clip(x, low, high) == x).all()
-        assert value(matrix, linear, limits, x) == pytest.approx(least, abs=1e-10)
+    assert (np.clip(descent.x, low, high) == descent.x).all()
+    assert value(matrix, linear, limits, descent.x) == pytest.approx(least, abs=1e-10)
+
+
+@pytest.mark.parametrize("rank", [1, 2, 4])
+@pytest.mark.parametrize("seed", range(6))
+def test_the_active_set_finds_the_best_corner(rank, seed):
+    rng = np.random.default_rng(seed)
+    rows, limits, start = rng.normal(size=(4, rank)) + 8, rng.random(4) * [0, 0.3, 0.3, 1], rng.normal(size=4).round()
+    matrix, linear = rows @ rows.T, rows @ rng.normal(size=rank)
+    x = active_set(matrix, linear + matrix @ start, start, limits, 1e-10)
+    least = least_value(matrix, linear, limits, np.full(4, -99.0), np.full(4, 99.0))
+    assert value(matrix, linear, limits, x) == pytest.approx(least, abs=1e-10)
 
 
 def test_a_slope_without_curvature_or_a_corner_has_no_minimum():
-    assert (
-        ActiveSet(np.ones((2, 2)), np.array([1.0, -1]), np.zeros(2), 0.1, -np.inf, np.inf, 0, 1e-10).minimum() is None
-    )
+    assert active_set(np.ones((2, 2)), np.array([1.0, -1]), np.zeros(2), 0.1, 1e-10) is None
 
 
 def test_ctrl_c_stops_an_endless_descent():

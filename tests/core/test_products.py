@@ -5,7 +5,6 @@ import pytest
 from scipy import sparse, special
 
 import fastnoise as fn
-from fastnoise._core.passes import products
 from fastnoise.solvers import design as designs
 from fastnoise.solvers.curvature import smooth_hessian
 from fastnoise.solvers.design import Design
@@ -51,13 +50,11 @@ def unsorted(X):
 @pytest.mark.parametrize("intercept", [False, True])
 @pytest.mark.parametrize("density", [0.1, 0.7])
 @pytest.mark.parametrize("layout", [*LAYOUTS.values(), unsorted], ids=[*LAYOUTS, "unsorted"])
-def test_signed_grams_and_quadratic_forms(intercept, density, layout):
+def test_signed_grams(intercept, density, layout):
     X, y, _ = problem("quadratic", 300, 40, density=density)
-    model = fn.LinearRisk(layout(X), y, "quadratic", intercept=intercept).model
+    design = Design(fn.LinearRisk(layout(X), y, "quadratic", intercept=intercept))
     rows = np.column_stack([X, np.ones((300, int(intercept)))])
-    gram = products.Grams(model, None, None, y - 2).matrices()[0]
-    assert_close(gram, rows.T * (y - 2) @ rows)
-    assert_close(products.QuadraticForms(model).of(gram), np.einsum("ia,ab,ib->i", rows, gram, rows))
+    assert_close(design.gram(y - 2, range(300)), rows.T * (y - 2) @ rows)
 
 
 SPECTRA = {

@@ -12,7 +12,7 @@ from sklearn.svm import SVC
 
 import fastnoise as fn
 from fastnoise import ConvergenceError
-from fastnoise.solvers import design, kinks, lasso, minimization, newton, newton_steps, separation
+from fastnoise.solvers import design, dual, lasso, minimization, newton, newton_steps, separation
 
 from ..support.reference import LAYOUTS, LOSSES, assert_close, explicit_gradients, problem
 
@@ -23,15 +23,16 @@ PENALTIES = [{}, {"l2": 0.01}, {"l1": 0.02}, {"l1": 0.02, "l2": 0.01}]
 @pytest.fixture
 def exact_kinks(monkeypatch):
     """Rounding the kinks off is the last resort, which would hide a failure of the quick routes."""
-    for module in (minimization, lasso):
+    for module in (minimization, lasso, dual):
         monkeypatch.delattr(module, "augmented_lagrangian")
+    monkeypatch.setattr(dual, "FEW_ROUNDS", 1000)
 
 
 @pytest.fixture(params=["as-chosen", "rounded"])
 def any_kinks(request, monkeypatch):
     if request.param == "rounded":
         monkeypatch.setattr(lasso, "MOST_STEPS", 0)
-        monkeypatch.setattr(kinks, "FEW_ROUNDS", 0)
+        monkeypatch.setattr(dual, "FEW_ROUNDS", 0)
 
 
 def assert_optimal(X, y, w, loss, *, l2=0.0, l1=0.0, intercept=False, sample_weight=None, tolerance=1e-8):
@@ -219,6 +220,18 @@ def test_the_dual_of_the_hinge_on_wide_rows(l2, intercept, direct, monkeypatch):
     assert_optimal(X, y, fn.LinearRisk(sparse.csr_array(X), y, "hinge", **options).minimize(), "hinge", **options)
 
 
+@pytest.mark.parametrize("options", [{}, {"intercept": True, "sample_weight": np.arange(3000) % 3}])
+def test_newton_steps_go_on_where_the_dual_crawls(options, monkeypatch):
+    rng, starts, finish = np.random.default_rng(0), [], dual.augmented_lagrangian
+    X = (rng.random((3000, 60)) < 0.1).astype(float)
+    y = X @ rng.normal(size=60) + rng.logistic(size=3000) > 2
+    monkeypatch.setattr(dual, "FEW_ROUNDS", 2)
+    monkeypatch.setattr(dual, "augmented_lagrangian", lambda *given: starts.append(given[-1]) or finish(*given))
+    w = fn.LinearRisk(sparse.csr_array(X), y, "hinge", l2=1e-4, **options).minimize()
+    assert_optimal(X, y, w, "hinge", l2=1e-4, **options)
+    assert np.linalg.norm(starts[0].w - w) < 0.1 * np.linalg.norm(w)
+
+
 def test_only_the_intercept_is_left_of_a_sparse_matrix_without_entries():
     w = fn.LinearRisk(sparse.csr_array((4, 50)), [1, 2, 3, 6], "quadratic", intercept=True).minimize()
     assert_close(w, 3 * np.eye(51)[50])
@@ -283,9 +296,9 @@ def test_hinge_matches_libsvm_and_a_linear_program():
     fitted = SVC(kernel="linear", C=1 / (2 * 0.01 * 80), tol=1e-10).fit(X, y)
     w = fn.LinearRisk(X, y, "hinge", l2=0.01, intercept=True).minimize()
     np.testing.assert_allclose(w[:-1], fitted.coef_[0], atol=1e-5)
-    dual = optimize.linprog(-np.ones(80) / 80, A_eq=X.T * (2 * y - 1), b_eq=np.zeros(4), bounds=(0, 1))
+    program = optimize.linprog(-np.ones(80) / 80, A_eq=X.T * (2 * y - 1), b_eq=np.zeros(4), bounds=(0, 1))
     risk = fn.LinearRisk(X, y, "hinge")
-    assert risk.value(risk.minimize()) == pytest.approx(-dual.fun, rel=1e-10)
+    assert risk.value(risk.minimize()) == pytest.approx(-program.fun, rel=1e-10)
 
 
 @pytest.mark.parametrize("loss", [*SMOOTH, "hinge"])

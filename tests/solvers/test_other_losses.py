@@ -9,7 +9,7 @@ from sklearn.datasets import load_svmlight_file
 from sklearn.linear_model import QuantileRegressor, TweedieRegressor
 
 import fastnoise as fn
-from fastnoise.solvers import design, kinks, newton_steps
+from fastnoise.solvers import design, dual, newton_steps
 
 from ..support.reference import data_file
 
@@ -135,9 +135,11 @@ def test_a_quantile_follows_the_units_of_its_targets(scale, shift, l1):
 def test_the_dual_of_the_quantile_loss_agrees_with_the_primal(monkeypatch):
     X, y, options = rows()
     risk = fn.LinearRisk(X, y, fn.Quantile(0.3), l2=0.1, **options)
-    dual = kinks.dual_descent(kinks.Objective(design.Design(risk)), 1e-10, 1000)
-    monkeypatch.setattr(kinks, "FEW_ROUNDS", 0)
-    np.testing.assert_allclose(dual, risk.minimize(), atol=1e-8)
+    monkeypatch.setattr(dual, "FEW_ROUNDS", 0)
+    primal = risk.minimize()
+    monkeypatch.setattr(dual, "FEW_ROUNDS", 1000)
+    monkeypatch.delattr(dual, "augmented_lagrangian")
+    np.testing.assert_allclose(risk.minimize(), primal, atol=1e-8)
 
 
 @pytest.mark.parametrize("power", [1, 1.5, 2])
@@ -214,12 +216,12 @@ def test_the_hinge_with_l1_on_wide_text_reaches_the_value_of_its_dual():
     X = sparse.csr_array((np.ones(12_000), words))
     y = np.where(X @ rng.normal(size=X.shape[1]) + rng.normal(size=300) > 0, 1.0, -1.0)
     signed = (X.T * y).tocsr()
-    dual = optimize.linprog(
+    program = optimize.linprog(
         -np.ones(300), sparse.vstack([signed, -signed]), np.full(2 * X.shape[1], 3e-3), [y], [0], (0, 1 / 300)
     )
     risk = fn.LinearRisk(X, y, "hinge", l1=3e-3, intercept=True)
     w = risk.minimize()
-    assert risk.value(w) == pytest.approx(-dual.fun, rel=1e-9)
+    assert risk.value(w) == pytest.approx(-program.fun, rel=1e-9)
     assert np.count_nonzero(w) <= 300
 
 

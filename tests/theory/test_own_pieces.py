@@ -95,13 +95,14 @@ def test_nu_is_negative_without_convexity_and_still_a_lower_bound():
 
 @pytest.mark.parametrize("layout", [np.asarray, sparse.csr_array])
 @pytest.mark.parametrize("spread", [1, 1e-4])
+@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(("loss", "y"), [(fn.Loss(*CAUCHY), Y), (fn.Tweedie(1.5), np.exp(Y / 3))])
 def test_the_steady_state_follows_the_rows_hessians_of_either_sign(loss, y, spread, layout):
     A, step = X * [1, 1, spread], 1e-4
     l2 = 0.1 * spread**2
-    risk = fn.LinearRisk(layout(A), y, loss, offset=OFFSET, l2=l2)
+    risk = fn.LinearRisk(layout(A), y, loss, offset=OFFSET, l2=l2, sample_weight=np.arange(N) > 0)
     best = risk.minimize()
-    curvatures = loss.curvature(A @ best + OFFSET, y)
+    curvatures = risk.sample_weight * loss.curvature(A @ best + OFFSET, y)
     assert (curvatures.min() < 0) != loss.is_convex
     rows = [c * np.outer(a, a) + 2 * l2 * np.eye(3) for c, a in zip(curvatures, A, strict=True)]
     H = np.mean(rows, axis=0)

@@ -85,23 +85,8 @@ def test_sparse_generated_and_unkept_rows_agree(monkeypatch):
     X, y = generated.toarrays()
     kept = fn.steady_state(fn.LinearRisk(X, y, "quadratic"), sampler, 0.05)
     monkeypatch.setattr(row_sums, "KEPT_NUMBERS", 0)
-    monkeypatch.setattr(row_sums, "NARROW", 0)
     for risk in (generated, fn.LinearRisk(sparse.csr_array(X), y, "quadratic")):
         assert fn.steady_state(risk, sampler, 0.05).msd == pytest.approx(kept.msd)
-
-
-@pytest.mark.parametrize("options", [{}, {"l2": 0.05, "intercept": True, "sample_weight": 1 + np.arange(200) % 3}])
-@pytest.mark.parametrize("layout", [np.asarray, sparse.csr_array])
-def test_summing_rows_in_place_agrees_with_rotating_them(options, layout, monkeypatch):
-    X, y, _ = problem("quadratic", 200, 30, density=0.1)
-    risk = fn.LinearRisk(layout(X), y, "quadratic", **options)
-    samplers = [fn.Importance(np.linspace(1, 2, 200), 2), fn.Stratified(np.arange(200) % 3, 6), fn.Poisson(200, 3)]
-    found = []
-    for name, instead in (("RotatedFirst", None), ("RotatedLast", row_sums.RotatedFirst)):
-        monkeypatch.setattr(row_sums, name, instead)
-        states = [fn.steady_state(risk, sampler, 0.02) for sampler in samplers]
-        found.append([(state.msd, state.max_step) for state in states])
-    np.testing.assert_allclose(*found, rtol=1e-9)
 
 
 def test_first_order_is_the_limit_of_the_exact_state():

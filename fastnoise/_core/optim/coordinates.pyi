@@ -1,32 +1,10 @@
 from typing import final
 
-from typing_extensions import disjoint_base
-
 from ..passes.model import Model
 from ..runtime.aliases import Floats, Indices
 
-@disjoint_base
-class Coordinates:
-    @property
-    def x(self) -> Floats: ...
-
 @final
-class ActiveSet(Coordinates):
-    def __init__(
-        self,
-        matrix: Floats,
-        gradient: Floats,
-        x: Floats,
-        limits: Floats | float,
-        low: Floats | float,
-        high: Floats | float,
-        slack: Floats | float,
-        flat: float,
-    ) -> None: ...
-    def minimum(self) -> Floats | None: ...
-
-@final
-class RowDescent(Coordinates):
+class RowDescent:
     offset: float
     def __init__(
         self,
@@ -42,6 +20,8 @@ class RowDescent(Coordinates):
         ridge: float,
         coupling: float,
     ) -> None: ...
+    @property
+    def x(self) -> Floats: ...
     @property
     def image(self) -> Floats: ...
     def descend(

@@ -34,7 +34,7 @@ class Recursion:
         self.at_best = self.hessians @ self.best - pulls
 
     def _operator(self, maps: Floats) -> Floats:
-        operator: Floats = np.einsum("k,kab,kcd->acbd", self.law.chances, maps, maps).reshape(maps[0].size, -1)
+        operator: Floats = np.einsum("k,kab,kcd->acbd", self.law.probabilities, maps, maps).reshape(maps[0].size, -1)
         return operator
 
     def _errors(self, step: float, steps: int, start: Floats) -> Floats:
@@ -43,7 +43,7 @@ class Recursion:
         maps[:, :-1] -= step * np.dstack([self.hessians, self.at_best])
         state = np.append(start, 1)
         moments = np.linalg.matrix_power(self._operator(maps), steps) @ np.kron(state, state)
-        # The last entry is 1, but for the rounding of the chances.
+        # The last entry is 1, but for the rounding of the probabilities.
         errors: Floats = moments.reshape(len(state), -1)[:-1, :-1] / moments[-1]
         return errors
 

@@ -1,4 +1,4 @@
-"""Every batch of a scheme with its chance, written from the scheme's definition and not from its sampler."""
+"""Every batch of a scheme with its probability, written from the scheme's definition and not from its sampler."""
 
 import itertools
 from collections.abc import Iterable, Sequence
@@ -16,14 +16,14 @@ from ...sampling.without_replacement import WithoutReplacement
 
 
 class Law(NamedTuple):
-    """With the chance `chances[k]`, the estimate is `factors[k] @ q` for the gradients q."""
+    """With the probability `probabilities[k]`, the estimate is `factors[k] @ q` for the gradients q."""
 
-    chances: Floats
+    probabilities: Floats
     factors: Floats
 
     def average(self, values: Floats) -> Floats:
         """The expectation of what has one value for each batch."""
-        mean: Floats = np.tensordot(self.chances, values, 1)
+        mean: Floats = np.tensordot(self.probabilities, values, 1)
         return mean
 
     def noises(self, q: Floats) -> Floats:
@@ -32,12 +32,12 @@ class Law(NamedTuple):
 
     def moment(self, q: Floats, power: int = 2) -> float:
         """E‖noise‖ to this power."""
-        return float(self.chances @ np.linalg.norm(self.noises(q), axis=1) ** power)
+        return float(self.probabilities @ np.linalg.norm(self.noises(q), axis=1) ** power)
 
     def products(self, q: Floats) -> Floats:
         """E noise noise'."""
         noises = self.noises(q)
-        return noises.T * self.chances @ noises
+        return noises.T * self.probabilities @ noises
 
 
 def summed(parts: Iterable[Law]) -> Law:
@@ -45,7 +45,7 @@ def summed(parts: Iterable[Law]) -> Law:
     total, *others = parts
     for part in others:
         factors = (total.factors[:, None] + part.factors).reshape(-1, part.factors.shape[1])
-        total = Law(np.outer(total.chances, part.chances).ravel(), factors)
+        total = Law(np.outer(total.probabilities, part.probabilities).ravel(), factors)
     return total
 
 

@@ -26,20 +26,20 @@ SKEWED_LINE = np.array([[1.0], [-0.25], [-0.25], [-0.25], [-0.25]])
 class FiniteStream(NamedTuple):
     X: Floats
     y: Floats
-    chances: Floats
+    probabilities: Floats
 
     def gradients(self, w: Floats, l2: float = 0.0) -> Floats:
         q: Floats = 2 * (self.X @ w - self.y)[:, None] * self.X + 2 * l2 * w
         return q
 
     def noises(self, w: Floats) -> Floats:
-        return self.gradients(w) - self.chances @ self.gradients(w)
+        return self.gradients(w) - self.probabilities @ self.gradients(w)
 
     def moment(self, w: Floats, power: int = 2) -> float:
-        return float(self.chances @ np.linalg.norm(self.noises(w), axis=1) ** power)
+        return float(self.probabilities @ np.linalg.norm(self.noises(w), axis=1) ** power)
 
     def batches(self, size: int) -> Law:
-        return summed([Law(self.chances, np.eye(len(self.X)) / size)] * size)
+        return summed([Law(self.probabilities, np.eye(len(self.X)) / size)] * size)
 
 
 def gaussian_nodes(order: int) -> FiniteStream:
@@ -57,9 +57,10 @@ def gaussian_stream(l2: float = 0.0) -> GaussianRegression:
 @checks.named("regression-noise")
 def _regression_noise() -> Cases:
     risk, nodes = gaussian_stream(), gaussian_nodes(3)
-    yield equal(risk.gradient(POINT), nodes.chances @ nodes.gradients(POINT))
+    yield equal(risk.gradient(POINT), nodes.probabilities @ nodes.gradients(POINT))
     yield equal(
-        risk.minimize(), np.linalg.solve(nodes.X.T * nodes.chances @ nodes.X, nodes.X.T * nodes.chances @ nodes.y)
+        risk.minimize(),
+        np.linalg.solve(nodes.X.T * nodes.probabilities @ nodes.X, nodes.X.T * nodes.probabilities @ nodes.y),
     )
     sample, error = risk.sample(50, rng=0), W_TRUE - POINT
     X, y = sample.toarrays()
@@ -98,15 +99,17 @@ def _gaussian_regression() -> Cases:
     for w in (POINT, W_TRUE, 100 * ANCHOR):
         exact, noises = noise(risk.gradients(w), sampler, covariance=True, fourth=True), nodes.noises(w)
         yield equal(exact.second_moment, nodes.moment(w))
-        yield equal(exact.covariance, noises.T * nodes.chances @ noises)
+        yield equal(exact.covariance, noises.T * nodes.probabilities @ noises)
         yield equal(exact.fourth_moment, nodes.moment(w, 4))
     found, steepest = bounds.bound(risk, sampler), np.linalg.eigh(COVARIANCE)[1][:, -1]
     yield equal(found.sigma2, nodes.moment(W_TRUE))
     yield equal(found.beta2, nodes.moment(W_TRUE + steepest) - nodes.moment(W_TRUE))
     fluctuations = COVARIANCE - nodes.X[:, :, None] * nodes.X[:, None]
-    yield equal(stream_bounds.gaussian_frobenius_beta2(COVARIANCE), 4 * nodes.chances @ np.sum(fluctuations**2, (1, 2)))
+    yield equal(
+        stream_bounds.gaussian_frobenius_beta2(COVARIANCE), 4 * nodes.probabilities @ np.sum(fluctuations**2, (1, 2))
+    )
     changes = nodes.gradients(steepest, RIDGE) - nodes.gradients(0 * steepest, RIDGE)
-    yield equal(gaussian_stream(RIDGE).constants().delta_ms ** 2, nodes.chances @ np.sum(changes**2, axis=1))
+    yield equal(gaussian_stream(RIDGE).constants().delta_ms ** 2, nodes.probabilities @ np.sum(changes**2, axis=1))
 
 
 def _logistic_cases() -> Iterator[tuple[LinearRisk, list[Floats]]]:
