@@ -11,7 +11,8 @@ from .._core.passes.called_losses import CalledLoss
 from .._core.passes.losses import LossKernel
 from .._core.runtime.aliases import Array, ArrayLike, Floats
 from .._core.runtime.arguments import as_floats, as_numbers, as_real
-from .functions import PIECES, Function, LossFunction, check_derivative
+from .checking import check_derivative
+from .functions import PIECES, Function, LossFunction
 from .targets import Targets, real_targets
 
 VALUE, SLOPE, CURVATURE = range(3)
@@ -28,10 +29,12 @@ class Loss:
     two doubles gets one row, and runs without the GIL. A subclass may define the three as methods instead.
 
     Steady states need `curvature`. Bounds need `max_curvature`, the most that its size can be, and `recommend`
-    also `is_convex=True`. The derivatives are compared with difference quotients when a risk is built.
+    also `is_convex=True`. The derivatives are compared with difference quotients when a risk is built, unless
+    `check_derivatives` is false.
     """
 
     name = "own"
+    check_derivatives = True
     max_curvature: float | None = None
     # What may be assumed of it. Each default assumes nothing.
     is_convex = False
@@ -52,7 +55,10 @@ class Loss:
         *,
         max_curvature: float | None = None,
         is_convex: bool | None = None,
+        check_derivatives: bool | None = None,
     ) -> None:
+        if check_derivatives is not None:
+            self.check_derivatives = bool(check_derivatives)
         if is_convex is not None:
             self.is_convex = bool(is_convex)
         self._functions = value, derivative, curvature
@@ -94,8 +100,8 @@ class Loss:
         kernel = self._called(pieces)
         if pieces[SLOPE] is None:
             raise ValueError("a risk needs the loss's derivative: pass it to Loss")
-        for order in (SLOPE, CURVATURE):
-            if targets and pieces[order - 1] is not None and pieces[order] is not None:
+        if targets and self.check_derivatives and pieces[VALUE] is not None:
+            for order in (SLOPE,) if pieces[CURVATURE] is None else (SLOPE, CURVATURE):
                 check_derivative(kernel, order, targets.encoded)
         return kernel
 

@@ -23,10 +23,10 @@ def _refuse_override(kind: type, name: str) -> None:
 
 class BuiltinLoss(Loss):
     is_convex = has_curvature = True
-    _parameter = 0.0
 
     def __init__(self) -> None:
-        pass
+        # Not a class's default, which a subclass that skips its parent's constructor would quietly get.
+        self._parameter = 0.0
 
     def __init_subclass__(cls) -> None:
         if cls.__module__ != __name__:
@@ -156,7 +156,10 @@ class Logistic(BinaryLoss):
 
 
 class Hinge(BinaryLoss):
-    name, max_curvature, bounded_slope, jump, _parameter = "hinge", 0.0, True, 1.0, 1.0
+    name, max_curvature, bounded_slope, jump = "hinge", 0.0, True, 1.0
+
+    def __init__(self) -> None:
+        self._parameter = 1.0
 
     def knots(self, y: Array) -> Floats:
         return self._parameter * y[None].astype(np.float64)
@@ -166,7 +169,10 @@ class Hinge(BinaryLoss):
 
 
 class Perceptron(Hinge):
-    name, _parameter = "perceptron", 0.0
+    name = "perceptron"
+
+    def __init__(self) -> None:
+        self._parameter = 0.0
 
 
 class SquaredHinge(BinaryLoss):

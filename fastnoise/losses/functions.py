@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from .._core.passes.losses import LossKernel
 from .._core.runtime.aliases import ArrayLike, Floats
 from .._core.runtime.arguments import as_numbers
 from ..inputs.axes import is_instance
@@ -17,9 +16,6 @@ if TYPE_CHECKING:
 Function: TypeAlias = "Callable[[Floats, Floats], ArrayLike] | LowLevelCallable"
 PIECES = ("value", "derivative", "curvature")
 SIGNATURES = ("double (double, double)", "double (double, double, void *)")
-CHECKED_TARGETS = 32
-# The share by which a derivative may differ from a difference quotient.
-TOLERANCE = 1e-3
 
 
 class LossFunction:
@@ -71,26 +67,3 @@ class LossFunction:
                 self.function.__wrapped__(margin, y)
         if row is not None:
             raise ValueError(f"the loss's {self.piece} is NaN in row {row}, where the margin is {margin} and y is {y}")
-
-
-@np.errstate(all="ignore")
-def check_derivative(kernel: LossKernel, order: int, targets: Floats) -> None:
-    """Compare with difference quotients, at margins near 0 and near some of the targets."""
-    chosen = np.append(targets[:: len(targets) // CHECKED_TARGETS + 1], [targets.min(), targets.max()])
-    # Steps of the golden ratio spread evenly, and miss the round numbers where kinks lie.
-    spread = 6 * (np.arange(1, 2 * len(chosen) + 1) * 0.6180339887498949 % 1) - 3
-    y, margin = np.tile(chosen, 2), spread + np.append(0 * chosen, chosen)
-    claimed, is_wrong = kernel.terms(order, margin, y), np.ones(len(y), bool)
-    # A kink or rounding can spoil one quotient, but not all of them.
-    for step in (1e-2, 1e-4, 1e-6):
-        above, below = (kernel.terms(order - 1, margin + side * step, y) for side in (1, -1))
-        quotient = (above - below) / ((margin + step) - (margin - step))
-        # A small result may be what is left of terms as large as other results.
-        cancelled = np.abs(above).max(where=np.isfinite(above), initial=0)
-        rounding = 1e-14 * (min(cancelled, 1) + np.abs(above) + np.abs(below)) / step
-        is_wrong &= np.abs(quotient - claimed) > TOLERANCE * np.maximum(np.abs(quotient), np.abs(claimed)) + rounding
-    for i in np.flatnonzero(is_wrong)[:1]:
-        raise ValueError(
-            f"the loss's {PIECES[order]} is {claimed[i]:.6g} at margin {margin[i]:.6g} and y = {y[i]:.6g}, but its "
-            f"{PIECES[order - 1]} has the slope {quotient[i]:.6g} there"
-        )

@@ -3,6 +3,7 @@
 import ctypes
 import math
 import pickle
+import signal
 import tracemalloc
 
 import numba
@@ -147,14 +148,33 @@ def test_pickles(form):
         ((lambda m, y: 1e-20 * value(m, y), lambda m, y: 2e-20 * derivative(m, y)), "derivative"),
         ((value, derivative, lambda m, y: 1), "curvature"),
         ((CFUNCS[0], CFUNCS[2]), "derivative"),
+        ((lambda m, y: np.maximum(0, 1 - y * m), lambda m, y: -y), "derivative"),
     ],
 )
 def test_a_wrong_derivative_is_refused(pieces, culprit):
     with pytest.raises(ValueError, match=f"the loss's {culprit} is .* has the slope"):
         fn.LinearRisk(X, Y, fn.Loss(*pieces))
+    assert_close(fn.LinearRisk(X, Y, fn.Loss(*pieces, check_derivatives=False)).derivatives(W), meant(pieces[1]))
 
 
-@pytest.mark.parametrize("scale", [1e-6, 1, 1e3, 1e9])
+def meant(function):
+    return (function.__wrapped__ if function in CFUNCS else function)(X @ W, Y)
+
+
+@pytest.mark.parametrize("scale", [1e-6, 1, 1e6, 1e12])
+def test_a_derivative_that_is_wrong_in_one_place_is_refused_on_any_scale(scale):
+    def huber(m, y):
+        return np.where(abs(m - y) < scale, (m - y) ** 2 / 2, scale * (abs(m - y) - scale / 2))
+
+    for pieces in [
+        (huber, lambda m, y: scale * np.sign(m - y)),
+        (lambda m, y: np.maximum(0.3 * (y - m), 0.7 * (m - y)), lambda m, y: np.where(m > y, 1, -0.3)),
+    ]:
+        with pytest.raises(ValueError, match="has the slope"):
+            fn.LinearRisk(X, scale * np.exp(Y), fn.Loss(*pieces))
+
+
+@pytest.mark.parametrize("scale", [1e-6, 1, 30, 1e3, 1e6, 1e9, 1e13])
 @pytest.mark.parametrize(
     "pieces",
     [
@@ -165,11 +185,26 @@ def test_a_wrong_derivative_is_refused(pieces, culprit):
         (lambda m, y: np.log(1 + np.exp(m)) - y * m, lambda m, y: 1 / (1 + np.exp(-m)) - y),
         (lambda m, y: m - y * np.log(m), lambda m, y: 1 - y / m),
         (lambda m, y: np.exp(m) - y * m, lambda m, y: np.exp(m) - y, lambda m, y: np.exp(m)),
+        (lambda m, y: (y + 1) * np.logaddexp(m, 0) - y * m, lambda m, y: (y + 1) / (1 + np.exp(-m)) - y),
+        (lambda m, y: m * m - 2 * m * y + y * y, lambda m, y: 2 * (m - y)),
+        (lambda m, y: np.float32(m - y) ** 2, lambda m, y: 2 * np.float32(m - y)),
+        (lambda m, y: np.abs(m / y - 1), lambda m, y: np.sign(m / y - 1) / y),
     ],
 )
 def test_a_right_derivative_is_accepted(pieces, scale):
     for y in (scale * Y, scale * np.abs(Y), np.sign(Y), Y > 0):
         assert fn.LinearRisk(X, y, fn.Loss(*pieces)).n == len(X)
+
+
+@pytest.mark.parametrize("scale", [1, 30, 1e3, 1e9])
+def test_a_log_link_is_not_checked_at_margins_as_large_as_its_targets(scale):
+    loss = fn.Loss(lambda m, y: np.exp(np.minimum(m, 30)) - y * m, lambda m, y: np.exp(np.minimum(m, 30)) - y)
+    assert fn.LinearRisk(X, scale * np.exp(Y), loss).n == len(X)
+
+
+def test_a_subclass_that_skips_the_constructor_gets_no_parameter():
+    with pytest.raises(AttributeError, match="_parameter"):
+        fn.LinearRisk(X, Y, type("Forgetful", (fn.Huber,), {"__init__": lambda self: None})())
 
 
 class Fault(Exception):
@@ -248,3 +283,24 @@ def test_a_missing_piece_is_named():
         fn.LinearRisk(X, Y, fn.Loss(value, derivative)).hessian_matrix(W)
     with pytest.raises(ValueError, match="needs the loss's value"):
         fn.LinearRisk(X, Y, fn.Loss(None, derivative)).value(W)
+
+
+def test_ctrl_c_stops_a_slow_compiled_function_within_a_tile():
+    libc = ctypes.CDLL(None)
+    press, sleep = (ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int)((name, libc)) for name in ("raise", "usleep"))
+    number, calls = int(signal.SIGINT), ctypes.c_int64(0)
+
+    @numba.cfunc(numba.float64(numba.float64, numba.float64, numba.types.voidptr))
+    def slow(margin, y, data):
+        count = numba.carray(data, 1, numba.int64)
+        count[0] += 1
+        if count[0] == 100:
+            press(number)
+            sleep(200_000)
+        return margin
+
+    function = LowLevelCallable(slow.ctypes, ctypes.cast(ctypes.pointer(calls), ctypes.c_void_p))
+    risk = fn.LinearRisk(np.ones((10**6, 1)), np.zeros(10**6), fn.Loss(None, function))
+    with fn.threads(1), pytest.raises(KeyboardInterrupt):
+        risk.gradient([1])
+    assert calls.value < 1000

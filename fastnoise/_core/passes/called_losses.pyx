@@ -11,7 +11,7 @@ from libc.stdint cimport int64_t
 from libc.string cimport memcpy
 
 from ..runtime.arguments cimport doubles, new_array
-from ..runtime.parallel cimport keep_exception
+from ..runtime.parallel cimport keep_exception, stopped
 from .losses cimport LossKernel, LossRows, Order
 
 cnp.import_array()
@@ -73,7 +73,8 @@ cdef class CalledLoss(LossKernel):
         cdef Compiled function = self.compiled[<int>order]
         cdef double margin, result
         cdef int64_t i
-        if rows.context and rows.context.failure:
+        # A function may be far slower than the passes assume. Looking at the clock would slow single rows down.
+        if rows.context and (stopped(rows.context) if rows.count > 1 else rows.context.failure):
             return
         if not self.is_compiled[<int>order]:
             self.call_python(order, rows)
