@@ -12,25 +12,17 @@ from ..inputs.mapped import mapped_file
 
 class Targets(NamedTuple):
     encoded: Array  # as the core reads them
+    given: Array
     classes: Array | None = None
     margins: int = 1  # for each row
-    dtype: "np.dtype[np.generic] | None" = None  # of the labels
-    mapped: Array | None = None  # labels in a file stay borrowed, so that they go to workers by reference
 
-    @property
-    def given(self) -> Array:
-        """Labels are decoded from the risk's own copy, so they stay the ones that it computes with."""
-        if self.classes is None:
-            return self.encoded
-        if self.mapped is not None:
-            return self.mapped
-        labels: Array = self.classes[np.maximum(self.encoded, 0).astype(np.intp)].astype(self.dtype, copy=False)
+
+def _kept(labels: Array) -> Array:
+    """A copy, which stays true to the encoded labels. Those in a file are borrowed, and go to workers by reference."""
+    if mapped_file(labels) is None:
+        labels = labels.copy()
         labels.setflags(write=False)
-        return labels
-
-
-def _class_labels(labels: Array, encoded: Array, classes: Array, margins: int) -> Targets:
-    return Targets(encoded, classes, margins, labels.dtype, None if mapped_file(labels) is None else labels)
+    return labels
 
 
 def real_targets(y: ArrayLike, classes: ArrayLike) -> Targets:
@@ -41,7 +33,7 @@ def real_targets(y: ArrayLike, classes: ArrayLike) -> Targets:
         values = values[:, 0]
     if values.ndim != 1:
         raise ValueError(f"y must be one-dimensional, not of shape {values.shape}")
-    return Targets(values)
+    return Targets(values, values)
 
 
 def nonnegative_targets(y: ArrayLike, classes: ArrayLike, loss: str, allows_zero: bool = True) -> Targets:
@@ -79,7 +71,7 @@ def binary_targets(y: ArrayLike, classes: ArrayLike) -> Targets:
     signs = label_codes(labels, known, "y")
     signs *= 2
     signs -= 1
-    return _class_labels(labels, signs, known, 1)
+    return Targets(signs, _kept(labels), known)
 
 
 def class_targets(y: ArrayLike, classes: ArrayLike) -> Targets:
@@ -87,4 +79,4 @@ def class_targets(y: ArrayLike, classes: ArrayLike) -> Targets:
     if classes is None and known.dtype.kind == "f" and len(known) > 2 and (known % 1).any():
         raise ValueError(f"y holds fractions such as {known[known % 1 != 0][0]}; if they are labels, pass classes=")
     codes = label_codes(labels, known, "y")
-    return _class_labels(labels, codes if codes.dtype == np.int8 else codes.astype(np.float64), known, len(known))
+    return Targets(codes if codes.dtype == np.int8 else codes.astype(np.float64), _kept(labels), known, len(known))

@@ -15,7 +15,7 @@ from .._core.runtime.arguments import as_floats, as_real
 from ..inputs.axes import Axes
 from ..sampling.streaming import STREAM_ROWS
 from ..solvers.background import on_matrices
-from .base import Risk, batch_estimate, require_risk, written
+from .base import Risk, require_risk
 from .constants import Constants
 from .stream import STREAM_KEY, ExactMoments, StreamGradients, StreamingRisk, unstable
 
@@ -72,7 +72,7 @@ class AdditiveNoise(StreamingRisk):
         return f"<AdditiveNoise: {self._noise_std} on {self._risk!r}>"
 
     def __reduce__(self) -> tuple[object, ...]:
-        return AdditiveNoise, (self._risk, self._noise_std)
+        return type(self), (self._risk, self._noise_std)
 
     def check_point(self, w: ArrayLike, name: str = "w") -> Floats:
         return self._risk.check_point(w, name)
@@ -100,9 +100,6 @@ class AdditiveNoise(StreamingRisk):
         if not self.is_point_shape(gradient.shape):
             raise ValueError(f"the risk's gradient must have shape {self.w_shape}, not {gradient.shape}")
         return gradient.ravel()
-
-    def _batch_gradient(self, w: ArrayLike, indices: ArrayLike, correction: ArrayLike, out: Floats | None) -> Floats:
-        return written(batch_estimate(self.gradients(w).toarray(indices), correction).reshape(np.shape(w)), out)
 
     def difference(self, w: Floats, anchor: Floats) -> tuple[Model, Floats, Floats | None]:
         # One draw has the same noise at both points.

@@ -64,7 +64,7 @@ class Risk(ABC):
         point = self.check_point(w)
         g = self.checked_gradients(point)
         if indices is not None:
-            total = batch_estimate(g.toarray(indices), correction)
+            total = _batch_estimate(g.toarray(indices), correction)
         else:
             total = moments(g).mean if correction is None else as_column(correction, "correction", self.n) @ g
         return written(total.reshape(point.shape), out)
@@ -115,8 +115,8 @@ class Risk(ABC):
         return point
 
     def checked_gradients(self, point: Floats) -> Gradients:
-        """`gradients` at a checked point, whatever form they are given in."""
-        given, shape = self.gradients(point.reshape(self.w_shape)), (self.n, math.prod(self.w_shape))
+        """`gradients` at a copy of a checked point, whatever form they are given in."""
+        given, shape = self.gradients(point.reshape(self.w_shape).copy()), (self.n, math.prod(self.w_shape))
         name = f"{type(self).__name__}.gradients(w)"
         if not isinstance(given, BaseGradients) and not hasattr(given, "shape"):
             given = as_numbers(given, name)
@@ -137,6 +137,18 @@ class Risk(ABC):
         return None
 
 
+# What the core reads from a risk's model, and not through the risk.
+_COMPILED = ("value", "gradient", "gradients", "derivatives", "n", "w_shape", "l2", "l1", "intercept", "offset")
+
+
+def _refuse_override(kind: type, name: str) -> NoReturn:
+    raise TypeError(
+        f"{kind.__name__} cannot override {name}, since the compiled code that reads a built-in risk would ignore it. "
+        "For another loss, pass a Loss to LinearRisk; for anything else, subclass Risk and call the built-in risk "
+        "from it"
+    )
+
+
 class CompiledRisk(Risk):
     """An immutable risk whose rows the core reads through `model`, and not through its methods."""
 
@@ -144,14 +156,15 @@ class CompiledRisk(Risk):
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        for method in ("value", "gradient", "gradients", "derivatives"):
-            owner = next((kind for kind in cls.__mro__ if method in vars(kind)), Risk)
+        for name in _COMPILED:
+            owner = next((kind for kind in cls.__mro__ if name in vars(kind)), Risk)
             if not owner.__module__.startswith("fastnoise."):
-                raise TypeError(
-                    f"{cls.__name__} cannot override {method}, since the compiled code that reads a built-in risk "
-                    "would ignore it. For another loss, pass a Loss to LinearRisk; for anything else, subclass Risk "
-                    "and call the built-in risk from it"
-                )
+                _refuse_override(cls, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if callable(value) and name in _COMPILED:
+            _refuse_override(type(self), name)
+        super().__setattr__(name, value)
 
     @property
     def n(self) -> int:
@@ -162,6 +175,16 @@ class CompiledRisk(Risk):
     def w_shape(self) -> tuple[int, ...]:
         """The shape of w. A flattened w is accepted too."""
         return self.model.shape
+
+    @property
+    def l2(self) -> float:
+        """The factor of ‖w‖²."""
+        return self.model.l2
+
+    @property
+    def l1(self) -> float:
+        """The factor of ‖w‖₁."""
+        return self.model.l1
 
     @property
     def axes(self) -> Axes:
@@ -195,7 +218,7 @@ def require_risk(risk: object) -> None:
         as_integer(size, f"each size in {kind}.w_shape", 1)
 
 
-def batch_estimate(gradients: Floats, correction: ArrayLike) -> Floats:
+def _batch_estimate(gradients: Floats, correction: ArrayLike) -> Floats:
     """The mean of a batch's gradients, or their sum with its corrections."""
     count = len(gradients)
     factors = np.ones(count) / max(count, 1) if correction is None else as_column(correction, "correction", count)

@@ -15,10 +15,9 @@ from .._core.passes import walk
 from .._core.passes.model import Model
 from .._core.runtime.aliases import ArrayLike, Floats, Seed
 from .._core.runtime.arguments import as_floats, as_integer, as_key, as_real
-from .._core.simd.small_sums import is_finite, squared_norm
+from .._core.simd.small_sums import squared_norm
 from ..inputs.axes import Axes, column_names, require_order
 from ..losses.base import CURVATURE, SLOPE, VALUE, Loss
-from ..losses.builtin import as_loss
 from ..sampling.streaming import STREAM_ROWS
 from ..solvers.proximal import lasso_minimum, proximal_newton, soft_threshold
 from . import quadrature
@@ -53,10 +52,9 @@ class GaussianRisk(StreamingRisk):
             self._features = Features(covariance, len(self._w_true))
             if not math.isfinite(self._features.trace + squared_norm(self._features.whitened(self._w_true))):
                 raise ValueError("the variance of the rows or targets overflows float64; rescale covariance or w_true")
-        self._noise_std, self._loss, self.loss_function = noise_std, loss, as_loss(loss)
-        self._l2, self._l1 = as_real(l2, "l2"), as_real(l1, "l1")
+        self._noise_std, self.objective = noise_std, (loss, as_real(l2, "l2"), as_real(l1, "l1"))
         self._all_rows = GeneratedRisk(self, STREAM_KEY, 0, STREAM_ROWS)
-        self.model = self._all_rows.model
+        self.model, self.loss_function = self._all_rows.model, self._all_rows.loss_function
 
     @property
     def w_true(self) -> Floats:
@@ -71,15 +69,7 @@ class GaussianRisk(StreamingRisk):
     @property
     def loss(self) -> str:
         """The name of the loss."""
-        return self._loss
-
-    @property
-    def l2(self) -> float:
-        return self._l2
-
-    @property
-    def l1(self) -> float:
-        return self._l1
+        return self.loss_function.name
 
     @property
     def known_loss(self) -> Loss:
@@ -119,6 +109,12 @@ class GaussianRisk(StreamingRisk):
         with np.errstate(over="ignore", invalid="ignore"):
             return float(finite(self._mean_loss(point) + self.model.penalty(point), "the risk"))
 
+    def gradient(
+        self, w: ArrayLike, indices: ArrayLike = None, *, correction: ArrayLike = None, out: Floats | None = None
+    ) -> Floats:
+        method = super().gradient if indices is None else self._all_rows.gradient
+        return method(w, indices, correction=correction, out=out)
+
     def gradients(self, w: ArrayLike) -> StreamGradients:
         plain = self._all_rows.gradients(w)
         return StreamGradients(self, plain.point, plain.penalty_grad)
@@ -148,9 +144,6 @@ class GaussianRisk(StreamingRisk):
             delta2_ms=jump * math.sqrt(features.trace) + lasso,
             delta_risk=ridge + curvature * top,
         )
-
-    def _batch_gradient(self, w: ArrayLike, indices: ArrayLike, correction: ArrayLike, out: Floats | None) -> Floats:
-        return self._all_rows.gradient(w, indices, correction=correction, out=out)
 
     def difference(self, w: Floats, anchor: Floats) -> tuple[Model, Floats, Floats | None]:
         return self.model, w, anchor
@@ -185,23 +178,18 @@ class GaussianRegression(GaussianRisk):
     def _mean_loss(self, w: Floats) -> float:
         return squared_norm(self._features.whitened(w - self._w_true)) + self.noise_std * self.noise_std
 
-    def _mean_term(self, error: Floats) -> Floats:
-        """The mean of the rows' data terms at w_true + error."""
-        return 2 * self._features.times(error)
-
     @np.errstate(over="ignore", invalid="ignore")
     def _exact_gradient(self, w: ArrayLike) -> Floats:
         point = self.model.checked(w)
-        gradient = self._mean_term(point - self._w_true) + self.model.penalty_gradient(point)
-        # The longer way explains an overflow.
-        return gradient if is_finite(gradient) else super()._exact_gradient(w)
+        gradient = 2 * self._features.times(point - self._w_true) + self.model.penalty_gradient(point)
+        return finite(gradient, "the mean gradient")
 
     def exact_moments(self, g: StreamGradients, covariance: bool) -> ExactMoments:
         features = self._features
         origin, noise_std = (self._w_true, self.noise_std) if g.anchor is None else (g.anchor, 0.0)
         error = np.asarray(g.point) - origin
         # A data term is r h, with r and h jointly normal, so Isserlis' theorem gives every moment.
-        mean, slope = self._mean_term(error), 4 * (squared_norm(features.whitened(error)) + noise_std * noise_std)
+        mean, slope = 2 * features.times(error), 4 * (squared_norm(features.whitened(error)) + noise_std * noise_std)
         signal, spread = squared_norm(mean), slope * features.trace
         cross, squares = slope * squared_norm(features.whitened(mean)), slope * slope * features.frobenius
         fourth = signal * (9 * signal + 14 * spread) + 3 * spread * spread + 28 * cross + 6 * squares

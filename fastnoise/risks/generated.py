@@ -14,12 +14,8 @@ from .linear import LinearRisk
 class RowGenerator(Protocol):
     """A stream that can be sampled."""
 
-    @property
-    def loss(self) -> str: ...
-    @property
-    def l2(self) -> float: ...
-    @property
-    def l1(self) -> float: ...
+    objective: tuple[str, float, float]  # the loss, l2 and l1
+
     def generated_rows(self, key: int, first: int, n: int) -> Rows: ...
 
 
@@ -28,7 +24,7 @@ class GeneratedRisk(LinearRisk):
 
     def __init__(self, stream: RowGenerator, key: int, first: int, n: int) -> None:
         self._stream, self.key, self._first = stream, key, first
-        self._assemble(None, stream.generated_rows(key, first, n), None, None, stream.loss, stream.l2, stream.l1)
+        self._assemble(None, stream.generated_rows(key, first, n), None, None, *stream.objective)
 
     def __reduce__(self) -> tuple[object, ...]:
         return GeneratedRisk, (self._stream, self.key, self._first, self.n)

@@ -136,26 +136,12 @@ class LinearRisk(CompiledRisk):
     @property
     def y(self) -> Array | None:
         """The targets or labels; None if the rows are generated."""
-        return self._given_targets
-
-    @functools.cached_property
-    def _given_targets(self) -> Array | None:
         return self.targets.given if self.targets else None
 
     @property
     def loss(self) -> str | Loss:
         """The loss as it was given: a name, or a `Loss`."""
         return self._loss
-
-    @property
-    def l2(self) -> float:
-        """The factor of ‖w‖²."""
-        return self.model.l2
-
-    @property
-    def l1(self) -> float:
-        """The factor of ‖w‖₁."""
-        return self.model.l1
 
     @property
     def intercept(self) -> bool:
@@ -192,11 +178,10 @@ class LinearRisk(CompiledRisk):
 
     def __getstate__(self) -> dict[str, Any]:
         options = {name: getattr(self, name) for name in ("loss", "l2", "l1", "intercept", "classes")}
-        y = self.targets.given if self.targets else None
         is_writable = isinstance(self.X, np.ndarray) and self.X.flags.writeable
         data = {
             "X": by_reference(self.X) if is_writable else self._pickled_x,
-            "y": by_reference(y),
+            "y": by_reference(self.y),
             "weights": self._weights,
         }
         names = {"feature_names": self.feature_names, "row_labels": storable(self.axes.rows)}

@@ -88,18 +88,13 @@ class StreamingRisk(CompiledRisk):
         With `correction`, from `sampler.correction(indices)`, it is the weighted sum instead.
         """
         if indices is not None:
-            return self._batch_gradient(w, indices, correction, out)
+            return super().gradient(w, indices, correction=correction, out=out)
         if correction is not None:
             refuse_all_rows("correction without indices", "pass the indices too")
         return written(self._exact_gradient(w).reshape(np.shape(w)), out)
 
     def _exact_gradient(self, w: ArrayLike) -> Floats:
         return self.gradients(w).moments(False, False).mean
-
-    @abstractmethod
-    def _batch_gradient(
-        self, w: ArrayLike, indices: ArrayLike, correction: ArrayLike, out: Floats | None
-    ) -> Floats: ...
 
     @abstractmethod
     def exact_moments(self, g: StreamGradients, covariance: bool) -> ExactMoments: ...

@@ -176,12 +176,27 @@ def test_the_default_gradient_checks_its_arguments(options, message):
 
 
 @pytest.mark.parametrize("kind", [fn.LinearRisk, fn.GaussianRegression, fn.GaussianClassification, fn.AdditiveNoise])
-@pytest.mark.parametrize("method", ["value", "gradient", "gradients", "derivatives"])
+@pytest.mark.parametrize("method", ["value", "gradient", "gradients", "derivatives", "l2", "offset"])
 def test_an_override_of_a_built_in_risk_is_refused(kind, method):
     override = {method: lambda self, w: 0.0}
     for bases, members in [((kind,), override), ((type("Mixin", (), override), kind), {})]:
         with pytest.raises(TypeError, match=rf"cannot override {method}.*Loss.*Risk"):
             type("Mine", bases, members)
+
+
+def test_a_method_cannot_be_replaced_on_one_risk_either():
+    with pytest.raises(TypeError, match="cannot override gradient"):
+        fn.LinearRisk(X, Y, "quadratic").gradient = lambda w: w
+
+
+def test_a_risk_may_change_the_point_that_it_gets():
+    class Careless(TwoUnits):
+        def gradients(self, w):
+            found, w[:] = explicit(w), 7
+            return found
+
+    runs = [fn.sgd(risk, W, fn.WithReplacement(12, 2, rng=0), 0.1, steps=3).w for risk in (Careless(), TwoUnits())]
+    assert_close(*runs)
 
 
 def test_a_built_in_risk_may_gain_other_methods():
