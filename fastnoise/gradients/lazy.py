@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import operator
 from abc import abstractmethod
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn, Protocol, Self, TypeVar, cast
 
 import numpy as np
@@ -87,6 +86,7 @@ class Gradients(BaseGradients):
     """
 
     __slots__ = ("anchor", "model", "penalty_grad", "point", "source", "subtracted")
+    __array_priority__ = 100  # so that NumPy leaves `u @ g` to us
 
     def __init__(self, source: Source, point: Floats | None, penalty: Floats | None) -> None:
         # A gradient is a data term, which differs by row, plus the penalty's gradient, which does not.
@@ -128,29 +128,13 @@ class Gradients(BaseGradients):
         return f"<Gradients, {self.shape[0]} x {self.shape[1]}>"
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
-        # pandas and SciPy convert an operand without asking, and the matrix may dwarf a sparse X.
+        # NumPy, pandas and SciPy convert an operand without asking, and the matrix may dwarf a sparse X.
         rows, (n, size) = self.model.rows, self.shape
         if n * size > LARGE_MATRIX and size > 4 * (rows.entries_per_row + 1):
             raise TypeError(
                 f"this would form all {n} x {size} gradients; use `g @ v` or `u @ g` on arrays, or `g.toarray()`"
             )
         return self.toarray().astype(dtype or np.float64, copy=False)
-
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: object, **options: object) -> object:
-        return self.__array_function__(ufunc, (), inputs, options)
-
-    def __array_function__(
-        self, function: Callable[..., object], types: object, args: tuple[object, ...], options: dict[str, object]
-    ) -> object:
-        # NumPy would form the matrix behind the caller's back.
-        if function in (np.shape, np.ndim, np.size):
-            return function(np.broadcast_to(0, self.shape), *args[1:], **options)
-        if function in (np.matmul, np.dot) and len(args) == 2 and not options:
-            return self @ args[1] if args[0] is self else self.__rmatmul__(args[0])
-        raise TypeError(
-            f"numpy's {function.__name__} would form all {self.shape[0]} x {self.shape[1]} gradients; use `moments`, "
-            "`g.norms()`, `g @ v` or `u @ g`, or pass `g.toarray()`"
-        )
 
     def __matmul__(self, v: ArrayLike) -> Floats:
         (n, size), model = self.shape, self.model
@@ -170,21 +154,17 @@ class Gradients(BaseGradients):
         return self.require_finite(result, None).reshape(n, *vectors.shape[1:])
 
     def __rmatmul__(self, u: ArrayLike) -> Floats:
-        (n, size), model = self.shape, self.model
+        n, size = self.shape
         vectors = _factor(u, "u", n, -1)
         same_rows(X=self.axes.rows, u=labels_along(u, -1))
-        require_memory(float(size) * (vectors.size // n), f"{vectors.size // n} sums of gradients")
-        weights = vectors.reshape(-1, n)
-        result = np.zeros((len(weights), size))
-        with np.errstate(over="ignore", invalid="ignore"):
-            for place, rows in blocks(None, n):
-                residuals = self.residuals(rows)
-                for total, weight in zip(result, weights, strict=True):
-                    factors = np.multiply(residuals.T, weight[place], order="C")
-                    total += products.Combination(model, rows, None, factors).sums()
-            if self.penalty_grad is not None:
-                result += np.outer(weights.sum(1), self.penalty_grad)
-        return self.require_finite(result, None).reshape(*vectors.shape[:-1], size)
+        require_memory(2.0 * size * (vectors.size // n), f"{vectors.size // n} sums of gradients")
+        penalty = self.penalty_grad
+        passes = (
+            self.deviations(None, data_coef=c, penalty_coef=c, penalty_grad=penalty) for c in vectors.reshape(-1, n)
+        )
+        return self.require_finite(np.array([each.sums()[0] for each in passes]), None).reshape(
+            *vectors.shape[:-1], size
+        )
 
     def __sub__(self, other: Gradients) -> Self:
         if not isinstance(other, Gradients):
@@ -222,8 +202,8 @@ class Gradients(BaseGradients):
         self,
         rows: Selection,
         *,
-        data_coef: float = 1.0,
-        penalty_coef: float = 0.0,
+        data_coef: float | Floats = 1.0,
+        penalty_coef: float | Floats = 0.0,
         penalty_grad: Floats | None = None,
     ) -> Deviations:
         """A pass over `data_coef * data_term + penalty_coef * penalty_grad` of these rows."""

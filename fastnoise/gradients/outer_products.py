@@ -31,13 +31,9 @@ class DenseGram(NamedTuple):
         return self.blocks(max(1, min(most, max(BLOCK_ROWS, BLOCK_ROWS**2 // self.n_columns))))
 
     def toarray(self) -> Floats:
-        from scipy.linalg.blas import dsyrk
-
-        upper: Floats = np.zeros((self.n_columns, self.n_columns), order="F")
+        total: Floats = np.zeros((self.n_columns, self.n_columns))
         for block in self._blocks_for(self.n_columns):
-            upper = dsyrk(1.0, block.T, 1.0, upper, overwrite_c=True)
-        total: Floats = np.add(upper, upper.T, order="C")
-        np.fill_diagonal(total, upper.diagonal())
+            total += block.T @ block
         return total
 
     def squared_frobenius(self) -> float:

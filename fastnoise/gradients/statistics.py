@@ -14,7 +14,7 @@ import numpy as np
 from .._core.passes.deviations import Deviations
 from .._core.runtime.aliases import ArrayLike, Floats
 from .._core.runtime.resources import require_memory
-from .._core.simd.small_sums import freeze_arrays, plus_scaled, squared_norm
+from .._core.simd.small_sums import freeze_arrays, squared_norm
 from ..inputs.axes import require_order
 from ..inputs.blocks import BLOCK_NUMBERS, Selection
 from ..results import Result, describe
@@ -100,19 +100,18 @@ class Moments(Result):
     def split_mean(self) -> tuple[Floats, Floats, Floats | None]:
         return self._parts or (self.mean, np.zeros_like(self.mean), None)
 
+    @np.errstate(over="ignore", invalid="ignore")
     def gap_to(self, other: Moments) -> Floats:
         """The other mean less this one."""
         (shift, drift, penalty), theirs = self.split_mean(), other.split_mean()
-        gap = plus_scaled(plus_scaled(theirs[0], -1, shift), 1, plus_scaled(theirs[1], -1, drift))
-        if penalty is theirs[2]:
-            return gap
-        first, second = (np.zeros_like(gap) if vector is None else vector for vector in (penalty, theirs[2]))
-        return plus_scaled(gap, 1, plus_scaled(second, -1, first))
+        first, second = (0.0 if vector is None else vector for vector in (penalty, theirs[2]))
+        return (theirs[0] - shift) + (theirs[1] - drift) + (second - first)
 
     def __radd__(self, other: int) -> Moments:
         # `sum` starts from 0.
         return self if type(other) is int and other == 0 else NotImplemented
 
+    @np.errstate(over="ignore", invalid="ignore")
     def __add__(self, other: Moments) -> Moments:
         if not isinstance(other, Moments):
             return NotImplemented
@@ -128,12 +127,11 @@ class Moments(Result):
         higher = {} if self.covariance is None else self._merged_higher(other, gap, ours, others)
         if not math.isfinite(variance + higher.get("fourth", 0)):
             raise ValueError("the merged moments overflow float64; rescale the gradients")
-        drift = plus_scaled(drift, others, gap)
+        drift = drift + others * gap
         mean = shift + drift if penalty is None else shift + drift + penalty
         columns = self._columns or other._columns
         return Moments(n, mean, variance, _parts=(shift, drift, penalty), _columns=columns, **higher)
 
-    @np.errstate(over="ignore", invalid="ignore")
     def _merged_higher(self, other: Moments, gap: Floats, ours: float, others: float) -> dict[str, Any]:
         """The fields beyond the variance that both sides know enough for. `ours` and `others` are their shares."""
         if self.covariance is None or other.covariance is None:

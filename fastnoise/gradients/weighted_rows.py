@@ -61,9 +61,6 @@ class WeightedRows(NamedTuple):
         return uncentered if center is None else uncentered.about(center)
 
     def pieces(self, n_rows: int) -> Iterator[tuple[slice, WeightedRows]]:
-        if self.n_rows <= n_rows:
-            yield slice(None), self
-            return
         for place, rows in blocks(self.rows, self.g.shape[0], n_rows):
             weight, data_coef, penalty_coef = (
                 part(values, place) for values in (self.weight, self.data_coef, self.penalty_coef)
@@ -74,7 +71,7 @@ class WeightedRows(NamedTuple):
         """The rows about their weighted mean, and their variance. They must have no center yet."""
         ((center, drift, variance),) = self.deviations().mean_and_variance()
         self.g.require_finite(variance, self.rows)
-        return WeightedRows(*self[:-1], center + drift), variance
+        return self._replace(center=center + drift), variance
 
     def sums(self) -> tuple[Floats, float]:
         """The weighted sums of u and of ‖u‖²."""
@@ -90,16 +87,12 @@ class WeightedRows(NamedTuple):
         """The vectors as rows, each times the root of its weight."""
         return matrix_of(self.deviations(), out)[0]
 
+    @np.errstate(over="ignore", invalid="ignore")
     def fourth(self) -> float:
         """The weighted sum of ‖u‖⁴."""
         total = 0.0
         for _, piece in self.pieces(BLOCK_NUMBERS):
-            squares = piece.squares()
-            if isinstance(piece.weight, float):
-                total += piece.weight * squared_norm(squares)
-            else:
-                with np.errstate(over="ignore", invalid="ignore"):
-                    total += weighted_total(squares * squares, piece.weight)
+            total += weighted_total(piece.squares() ** 2, piece.weight)
         return self.g.require_finite(total, self.rows)
 
     def moved(self, step: Floats) -> WeightedRows:

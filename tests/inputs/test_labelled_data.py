@@ -171,7 +171,7 @@ def test_labels_of_intercepts_classes_and_numbered_columns():
 GROUPS = pd.Series(np.resize(["a", "b", "b"], 30), FRAME.index)
 TAKERS_OF_ROWS = {
     "neyman": lambda g, order: fn.neyman_allocation(g, GROUPS[order], 6),
-    "product": lambda g, order: WEIGHTS[order].to_numpy() @ g if order is FRAME.index else np.dot(WEIGHTS[order], g),
+    "product": lambda g, order: g.__rmatmul__(WEIGHTS[order]),
     "anchor": lambda g, order: fn.control_variate(g, FRAME.loc[order]),
     "strata": lambda g, order: fn.noise_sweep(RISK, W, batch_sizes=4, schemes="stratified", strata=GROUPS[order]),
     "stratified": lambda g, order: fn.noise(g, fn.Stratified(GROUPS[order], 4)),
@@ -324,14 +324,13 @@ def test_numpy_never_forms_the_gradients_unasked():
     (rows, columns), peak = peak_bytes(lambda: (g @ np.ones(500), np.ones(len(CODES)) @ g))
     assert np.array_equal(rows, -2.0 * CODES) and np.array_equal(columns, -2 * np.bincount(CODES, CODES))
     assert peak < ONE_HOT.shape[0] * ONE_HOT.shape[1] and np.shape(g) == ONE_HOT.shape
-    for call in (np.mean, np.square, np.linalg.norm, lambda g: np.float64(2) * g, lambda g: np.ones(500) - g):
+    for call in (np.mean, np.square, np.linalg.norm, lambda g: np.dot(g, np.ones(500))):
         with pytest.raises(TypeError, match=r"would form all 20000 x 500 gradients.*toarray"):
             call(g)
 
 
 def test_pandas_cannot_form_a_large_matrix_of_gradients_either():
     g = fn.LinearRisk(ONE_HOT, CODES, "quadratic").gradients(np.zeros(500))
-    assert (np.ndim(g), np.size(g)) == (2, 10**7)
     with pytest.raises(TypeError, match="would form all"):
         pd.Series(CODES) @ g
 

@@ -29,12 +29,14 @@ from libc.string cimport memcpy, memset
 from ..matrix.sparse cimport add_interleaved, add_light_columns, interleaved_margins, sum_columns
 from ..matrix.tile cimport Centering, Terms, Vectors
 from ..runtime.arguments cimport as_floats, doubles, integers, new_array
-from ..simd.small_sums cimport contiguous, plus_scaled
-from ..simd.tile_math cimport divide, weighted_squares, weighted_sum
+from ..simd.small_sums cimport contiguous
+from ..simd.tile_math cimport add_scaled, divide, weighted_squares, weighted_sum
 from ..simd.vectors cimport MAX_LANES, round_up
 from .losses cimport SLOPE
 from .model cimport Model, Worker, row_stride
 from .walk cimport ChosenRows, Pass
+
+from itertools import pairwise
 
 import numpy as np
 
@@ -137,16 +139,13 @@ cdef class Deviations(ChosenRows):
         """
         return accurate_moments(self)
 
-    def by_group(self, bounds):
-        """One point's `mean_and_variance` for each group g, which is the part from `bounds[g]` to `bounds[g + 1]`."""
-        ends = bounds.tolist()
-        for start, stop in zip(ends, ends[1:]):
-            PyErr_CheckSignals()
-            yield accurate_moments(self.part(start, stop))[0]
-
     def pooled_variance(self, bounds, factors):
-        """The sum of `factors[g]` times the variance of group g."""
-        return sum([factor * found[2] for factor, found in zip(factors.tolist(), self.by_group(bounds))])
+        """The sum of `factors[g]` times the variance of the part from `bounds[g]` to `bounds[g + 1]`."""
+        total = 0.0
+        for (start, stop), factor in zip(pairwise(bounds.tolist()), factors.tolist()):
+            PyErr_CheckSignals()
+            total += factor * accurate_moments(self.part(start, stop))[0][2]
+        return total
 
 
 cdef class DeviationPass(Pass):
@@ -421,7 +420,8 @@ cdef list accurate_moments(Deviations deviations):
     cdef cnp.ndarray totals = CenteredSums().totals(trial)
     moments_in(trial, totals)
     for _ in range(MOST_PASSES):
-        trial = deviations.about(plus_scaled(trial.center, 1, totals[:len(trial.center)]))
+        add_scaled(doubles(totals), 1, doubles(trial.center), 1, len(trial.center))  # the drifts become the means
+        trial = deviations.about(totals[:len(trial.center)])
         totals = CenteredSums().totals(trial)
         found, is_accurate = moments_in(trial, totals)
         if is_accurate:

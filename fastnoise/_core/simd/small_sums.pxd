@@ -3,4 +3,3 @@ from libc.stdint cimport int64_t
 
 
 cdef cnp.ndarray contiguous(object values, int64_t size=*)
-cpdef cnp.ndarray plus_scaled(object values, double factor, object others)

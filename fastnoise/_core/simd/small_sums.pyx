@@ -5,7 +5,7 @@ from libc.math cimport INFINITY, isfinite
 from libc.stdint cimport int64_t
 
 from ..runtime.arguments cimport doubles, new_array
-from .tile_math cimport add_scaled, all_finite, weighted_sum
+from .tile_math cimport all_finite, weighted_sum
 
 cnp.import_array()
 
@@ -45,15 +45,6 @@ cpdef double dot(a, b) except? -1:
 
 def squared_norm(values):
     return dot(values, values)
-
-
-cpdef cnp.ndarray plus_scaled(object values, double factor, object others):
-    """values + factor * others. An overflow gives infinities and no warning."""
-    cdef cnp.ndarray first = contiguous(values), second = contiguous(others, cnp.PyArray_SIZE(first))
-    cdef cnp.ndarray result = cnp.PyArray_EMPTY(first.ndim, first.shape, cnp.NPY_DOUBLE, 0)
-    add_scaled(doubles(result), 0, doubles(first), 1, cnp.PyArray_SIZE(first))
-    add_scaled(doubles(result), 1, doubles(second), factor, cnp.PyArray_SIZE(first))
-    return result
 
 
 def power_sums(values, double unit):

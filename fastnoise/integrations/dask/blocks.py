@@ -99,7 +99,10 @@ def _merge(combine: Callable[[Outcome, Outcome], Outcome], *results: Outcome) ->
 def fold(
     parts: Sequence[Part], job: Callable[[Any], Outcome], combine: Callable[[Outcome, Outcome], Outcome]
 ) -> Outcome:
-    """Run `job` on every part and combine the results, in an order that depends only on the number of parts."""
+    """Run `job` on every part and combine the results, in an order that depends only on the number of parts.
+
+    The job travels with every task, so it must not hold the parts.
+    """
     run, merge = dask.delayed(_run), dask.delayed(_merge)
     level = [run(job, part.start, part.build, *part.blocks) for part in parts]
     while len(level) > 1:

@@ -30,14 +30,6 @@ def needs_rows(*args: object, **options: object) -> NoReturn:
     )
 
 
-def _measured(view: View, covariance: bool, fourth: bool, held: object) -> Moments:
-    return mergeable_moments(view(held), covariance, fourth)
-
-
-def _norms(view: View, held: object) -> list[Floats]:
-    return [view(held).norms()]
-
-
 def _subtracted(first: View, second: View, held: object) -> Gradients:
     return first(held) - second(held)
 
@@ -76,12 +68,14 @@ class ChunkedGradients(Population):
     def norms(self) -> Floats:
         """The Euclidean norm of each gradient, penalty included, as a NumPy array."""
         require_memory(2.0 * self.shape[0], f"the norms of {self.shape[0]} gradients")
-        return np.concatenate(fold(self.parts, partial(_norms, self.view), operator.add))
+        view = self.view
+        return np.concatenate(fold(self.parts, lambda held: [view(held).norms()], operator.add))
 
     def moments(self, covariance: bool, fourth: bool) -> Moments:
         if covariance or fourth:
             require_covariance(self._size)
-        total: Moments = fold(self.parts, partial(_measured, self.view, covariance, fourth), operator.add)
+        view = self.view
+        total: Moments = fold(self.parts, lambda held: mergeable_moments(view(held), covariance, fourth), operator.add)
         return total if covariance else replace(total, covariance=None)
 
 

@@ -23,20 +23,11 @@ from .gradients import ChunkedGradients, needs_rows
 from .pairing import paired_blocks
 
 
-def _labels_in(block: ArrayLike) -> Array:
-    return distinct_labels(as_labels(block, "y"))
-
-
 def _union(first: Array, second: Array) -> Array:
     # Chunks of text and chunks of numbers would be joined as text.
     if (first.dtype.kind in "SUT") != (second.dtype.kind in "SUT"):
         raise ValueError("y's labels must be all numbers or all text, none missing")
     return np.union1d(first, second)
-
-
-def _weight_share(n: int, block: ArrayLike) -> float:
-    """The block's term in the mean of all n weights."""
-    return float(np.sum(as_sample_weight(block, len(block)) / n))
 
 
 def _chunk_risk(
@@ -57,19 +48,6 @@ def _chunk_risk(
     risk = LinearRisk.__new__(LinearRisk)
     risk.__setstate__(options | data)
     return risk
-
-
-def _share(method: str, w: Floats, n: int, risk: LinearRisk) -> Floats:
-    """A chunk's term in a mean over all n rows."""
-    return np.asarray(getattr(risk, method)(w) * (risk.n / n))
-
-
-def _add_pointwise(first: list[Moments], second: list[Moments]) -> list[Moments]:
-    return list(map(operator.add, first, second))
-
-
-def _listed(job: Callable[[LinearRisk], Outcome], risk: LinearRisk) -> list[Outcome]:
-    return [job(risk)]
 
 
 class ChunkedRisk(Risk):
@@ -111,7 +89,8 @@ class ChunkedRisk(Risk):
         needs_rows()
 
     def _mean(self, method: str, w: ArrayLike) -> Floats:
-        return fold(self._parts, partial(_share, method, self.check_point(w), self.n), operator.add)
+        point, n = self.check_point(w), self.n
+        return fold(self._parts, lambda risk: np.asarray(getattr(risk, method)(point) * (risk.n / n)), operator.add)
 
     def value(self, w: ArrayLike) -> float:
         """The risk at `w`."""
@@ -131,10 +110,10 @@ class ChunkedRisk(Risk):
         return ChunkedGradients(self._parts, point.size, operator.methodcaller("gradients", point), of_risk=True)
 
     def moments_along(self, points: Floats) -> list[Moments]:
-        return fold(self._parts, operator.methodcaller("moments_along", points), _add_pointwise)
+        return fold(self._parts, lambda risk: risk.moments_along(points), lambda a, b: list(map(operator.add, a, b)))
 
     def of_each_chunk(self, job: Callable[[LinearRisk], Outcome]) -> list[Outcome]:
-        return fold(self._parts, partial(_listed, job), operator.add)
+        return fold(self._parts, lambda risk: [job(risk)], operator.add)
 
 
 def chunked_risk(
@@ -154,9 +133,9 @@ def chunked_risk(
     matrix, blocks = paired_blocks(X, y=y, **{name: given for name, given in optional.items() if given is not None})
     weights, offsets = (blocks.get(name, [None] * len(blocks["X"])) for name in optional)
     (n, width), names = matrix.shape, column_names(X)
-    labels: ArrayLike = [0.0]
-    if has_classes:
-        labels = fold(parts_of(matrix, blocks["y"]), _labels_in, _union) if classes is None else classes
+    labels = classes if has_classes else [0.0]
+    if labels is None:
+        labels = fold(parts_of(matrix, blocks["y"]), lambda block: distinct_labels(as_labels(block, "y")), _union)
     # A row of zeros for each label checks the options. Other losses may refuse a made-up target, so one stands in.
     zeros = np.broadcast_to(0.0, (len(as_labels(labels, "classes")), width))
     checked: dict[str, Any] = {"classes": classes, "offset": None if offset is None else zeros[:, 0], **options}
@@ -164,7 +143,8 @@ def chunked_risk(
     template.model.rows.axes = Axes(None, names, template.axes.classes)
     mean_weight = 1.0
     if sample_weight is not None:
-        mean_weight = fold(parts_of(matrix, weights), partial(_weight_share, n), operator.add)
+        shares = parts_of(matrix, weights)
+        mean_weight = fold(shares, lambda block: float(np.sum(as_sample_weight(block, len(block)) / n)), operator.add)
         if not mean_weight:
             raise ValueError("sample_weight is all zero")
     options |= {"loss": loss, "huber_delta": huber_delta, "l2": template.l2, "l1": template.l1}
