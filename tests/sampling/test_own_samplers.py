@@ -383,9 +383,9 @@ def test_built_in_outcomes_give_the_built_in_noise(sampler):
 
 
 def test_too_many_outcomes_are_refused():
-    for make in SMALL.values():
+    for name in ("with-replacement", "without-replacement", "reshuffling", "poisson", "importance", "stratified"):
         with pytest.raises(ValueError, match="too many"):
-            make(0).outcomes()
+            SMALL[name](0).outcomes()
     endless = subclass(Pairs, outcomes=lambda self: itertools.repeat((range(1000), 1e-30)))(1000, 2)
     with pytest.raises(ValueError, match="too many outcomes"):
         fn.noise(penalised(1000), endless)

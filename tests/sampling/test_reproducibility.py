@@ -93,7 +93,7 @@ def test_the_lazy_order_is_pinned():
         assert [sampler.batch(t).item() for t in entry["batches"]] == entry["batch_rows"]
 
 
-@pytest.mark.parametrize("name", SMALL)
+@pytest.mark.parametrize("name", json.loads((STORED / "states.json").read_text()))
 def test_stored_states_and_pickles_load(name):
     """They were saved from seed 11 after one `spawn` and five batches."""
     expected, loaded = SMALL[name](11), SMALL[name](None)

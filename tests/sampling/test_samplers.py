@@ -11,7 +11,7 @@ import fastnoise as fn
 from ..support.schemes import SMALL, listed, uneven
 
 every_sampler = pytest.mark.parametrize("name", SMALL)
-RAGGED = {"reshuffling", "poisson", "poisson-per-row"}
+RAGGED = {name for name, make in SMALL.items() if len(set(map(len, make(0).draw(100)))) > 1}
 
 
 @every_sampler
