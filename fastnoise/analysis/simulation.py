@@ -73,13 +73,14 @@ def run_batches(g: Gradients, known: Moments, sampler: Sampler, batches: int) ->
 def _measured(noise: BatchNoise, repeats: Cursor, batches: int, covariance: bool, fourth: bool) -> Simulation:
     size, centre, unit = noise.g.shape[1], None, 0.0
     # Sums of the noise and of its squares: of the vectors, their squared norms, and their outer products.
-    vectors, powers, products = np.zeros((2, size)), np.zeros(3), np.zeros((2, size, size) if covariance else 0)
+    sums, squared_sums, powers = np.zeros(size), np.zeros(size), []
+    products = np.zeros((2, size, size) if covariance else 0)
     for total, entry_squares, squares, noises in noise.drawn(repeats, batches, covariance):
-        vectors[0] += total
-        vectors[1] += entry_squares
+        sums += total
+        squared_sums += entry_squares
         # The errors take up to eighth powers, which would leave the range of float64.
         unit, *of_powers = power_sums(squares, unit)
-        powers += of_powers
+        powers.append(of_powers)
         if covariance and noises is not None:
             # The first block's mean keeps a bias from cancelling.
             centre = total / noises.n_rows if centre is None else centre
@@ -88,8 +89,8 @@ def _measured(noise: BatchNoise, repeats: Cursor, batches: int, covariance: bool
                 entries = block * block
                 products[0] += block.T @ block
                 products[1] += entries.T @ entries
-    mean, mean_error = _mean_and_error(vectors[0], vectors[1], batches)
-    of_squares, of_fourths, of_eighths = powers.tolist()
+    mean, mean_error = _mean_and_error(sums, squared_sums, batches)
+    of_squares, of_fourths, of_eighths = map(sum, zip(*powers, strict=True))
     fields: dict[str, Any] = {}
     if centre is not None:
         matrix, error = _mean_and_error(products[0], products[1], batches)

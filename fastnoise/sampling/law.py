@@ -77,10 +77,11 @@ class Law:
     def moments_and_noise(self, g: Gradients) -> tuple[Moments, Noise | None]:
         """The moments that `simulate` centres batches with, and the exact noise if known, in the fewest passes."""
         known = moments(g)
-        with suppress(UnknownLawError):
+        try:
             return known, self.noise_from_moments(known, False, False)
-        with suppress(UnknownLawError):
-            return known, self.noise(g, False, False)
+        except UnknownLawError:
+            with suppress(UnknownLawError):
+                return known, self.noise(g, False, False)
         return known, None
 
     def outcomes(self, limit: int) -> Outcomes | None:

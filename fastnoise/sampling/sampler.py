@@ -139,7 +139,7 @@ class Sampler(Cursor):
 
     @property
     def _is_built_in(self) -> bool:
-        return type(self) is built_in_base(type(self))
+        return type(self).__module__.startswith("fastnoise.")
 
     def _listed(self, law: Law) -> list[tuple[Indices, float]]:
         outcomes = law.outcomes(MOST_OUTCOMES)
@@ -241,8 +241,6 @@ _S = TypeVar("_S", bound=Sampler)
 
 def built_in_base(kind: type[Sampler]) -> type[Sampler]:
     """The nearest class that is fastnoise's own."""
-    if kind.__module__.startswith("fastnoise."):
-        return kind
     return next(base for base in kind.__mro__ if base.__module__.startswith("fastnoise."))
 
 

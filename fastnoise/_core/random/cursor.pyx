@@ -128,7 +128,7 @@ cdef class Cursor:
         if type(scheme) is Weighted:
             if self.history is None:
                 self.history = History()
-            self.history.record(<Weighted>scheme, rows, out is None)
+            self.history.record(<Weighted>scheme, rows, count * scheme.capacity, out is None)
         return Batches(rows, offsets) if many and scheme.ragged else rows
 
     @cython.final

@@ -29,7 +29,7 @@ cdef class History:
     cdef int64_t past_rows
     cdef bint forgot  # rows were dropped before their corrections were asked for
 
-    cdef int record(self, Weighted scheme, cnp.ndarray rows, bint is_new) except -1
+    cdef int record(self, Weighted scheme, cnp.ndarray rows, int64_t count, bint is_new) except -1
     cdef int close(self) except -1
     cdef int amend(self, Weighted scheme, object indices, cnp.ndarray rows, cnp.ndarray factors) except -1
     cdef bint is_fresh(self, const int64_t* rows, int64_t count) noexcept

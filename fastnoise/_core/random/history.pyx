@@ -55,16 +55,16 @@ cdef class Period:
     cdef inline int add(self, const int64_t* rows, int64_t count, int64_t most) except -1:
         cdef int64_t drawn = self.drawn + count
         cdef void* grown
-        if drawn > most:
-            PyMem_Free(self.rows)
-            self.rows = NULL
-        else:
+        if drawn <= most:
             if drawn > self.room:
                 grown = PyMem_Realloc(self.rows, 2 * (drawn + self.room) * sizeof(int64_t))
                 if not grown:
                     raise MemoryError
                 self.rows, self.room = <int64_t*>grown, drawn + self.room
             memcpy(self.rows + self.drawn, rows, count * sizeof(int64_t))
+        elif self.rows:
+            PyMem_Free(self.rows)
+            self.rows = NULL
         self.drawn = drawn
         return 0
 
@@ -103,17 +103,17 @@ cdef class History:
         histories_made += 1
         self.serial, self.past = histories_made, []
 
-    cdef int record(self, Weighted scheme, cnp.ndarray rows, bint is_new) except -1:
-        """Note that `rows` were drawn. Only a new array can be marked."""
+    cdef int record(self, Weighted scheme, cnp.ndarray rows, int64_t count, bint is_new) except -1:
+        """Note that these `count` rows were drawn. Only a new array can be marked."""
         cdef Period earlier
-        if not cnp.PyArray_SIZE(rows):
+        if not count:
             return 0
         if self.scheme is not scheme:
             self.close()
         if self.now is None:
             self.now, self.scheme = Period.__new__(Period), scheme
             self.now.owner = self.serial
-        self.now.add(integers(rows), cnp.PyArray_SIZE(rows), max(<int64_t>LISTED_ROWS, scheme.n // LISTED_SHARE))
+        self.now.add(integers(rows), count, max(<int64_t>LISTED_ROWS, scheme.n // LISTED_SHARE))
         if is_new:
             cnp.set_array_base(rows, self.now)
             return 0
