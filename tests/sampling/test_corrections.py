@@ -177,7 +177,7 @@ def test_batches_in_the_ragged_form():
     np.testing.assert_allclose(sampler.correction(batches), by_formula(weights, batches.indices, 6))
 
 
-@pytest.mark.parametrize("size", [8, 20_000])
+@pytest.mark.parametrize("size", [8, 150_000])
 def test_another_thread_may_update_at_any_time(size):
     # Either the even rows can be drawn, or one odd row, so a batch shows which weights it came from.
     choices = np.resize([1.0, 0], 100), np.eye(100)[1]

@@ -25,7 +25,7 @@ cdef enum:
     PAST_PERIODS = 128   # how far back copies are recognised
     PAST_ROWS = 1 << 20  # and over how many rows, which take 16 MiB
     # A period lists up to so many rows, or up to this share of all; then drawing has cost as much as copying weights.
-    LISTED_ROWS = 1 << 14
+    LISTED_ROWS = 1 << 17
     LISTED_SHARE = 8
 
 cdef uint64_t histories_made = 0
