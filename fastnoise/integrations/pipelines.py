@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import inspect
 from typing import TYPE_CHECKING
 
-import numpy as np
-
-from .._core.runtime.aliases import Array, ArrayLike
-from ..inputs.foreign import as_native
-from ..inputs.matrix import is_sparse
+from .._core.runtime.aliases import ArrayLike
+from ..inputs.matrix import as_rows, is_sparse
 
 if TYPE_CHECKING:
     from sklearn.base import BaseEstimator
+    from sklearn.pipeline import Pipeline
 
 # Features that differ by less, beside the size of their column, differ by rounding in float32.
 SAME_FEATURES = 1e-4
@@ -24,33 +21,14 @@ def refuse(estimator: BaseEstimator, reason: str) -> ValueError:
     return ValueError(f"cannot reproduce the objective of this {type(estimator).__name__}: {reason}")
 
 
-def _are_same(first: ArrayLike, second: ArrayLike) -> bool:
-    """Between steps, features may still be text or missing."""
-    with contextlib.suppress(TypeError):
-        first, second = as_native(first, "X"), as_native(second, "X")
-    if is_sparse(first) and is_sparse(second):
-        first, second = first.tocsr(), second.tocsr()
-        return first.shape == second.shape and not abs(first - second).max() > SAME_FEATURES * abs(first).max()
-    if is_sparse(first) or is_sparse(second):
-        return False
-    first, second = np.asarray(first), np.asarray(second)
+def _are_same(*features: ArrayLike) -> bool:
+    first, second = (as_rows(each, "the pipeline's features")[0] for each in features)
     if first.shape != second.shape:
         return False
-    columns = zip(*(features.reshape(len(features), -1).T for features in (first, second)), strict=True)
-    if first.dtype.kind in "biuf" and np.array_equal(first, second):
-        return True
+    largest = (abs(matrix).max(axis=0) for matrix in (first - second, first))
+    gaps, sizes = (row.toarray() if is_sparse(row) else row for row in largest)
     # A column that is nothing but rounding is measured by the others.
-    floor = 1e-12 * float(np.nanmax(np.abs(first), initial=0)) if first.dtype.kind == "f" else 0.0
-    return all(_are_same_columns(ours, theirs, floor) for ours, theirs in columns)
-
-
-def _are_same_columns(first: Array, second: Array, floor: float) -> bool:
-    try:
-        first, second = first.astype(np.float64), second.astype(np.float64)
-    except (TypeError, ValueError):
-        return np.array_equal(first.astype(str), second.astype(str))
-    size = np.max(np.abs(first), where=np.isfinite(first), initial=0)
-    return np.allclose(first, second, rtol=0, atol=SAME_FEATURES * size + floor, equal_nan=True)
+    return not (gaps > SAME_FEATURES * sizes + 1e-12 * sizes.max()).any()
 
 
 def _has_own_fit_transform(step: BaseEstimator) -> bool:
@@ -60,30 +38,34 @@ def _has_own_fit_transform(step: BaseEstimator) -> bool:
     return inspect.unwrap(getattr(type(step), "fit_transform", plain)) is not plain
 
 
-def _transformed(step: BaseEstimator, X: ArrayLike, y: ArrayLike) -> ArrayLike:
-    """What `step` passed on in `fit`. It works on copies, since it may write into X and move its random state."""
+def _through(head: Pipeline, X: ArrayLike) -> ArrayLike:
+    """`head.transform` would take a last step without fitted attributes for one that was never fitted."""
+    for _, step in head.steps:
+        X = step.transform(X)
+    return X
+
+
+def _transformed(head: Pipeline, X: ArrayLike, y: ArrayLike) -> ArrayLike:
+    """What the steps passed on in `fit`. It works on copies, since they may write into X and move a random state."""
     from sklearn.base import clone
-    from sklearn.preprocessing import FunctionTransformer
+    from sklearn.pipeline import Pipeline
 
-    def reason(cause: str) -> str:
-        return f"{cause}. You can always pass the last step, with the features that it was fitted on"
+    def fault(cause: str) -> ValueError:
+        names = " or ".join(type(step).__name__ for _, step in head.steps)
+        return refuse(head, f"{names} {cause}. You can always pass the last step, with the features it was fitted on")
 
-    working, given = copy.deepcopy(step), copy.deepcopy(X)
-    features = working.transform(given)
-    overwrites = not isinstance(X, (list, tuple)) and not _are_same(X, given)
-    del given
-    if not _are_same(features, working.transform(copy.deepcopy(X))):
-        raise refuse(step, reason("it gives other features each time"))
-    if overwrites and isinstance(step, FunctionTransformer):
-        raise refuse(step, reason("its function works in place, so `fit` may have overwritten X"))
-    if overwrites or _has_own_fit_transform(step):
-        refitted = clone(step, safe=False)
+    in_place = any(name.endswith("__copy") and value is False for name, value in head.get_params().items())
+    working, given = copy.deepcopy(head), copy.deepcopy(X)
+    features = copy.deepcopy(_through(working, given))
+    if not _are_same(features, _through(working, copy.deepcopy(X) if in_place else given)):
+        raise fault("gives other features each time, or writes into X")
+    if in_place or any(_has_own_fit_transform(step) for _, step in head.steps):
+        refitted = Pipeline([(name, clone(step, safe=False)) for name, step in head.steps])
         seen = refitted.fit_transform(copy.deepcopy(X), y)
-        if not _are_same(seen, refitted.transform(copy.deepcopy(X))):
-            hint = ', as it does unless svd_solver="full"' if hasattr(step, "svd_solver") else ""
-            raise refuse(step, reason(f"it gave the model other features in `fit` than it gives now{hint}"))
-        if (overwrites or getattr(step, "copy", None) is False) and not _are_same(seen, features):
-            raise refuse(step, reason("it works in place, and X seems to be overwritten. Give `fit` a copy of X"))
+        if not _are_same(seen, _through(refitted, copy.deepcopy(X))):
+            raise fault('gave the model other features in `fit` than it gives now (PCA needs svd_solver="full")')
+        if in_place and not _are_same(seen, features):
+            raise fault("works in place, and X seems to be overwritten. Give `fit` a copy of X")
     return features
 
 
@@ -95,7 +77,6 @@ def last_step(estimator: BaseEstimator, X: ArrayLike, y: ArrayLike) -> tuple[Bas
         return last_step(estimator.best_estimator_, X, y)
     if type(estimator) is not Pipeline:
         return estimator, X
-    for _, step in estimator.steps[:-1]:
-        if step not in (None, "passthrough"):
-            X = _transformed(step, X, y)
+    if steps := [(name, step) for name, step in estimator.steps[:-1] if step not in (None, "passthrough")]:
+        X = _transformed(Pipeline(steps), X, y)
     return last_step(estimator.steps[-1][1], X, y)

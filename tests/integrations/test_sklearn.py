@@ -192,6 +192,7 @@ def assert_stationary(model, features, y):
     assert np.abs(risk.gradient(w)).max() < 1e-6
 
 
+BARE = {"fit": lambda self, X, y: self, "transform": lambda self, X: 2 * X}
 GAPS = np.where(np.random.default_rng(1).random(X.shape) < 0.1, np.nan, X)
 
 
@@ -201,11 +202,12 @@ GAPS = np.where(np.random.default_rng(1).random(X.shape) < 0.1, np.nan, X)
         (IterativeImputer(sample_posterior=True, random_state=0), GAPS),
         (make_column_transformer((IterativeImputer(sample_posterior=True), [0, 1, 2])), GAPS),
         (FunctionTransformer(lambda X: X + np.random.default_rng().normal(size=X.shape)), X),
+        (FunctionTransformer(lambda X: np.add(X, 1, out=X)), X.copy()),
         (LocallyLinearEmbedding(random_state=0, reg=1.0), X),
     ],
 )
 def test_steps_that_fitted_on_other_features_are_refused(step, features):
-    with pytest.raises(ValueError, match=rf"{type(step).__name__}: it (gives|gave).* other features"):
+    with pytest.raises(ValueError, match=rf"{type(step).__name__} (gives|gave).* other features"):
         fn.from_sklearn(make_pipeline(step, lm.Ridge()).fit(features, SCORE), features, SCORE)
 
 
@@ -213,6 +215,8 @@ def test_steps_that_fitted_on_other_features_are_refused(step, features):
     ("steps", "features"),
     [
         ([IterativeImputer(), PCA(3)], GAPS),
+        ([StandardScaler(), FunctionTransformer(np.tanh)], X),
+        ([PCA(3), type("Bare", (), BARE)()], X),
         ([StandardScaler(), PCA(3)], X.astype(np.float32)),
         ([CountVectorizer(), TfidfTransformer()], [f"word{i % 7} word{i % 5} word{i % 3}" for i in range(120)]),
         ([SimpleImputer(strategy="most_frequent"), OneHotEncoder()], pd.DataFrame({"kind": TWO})),
