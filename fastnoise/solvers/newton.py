@@ -27,7 +27,7 @@ IDLE, LONG_MOVE, SHORT_MOVE, IDLE_STEPS = 1e-5, 0.5, 1e-3, 8
 # Relative residuals of an iterated step: the usual range, and that which shows an escape with next to no slope.
 ROUGHEST, FINEST, REVEALING = 0.1, 1e-3, 1e-8
 # Above this size conjugate gradients go first under l2, with few products if a Hessian could be formed instead.
-SMALL_SIZE, FEW_PRODUCTS, MOST_PRODUCTS = 256, 100, 1000
+SMALL_SIZE, FEW_PRODUCTS, MOST_PRODUCTS = 256, 100, 3000
 
 
 class Newton:

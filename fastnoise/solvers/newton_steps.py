@@ -18,10 +18,10 @@ NO_CURVATURE = 1e-300
 # At a unit diagonal: the least reciprocal condition number at which a Cholesky factor keeps enough digits, the
 # eigenvalues that rounding blurs, and those that count as zero.
 TRUSTED, BLURRED, NULL = 1e-9, 1e-11, 1e-25
-# Added to a unit diagonal, or the part of b that rounding puts in the null space would grow without bound.
+# The least ridge at a unit diagonal, or the part of b that rounding puts in the null space would grow without bound.
 SHIFT = 1e-12
 # The curvature, over that of the n-th most curved column, from which a column of wide data is preconditioned.
-STANDS_OUT = 100.0
+STANDS_OUT = 1e4
 OVERFLOW = "the risk's curvature overflows float64; rescale X or y"
 
 
@@ -52,7 +52,7 @@ def iterated(hessian: Hessian, b: Floats, accuracy: float, most_products: int) -
     if design.intercept and design.classes == 1 and units[-1]:
         # The intercept follows each weight, which centres the columns.
         means[:-1] = design.combination(hessian.curvatures)[:-1] / diagonal[-1]
-    shifted = Hessian(design, hessian.curvatures, hessian.ridge + SHIFT * diagonal)
+    shifted = Hessian(design, hessian.curvatures, np.maximum(hessian.ridge, SHIFT * diagonal))
 
     def to_weights(v: Floats) -> Floats:
         w = units * v

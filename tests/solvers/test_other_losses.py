@@ -229,3 +229,12 @@ def test_the_hinge_with_l1_on_news20():
     X, y = load_svmlight_file(data_file("news20-multiclass.gz"))
     risk = fn.LinearRisk(X, y > 10, "hinge", l1=1e-3, intercept=True)
     assert risk.value(risk.minimize()) == pytest.approx(0.164813580522, abs=1e-11)
+
+
+def test_a_ridge_on_news20_takes_one_long_run_of_conjugate_gradients(monkeypatch):
+    X, y = load_svmlight_file(data_file("news20-multiclass.gz"))
+    accuracies, iterated = [], newton_steps.iterated
+    monkeypatch.setattr(newton_steps, "iterated", lambda *given: accuracies.append(given[2]) or iterated(*given))
+    risk = fn.LinearRisk(X, 1.0 * (y > 10), "quadratic", l2=1e-4, intercept=True)
+    assert np.abs(risk.gradient(risk.minimize())).max() < 1e-12
+    assert sum(accuracy < 0.1 for accuracy in accuracies) == 1
