@@ -11,7 +11,7 @@ from .._core.simd.small_sums import is_finite, squared_norm
 from ..risks.base import Risk
 from ..sampling.sampler import Sampler, read_only
 from .divergence import OverflowWatch
-from .rules import KERNELS, UpdateRule
+from .rules import UpdateRule
 
 # A user's risk may not tell overflow from bad data, so its runs count as overflowed while ‖w‖³ is still finite.
 LONGEST_W = 1e100
@@ -27,7 +27,7 @@ class GeneralDescent:
     ) -> None:
         require_memory(2.0 * sampler.batch_size, "one batch")
         self.risk, self.sampler, self.rule, self.keys, self.average = risk, sampler.__copy__(), rule, keys, average
-        self.is_users_risk, self.is_users_rule = risk.noiseless.compiled_model is None, type(rule) not in KERNELS
+        self.is_users_risk = risk.noiseless.compiled_model is None
         # Equal corrections make the estimate a mean, which is quicker without them.
         self.is_mean = sampler.is_compiled and isinstance(sampler.scheme, (Independent, Subsets))
         self.watch = OverflowWatch()
@@ -60,11 +60,9 @@ class GeneralDescent:
         if self.is_users_risk:
             gradient = self.watch.checked(gradient, "the risk's gradient", w.shape).copy()  # the rule may keep it
         result = self.rule.update(gradient, self.states[run], w, size)
-        if self.is_users_rule:
-            if not (isinstance(result, tuple) and len(result) == 2):
-                raise TypeError(f"the method's update must return the pair (change, state), not {result!r:.60}")
-            result = self.watch.checked(result[0], "the method's change", w.shape), result[1]
-        w, self.states[run] = w + result[0], result[1]
+        if not (isinstance(result, tuple) and len(result) == 2):
+            raise TypeError(f"the method's update must return the pair (change, state), not {result!r:.60}")
+        w, self.states[run] = w + self.watch.checked(result[0], "the method's change", w.shape), result[1]
         if not (squared_norm(w) < LONGEST_W**2 if self.is_users_risk else is_finite(w)):
             raise NonFiniteError("the weights overflow")
-        return read_only(w) if self.is_users_risk or self.is_users_rule else w
+        return read_only(w)

@@ -21,7 +21,7 @@ class Progress(NamedTuple):
 
 def trains_on(fit_loop: _FitLoop, source: object) -> bool:
     loaders = () if fit_loop._combined_loader is None else fit_loop._combined_loader.flattened
-    return any(getattr(loader, "batch_sampler", None) is source for loader in loaders)
+    return any(getattr(loader, "_index_sampler", None) is source for loader in loaders)
 
 
 def _pending(fit_loop: _FitLoop) -> Mapping[str, Any] | None:
@@ -61,7 +61,7 @@ def unloaded_state(fit_loop: _FitLoop, source: object) -> Mapping[str, Any] | No
     saved = _pending(fit_loop)
     states = saved["state_dict"].get("combined_loader", ()) if saved else fit_loop._combined_loader_states_to_load
     for loader, state in zip(stateful, states, strict=False):
-        if getattr(loader, "batch_sampler", None) is source:
+        if getattr(loader, "_index_sampler", None) is source:
             main: Mapping[str, Mapping[str, Any]] = state.get("_snapshot", {}).get("_main_snapshot", state)
             return main.get("_index_sampler_state")
     return None

@@ -113,7 +113,8 @@ class Reader:
     shard: tuple[int, int] | None = None  # Accelerate's rank and number of ranks
     rows: int | None = None
     is_hidden = False  # whether the loader was given a wrapper of the user's
-    snapshots_are_rare = _is_wrapped = _is_countable = False
+    is_resumed = False  # whether the loader has checkpoints, which would leave out what such a wrapper holds
+    is_stateful = snapshots_are_rare = _is_wrapped = _is_countable = False
     _yielded: _Watched | None = None
     _ended: _Watched | None = None
     _most_yielded = 0
@@ -142,20 +143,17 @@ class Reader:
     def _note_loader(self, iterator: _BaseDataLoaderIter, is_direct: bool) -> None:
         self.ahead = iterator._num_workers and iterator._num_workers * iterator._prefetch_factor
         self.is_hidden = not is_direct and not _is(iterator._dataset, "IterableDataset")
+        self.is_stateful = hasattr(iterator, "state_dict")
+        self.is_resumed = self.is_stateful and not hasattr(iterator._index_sampler, "state_dict")
+        self.snapshots_are_rare = self.ahead > 0 and self.is_stateful and iterator._snapshot_interval != 1
         if is_direct:
             self._yielded = _Watched(iterator, "_num_yielded")
             self._is_countable = getattr(iterator, "_in_order", True)
-            is_stateful = hasattr(iterator, "state_dict")
-            self.snapshots_are_rare = self.ahead > 0 and is_stateful and iterator._snapshot_interval != 1
             with contextlib.suppress(TypeError, NotImplementedError):
                 self.rows = len(iterator._dataset)
 
     def _note_accelerate(self, loader: DataLoader, is_direct: bool) -> None:
-        if self.is_hidden:
-            raise ValueError(
-                "Accelerate can neither save nor share out a BatchSampler inside another batch sampler: give the "
-                "DataLoader the BatchSampler itself, or a subclass whose __iter__ does the wrapper's work"
-            )
+        self.is_resumed = True
         if not is_direct:
             return
         if _is(loader, "DataLoaderDispatcher") and "state" in vars(loader) and loader.state.num_processes > 1:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import weakref
 from dataclasses import dataclass, field
 
@@ -9,7 +10,7 @@ from ..._core.runtime.arguments import as_integer
 from ...sampling.sampler import Sampler
 from .lightning import Progress
 from .readers import Reader
-from .states import DeferredState, Drawn, State, is_adaptive, packed, state_of, unpacked, version
+from .states import DeferredState, Drawn, State, has_own_state, is_adaptive, packed, unpacked
 
 
 @dataclass(eq=False)
@@ -20,9 +21,9 @@ class Span:
     position: int = -1
     stop: int = -1
     reader: Reader = field(default_factory=Reader)
-    # An adaptive sampler's latest batches, which it may not be able to draw again, and its version at the start.
+    # An adaptive sampler's latest batches, which it may not be able to draw again, and its `updates` at the start.
     drawn: Drawn = field(default_factory=dict)
-    version: object = 0
+    updates: int = 0
     # In a copy: the position that it was made at, and what `consumed` then gave.
     copied_at: dict[int, int | None] = field(default_factory=dict)
 
@@ -63,7 +64,7 @@ class Schedule:
         return self.rest_from(self.sampler.position)
 
     def begin(self, new: Span, start: int, stop: int, reader: Reader) -> None:
-        running, new.version = self.current(), version(self.sampler)
+        running, new.updates = self.current(), self.sampler.updates
         self.sampler.seek(start)
         self.settle()
         new.drawn = running.drawn if running and running.start == start else self.loaded
@@ -144,8 +145,8 @@ class Schedule:
             return position
         start = running.start if running else sampler.position
         position = start + as_integer(consumed, "consumed", 0, sampler.position - start)
-        is_lost = running and position not in running.drawn and running.version != version(sampler)
-        if is_lost and position < sampler.position:
+        is_lost = running and position not in running.drawn and position < sampler.position
+        if running and is_lost and (has_own_state(sampler) or running.updates != sampler.updates):
             raise ValueError(f"batch {position} was drawn too long ago, with other weights: prefetch fewer batches")
         return position
 
@@ -155,11 +156,12 @@ class Schedule:
 
     def state_at(self, position: int) -> State:
         fields, drawn = self._at(position)
-        return packed(state_of(self.sampler) | fields, drawn)
+        state = self.sampler.state_dict()
+        return packed((copy.deepcopy(state) if has_own_state(self.sampler) else state) | fields, drawn)
 
     def snapshot(self) -> State | DeferredState:
         """The state for StatefulDataLoader, which asks as it draws, and picks that of the last batch consumed."""
-        if not is_adaptive(self.sampler):
+        if has_own_state(self.sampler) or not is_adaptive(self.sampler):
             return self.state_at(self.sampler.position)
         state, running = DeferredState(self.sampler, *self._at(self.sampler.position)), self.current()
         if running and running.reader.ahead:

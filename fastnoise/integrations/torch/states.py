@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import copy
 import itertools
 from collections import OrderedDict
-from collections.abc import Callable, ItemsView, Iterator, Mapping
-from functools import partial
+from collections.abc import ItemsView, Iterator, Mapping
 from typing import Any, cast
 
 import numpy as np
@@ -18,7 +16,6 @@ from ..._core.runtime.arguments import as_floats, as_indices
 from ...api import SamplerHandle
 from ...sampling.importance import Importance
 from ...sampling.sampler import Sampler
-from ...sweeps.fingerprints import fingerprint
 
 State = dict[str, Any]
 # Whole batches by number, with their corrections.
@@ -32,21 +29,9 @@ def is_adaptive(sampler: Sampler) -> bool:
     return type(sampler).state_dict is not Sampler.state_dict
 
 
-def _has_only_weights(sampler: Sampler) -> bool:
-    return type(sampler).state_dict is Importance.state_dict and sampler.is_compiled
-
-
-def version(sampler: Sampler) -> object:
-    """Changes whenever the sampler adapts."""
-    if is_adaptive(sampler) and not _has_only_weights(sampler):
-        return fingerprint(sampler.state_dict() | {"position": 0})
-    return sampler.updates
-
-
-def state_of(sampler: Sampler) -> State:
-    """The sampler's state, sharing no array with it."""
-    state = sampler.state_dict()
-    return copy.deepcopy(state) if is_adaptive(sampler) and not _has_only_weights(sampler) else state
+def has_own_state(sampler: Sampler) -> bool:
+    """Whether it adapts in a user's way, so that nothing tells when it does. `updates` counts changes of weights."""
+    return is_adaptive(sampler) and not (type(sampler).state_dict is Importance.state_dict and sampler.is_compiled)
 
 
 def packed(state: State, drawn: Drawn) -> State:
@@ -72,35 +57,26 @@ def unpacked(state: State, sampler: Sampler) -> tuple[State, Drawn]:
     return {name: value for name, value in state.items() if name not in OURS} | arrays, drawn
 
 
-class _KeptWeights:
-    """Gives the state that an Importance has now. While a handle lives, an update goes to a copy of the weights."""
-
-    def __init__(self, sampler: Sampler) -> None:
-        self._handle, self._scheme = SamplerHandle(sampler), cast(Weighted, sampler.scheme)
-        self._rest = Sampler.state_dict(sampler)
-
-    def __call__(self) -> State:
-        return self._rest | {"weights": self._scheme.read(lambda tree: tree.weights.copy())}
-
-
 class DeferredState(Mapping[str, object]):
-    """The state of an adaptive sampler, for StatefulDataLoader.
+    """The state of an Importance, for StatefulDataLoader.
 
     That asks for a state with each batch that it draws, and discards nearly all. One that it asks for ahead of the
     training loop follows the sampler until `settle`, at the end of that batch's step. Weights are copied only if read.
     """
 
     def __init__(self, sampler: Sampler, fields: dict[str, int], drawn: Drawn) -> None:
-        self.position = fields["position"]
-        self._sampler, self._fields, self._drawn = sampler, fields, drawn
-        self._read: Callable[[], State] = partial(state_of, sampler)
+        self.position, self._fields, self._drawn = fields["position"], Sampler.state_dict(sampler) | fields, drawn
+        self._sampler = sampler
+        self._settled: Weighted | None = None
 
     def settle(self) -> None:
-        sampler, self._drawn = self._sampler, dict(self._drawn)
-        self._read = _KeptWeights(sampler) if _has_only_weights(sampler) else state_of(sampler).copy
+        # While a handle lives, an update goes to a copy of the weights.
+        self._handle = SamplerHandle(self._sampler)
+        self._settled, self._drawn = cast(Weighted, self._sampler.scheme), dict(self._drawn)
 
     def _whole(self) -> State:
-        return packed(self._read() | self._fields, self._drawn)
+        scheme = self._settled or cast(Weighted, self._sampler.scheme)
+        return packed(self._fields | {"weights": scheme.read(lambda tree: tree.weights.copy())}, self._drawn)
 
     def __getitem__(self, name: str) -> object:
         return self._whole()[name]

@@ -145,7 +145,11 @@ def updated_weights(folder, workers):
         return batches.sampler, loader, lambda _: keeper.state_dict(), lambda s: keeper.load_state_dict(saved(s))
 
     for kind, adaptive in itertools.product((DataLoader, StatefulDataLoader), (importance, Hardest)):
-        assert_weighted_resumes(partial(make, kind, adaptive))
+        if workers and (kind, adaptive) == (StatefulDataLoader, Hardest):
+            with pytest.raises(ValueError, match="miss changes to the state.*num_workers=0"):
+                list(make(kind, adaptive)[1])
+        else:
+            assert_weighted_resumes(partial(make, kind, adaptive))
 
 
 def stateful_loader(folder, workers):
@@ -312,7 +316,7 @@ def accelerate_with_a_wrapper(folder, workers):
     def loader_of(source):
         return DataLoader(ROWS, batch_sampler=source, num_workers=workers)
 
-    with pytest.raises(ValueError, match="inside another batch sampler.*subclass"):
+    with pytest.raises(ValueError, match="inside another sampler.*subclass"):
         run(accelerator().prepare(loader_of(Wrapper(shared(reshuffling())))))
     engine = accelerator()
     loader = engine.prepare(loader_of(Subclass(reshuffling())))
@@ -453,7 +457,7 @@ def lightning_with_updated_weights(folder, workers):
     for done in (5, 7):
         assert fit(make, folder, done, every_step=True, max_epochs=3) == whole[done:]
     assert fit(make, folder, max_epochs=2) + fit(make, folder, 10, max_epochs=3) == whole
-    make = loaders(workers, StatefulDataLoader, Hardest, Corrected(ROWS))
+    make = loaders(0, StatefulDataLoader, Hardest, Corrected(ROWS))
     assert fit(make, folder, every_step=True, max_epochs=2)[7:] == fit(make, folder, 7, every_step=True, max_epochs=2)
 
 

@@ -88,6 +88,10 @@ def test_a_state_resumes_in_mid_pass(make, kind, workers):
         return loader, loader if kind is StatefulDataLoader else batches
 
     (loader, keeper), (resumed, new_keeper) = begin(0), begin(None)
+    if workers and (kind, make) == (StatefulDataLoader, Hardest):
+        with pytest.raises(ValueError, match="plain DataLoader"):
+            listed(loader)
+        return
     seen = listed(loader) + listed(itertools.islice(loader, 2))
     new_keeper.load_state_dict(saved(keeper.state_dict()))
     assert seen + listed(resumed) + listed(resumed) == by_hand(make(0), range(3 * len(loader)))
@@ -139,10 +143,8 @@ def test_what_would_lose_a_change_of_the_samplers_own_state_is_refused():
     with pytest.raises(ValueError, match="too long ago"):
         batches.state_dict(consumed=2)
     loader = loader_of(batches, StatefulDataLoader, num_workers=1, snapshot_every_n_steps=3)
-    assert len(listed(loader)) == 40
     with pytest.raises(ValueError, match="snapshot_every_n_steps"):
-        for step, _ in enumerate(loader):
-            reweigh(batches.sampler, step)
+        listed(loader)
 
 
 @pytest.mark.parametrize(

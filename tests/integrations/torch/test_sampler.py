@@ -288,12 +288,11 @@ def test_updates_under_a_stateful_loader_copy_no_weights(workers):
     assert peak < 4 * n and sampler.position == 20
 
 
-def test_rare_snapshots_are_refused_once_weights_change():
-    sampler = SMALL["importance"](0)
-    loader = StatefulDataLoader(range(50), batch_sampler=BatchSampler(sampler), num_workers=1, snapshot_every_n_steps=3)
+def test_rare_snapshots_are_refused_for_weights():
+    batches = BatchSampler(SMALL["importance"](0))
     with pytest.raises(ValueError, match="snapshot_every_n_steps"):
-        for rows in loader:
-            sampler.update(rows, 2.0)
+        list(StatefulDataLoader(range(50), batch_sampler=batches, num_workers=1, snapshot_every_n_steps=3))
+    assert batches.sampler.position == 0
 
 
 class Drawing(torch.utils.data.IterableDataset):

@@ -99,6 +99,10 @@ def test_a_resume_that_counts_cannot_give_is_refused_until_the_state_is_loaded(m
     for stack in (under_lightning, lambda *arguments: train(tmp_path, *arguments)):
         whole, states = stack(BatchSampler(make()), 0, 0)
         for done, workers in [(5, 0), (5, 2), (7, 0), (7, 2)]:
+            if workers and make is Hardest and stack is under_lightning:
+                with pytest.raises(ValueError, match="miss changes to the state.*num_workers=0"):
+                    stack(BatchSampler(make()), 0, workers)
+                continue
             with pytest.raises(ValueError, match="has not restored.*load_state_dict"):
                 stack(BatchSampler(make()), done, workers)
             (batches := BatchSampler(make())).load_state_dict(states[done])
@@ -173,16 +177,46 @@ def test_lightning_is_refused_what_would_make_a_stateful_resume_inexact(tmp_path
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-def test_lightning_resumes_a_wrapped_batch_sampler_only_once_it_is_loaded(workers, tmp_path):
-    def wrapped(batches):
-        return lambda: DataLoader(ROWS, batch_sampler=Wrapper(batches), num_workers=workers)
+def test_a_wrapper_that_checkpoints_would_leave_out_is_refused_and_a_subclass_resumes(workers, tmp_path):
+    class Subclass(BatchSampler):
+        def __iter__(self):
+            yield from super().__iter__()
 
-    first, second = BatchSampler(reshuffling()), BatchSampler(reshuffling())
-    assert fit(wrapped(first), tmp_path, max_epochs=2) == expected(range(10))
-    with pytest.raises(ValueError, match="inside another batch sampler.*load_state_dict"):
-        fit(wrapped(second), tmp_path, 10)
-    second.load_state_dict(first.state_dict(consumed=5))
-    assert fit(wrapped(second), tmp_path, 10) == expected(range(10, 20))
+    def loader_of(source, kind=StatefulDataLoader):
+        return kind(ROWS, batch_sampler=source, num_workers=workers)
+
+    with pytest.raises(ValueError, match="inside another sampler.*subclass"):
+        fit(lambda: loader_of(Wrapper(BatchSampler(reshuffling())), DataLoader), tmp_path)
+    with pytest.raises(ValueError, match="inside another sampler.*subclass"):
+        run(loader_of(Wrapper(BatchSampler(reshuffling()))))
+    loader, resumed = (loader_of(Subclass(reshuffling(seed))) for seed in (0, 1))
+    seen = run(loader) + run(itertools.islice(loader, 2))
+    resumed.load_state_dict(loader.state_dict())
+    assert seen + run(resumed) == expected(range(10))
+    assert fit(lambda: loader_of(Subclass(reshuffling())), tmp_path, every_step=True) == expected(range(20))
+    for done in (7, 10):
+        assert fit(lambda: loader_of(Subclass(reshuffling())), tmp_path, done) == expected(range(done, 20))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_stateful_loader_resumes_a_wrapper_that_passes_on_the_state(workers):
+    def make(seed):
+        wrapper = Wrapper(batches := BatchSampler(reshuffling(seed)))
+        wrapper.state_dict, wrapper.load_state_dict = batches.state_dict, batches.load_state_dict
+        return StatefulDataLoader(ROWS, batch_sampler=wrapper, num_workers=workers)
+
+    loader, resumed = make(0), make(1)
+    seen = run(loader) + run(itertools.islice(loader, 2))
+    resumed.load_state_dict(loader.state_dict())
+    assert seen + run(resumed, 2) == expected(range(15))
+
+
+def test_lightning_resumes_batches_that_are_a_loaders_sampler(tmp_path):
+    def make():
+        return DataLoader(torch.tensor(ROWS), sampler=BatchSampler(reshuffling()), batch_size=None)
+
+    assert fit(make, tmp_path) == expected(range(20))
+    assert fit(make, tmp_path, 10) == expected(range(10, 20))
 
 
 def test_a_copy_knows_what_was_consumed_and_a_second_wrapper_takes_nothing_away():
