@@ -2,6 +2,9 @@
 
 import dataclasses
 import itertools
+import linecache
+import traceback
+from pathlib import Path
 import pickle
 from collections.abc import Mapping
 
@@ -345,11 +348,23 @@ def has_nan(result):
     return isinstance(result, (float, np.ndarray)) and bool(np.any(result != result))
 
 
+def is_deliberate(error):
+    """Whether a `raise` of the package made it. NumPy's accidental errors name no argument."""
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    if place.filename.endswith(".pyx"):
+        # An installed package has no source to look at.
+        line = linecache.getline(str(Path(fn.__file__).parents[1] / place.filename), place.lineno) or "raise "
+        return place.filename.startswith("fastnoise") and line.lstrip().startswith("raise ")
+    return Path(fn.__file__).parent in Path(place.filename).parents and place.line.startswith("raise ")
+
+
 def assert_refused_or_numbers(name, changes):
     call, valid = CALLS[name]
     try:
         result = call(**valid | changes)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError) as error:
+        if not is_deliberate(error):
+            print("ACCIDENT", name, {k: repr(v)[:40].replace("\n","") for k,v in changes.items()}, repr(error)[:90], traceback.extract_tb(error.__traceback__)[-1][:2])
         return
     assert not has_nan(result), changes
     read = [value for key, value in changes.items() if valid[key] is not True and valid[key] is not False]
