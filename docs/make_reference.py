@@ -24,6 +24,11 @@ SECTIONS = {
     "Sweeps": "sweep noise_sweep Table SweepWarning",
     "Settings and errors": "threads show_config get_include TooLargeError ConvergenceError",
 }
+# Members that the package's own modules share. What the reference shows is promised to users.
+INTERNAL = {"check_identities", "expected_mean", "moments_and_noise", "law_class", "check_point", "checked_gradients"}
+INTERNAL |= {"exact_bound", "exact_steady_state", "moments_along", "noiseless", "hessian_matrix", "deviations"}
+INTERNAL |= {"raise_non_finite", "residuals", "sparse_terms", "loss_at_nodes", "split_margins", "gap_to", "frobenius"}
+INTERNAL |= {"kernel", "knots", "read_targets", "recession_cone", "has_curvature", "has_value"}
 MODULES = {
     "fastnoise.plots": None,
     "fastnoise.integrations.dask": ["distribute"],
@@ -45,7 +50,7 @@ def members(kind, described):
     """The public members that no class before this one has described."""
     for name in dir(kind):
         owner = next(base for base in kind.__mro__ if name in vars(base))
-        if name[0] == "_" or not owner.__module__.startswith("fastnoise") or owner in described:
+        if name[0] == "_" or name in INTERNAL or not owner.__module__.startswith("fastnoise") or owner in described:
             continue
         member = getattr(kind, name)
         is_property = isinstance(member, (property, cached_property))
@@ -55,7 +60,9 @@ def members(kind, described):
 
 def entry(name, thing, described):
     title = call_form(name, thing.__init__ if inspect.isclass(thing) else thing)
-    if inspect.isclass(thing) and (issubclass(thing, Exception) or inspect.isabstract(thing)):
+    if inspect.isclass(thing) and (
+        issubclass(thing, Exception) or inspect.isabstract(thing) or thing is fastnoise.PlainStep
+    ):
         title = name
     parts = [f"### `{title}`", inspect.getdoc(thing)]
     if dataclasses.is_dataclass(thing) and not callable(vars(thing).get("__call__")):
@@ -63,7 +70,9 @@ def entry(name, thing, described):
         parts = [f"### `{name}`", parts[1], f"Fields: {', '.join(fields)}."]
     if inspect.isclass(thing):
         parts.append("\n".join(members(thing, described)))
-        described.update(thing.__mro__[:1] if thing is not fastnoise.Sampler else thing.__mro__)
+        described.update(thing.__mro__ if thing is fastnoise.Sampler else thing.__mro__[:1])
+        if thing is fastnoise.Sampler:
+            described.update(fastnoise.WithReplacement.__mro__[1:])
     return "\n\n".join(filter(None, parts))
 
 

@@ -1,6 +1,7 @@
 """The exact noise of a sampler's next batch."""
 
 from .._core.runtime.aliases import ArrayLike
+from .._core.runtime.arguments import as_flag
 from ..gradients.lazy import Gradients, as_gradients
 from ..gradients.statistics import Moments
 from ..gradients.weighted_rows import require_covariance
@@ -39,6 +40,7 @@ def noise(
     `Moments` serve in place of the gradients for uniform batches, which saves reading X again. For
     `Reshuffling`, the result is conditional on the batches before this one.
     """
+    covariance, fourth = as_flag(covariance, "covariance"), as_flag(fourth, "fourth")
     if isinstance(g, Moments):
         require_sampler(sampler, g.n)
         return sampler.law().noise_from_moments(g, covariance, fourth)

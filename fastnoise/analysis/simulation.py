@@ -8,7 +8,7 @@ import numpy as np
 
 from .._core.random.cursor import Cursor
 from .._core.runtime.aliases import ArrayLike, Floats
-from .._core.runtime.arguments import as_integer
+from .._core.runtime.arguments import as_flag, as_integer
 from .._core.runtime.resources import require_memory
 from .._core.simd.small_sums import is_finite, power_sums
 from ..gradients.lazy import Gradients
@@ -129,6 +129,7 @@ def simulate(
 
     For `Reshuffling`, the next batch is drawn afresh each time, given the batches before it, as `noise` assumes.
     """
+    covariance, fourth = as_flag(covariance, "covariance"), as_flag(fourth, "fourth")
     gradients = checked_gradients(g, sampler)
     batches = as_integer(batches, "batches", 1)
     repeats = checked_repeats(sampler, batches)

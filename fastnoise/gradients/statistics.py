@@ -13,6 +13,7 @@ import numpy as np
 
 from .._core.passes.deviations import Deviations
 from .._core.runtime.aliases import ArrayLike, Floats
+from .._core.runtime.arguments import as_flag
 from .._core.runtime.resources import require_memory
 from .._core.simd.small_sums import freeze_arrays, squared_norm
 from ..inputs.axes import require_order
@@ -228,6 +229,7 @@ def moments(g: Gradients | ArrayLike, *, covariance: bool = False, fourth: bool 
     `g` is `risk.gradients(w)`, an N x M array or sparse matrix of any model's gradients, or an iterable of
     such chunks, which is read once.
     """
+    covariance, fourth = as_flag(covariance, "covariance"), as_flag(fourth, "fourth")
     if type(g) is not Gradients:
         if is_chunked(g):
             return _of_chunks(g, covariance, fourth)

@@ -82,6 +82,11 @@ class Loss:
         return self._terms(CURVATURE, margin, y)
 
     @property
+    def has_value(self) -> bool:
+        """Whether `value` is known."""
+        return self._pieces()[VALUE] is not None
+
+    @property
     def has_curvature(self) -> bool:
         """Whether `curvature` is known."""
         return self._pieces()[CURVATURE] is not None

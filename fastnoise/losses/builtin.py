@@ -22,7 +22,7 @@ def _refuse_override(kind: type, name: str) -> None:
 
 
 class BuiltinLoss(Loss):
-    is_convex = has_curvature = True
+    is_convex = has_value = has_curvature = True
 
     def __init__(self) -> None:
         # Not a class's default, which a subclass that skips its parent's constructor would quietly get.

@@ -29,6 +29,10 @@ from .base import CompiledRisk
 if TYPE_CHECKING:
     from .constants import Constants
 
+# What a pickle makes again. Any other attribute is the user's, and is stored as it is.
+_DERIVED = {"_X", "_pickled_x", "targets", "_weights", "_loss", "_offset", "_penalised"}
+_DERIVED |= {"loss_function", "huber_delta", "model"}
+
 
 def _mean_one(sample_weight: ArrayLike, n: int) -> Floats:
     weights = as_sample_weight(sample_weight, n)
@@ -185,10 +189,12 @@ class LinearRisk(CompiledRisk):
             "weights": self._weights,
         }
         names = {"feature_names": self.feature_names, "row_labels": storable(self.axes.rows)}
-        return {**data, **options, "huber_delta": self.huber_delta, "offset": self.offset, **names}
+        own = {name: value for name, value in vars(self).items() if name not in _DERIVED}
+        return {**data, **options, "huber_delta": self.huber_delta, "offset": self.offset, **names, "attributes": own}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
+        vars(self).update(state.pop("attributes", {}))
         matrix, rows = as_rows(state.pop("X"), "X")
         rows.axes = Axes(state.pop("row_labels", None), state.pop("feature_names", None))
         targets = as_loss(state["loss"]).read_targets(state.pop("y"), state.pop("classes"))

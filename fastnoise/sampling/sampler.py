@@ -14,7 +14,7 @@ from .._core.random.batches import Batches
 from .._core.random.cursor import Cursor
 from .._core.random.generator import random_words
 from .._core.random.schemes import Scheme
-from .._core.runtime.aliases import Array, Indices, Seed
+from .._core.runtime.aliases import Array, ArrayLike, Indices, Seed
 from .._core.runtime.arguments import as_integer, as_key, as_real
 from .._core.runtime.resources import require_memory
 from ..gradients.lazy import Gradients
@@ -191,12 +191,12 @@ class Sampler(Cursor):
         if not isinstance(state, Mapping):
             raise TypeError(f"state must be a dict from state_dict(), not {type(state).__name__}")
         try:
-            if state["format"] != STATE_FORMAT:
+            if _differs(state["format"], STATE_FORMAT):
                 raise ValueError(f"state has format {state['format']}; this fastnoise reads format {STATE_FORMAT}")
             defaults = self._state_defaults
             for name, ours in {**defaults, **self.identity()}.items():
                 theirs = state.get(name, defaults[name]) if name in defaults else state[name]
-                if theirs != ours:
+                if _differs(theirs, ours):
                     raise ValueError(f"state is another sampler's: its {name} is {theirs!r}, not {ours!r}")
             key = state["key"]
             if not isinstance(key, (int, np.integer)) or not 0 <= int(key) < 2**64:
@@ -262,6 +262,10 @@ def _is_starting_a_process() -> bool:
     """Whether this thread is pickling what a process of `spawn` or `forkserver` inherits."""
     context = sys.modules.get("multiprocessing.context")
     return context is not None and context.get_spawning_popen() is not None
+
+
+def _differs(stored: ArrayLike, ours: ArrayLike) -> bool:
+    return not np.array_equal(stored, ours) if isinstance(stored, np.ndarray) else bool(stored != ours)
 
 
 def restore(

@@ -11,7 +11,7 @@ import numpy as np
 from .._core.random.grouping import group_rows
 from .._core.random.schemes import Strata
 from .._core.runtime.aliases import Array, ArrayLike, Floats, Indices, Seed
-from .._core.runtime.arguments import as_integer
+from .._core.runtime.arguments import as_array, as_integer
 from .._core.simd.small_sums import dot, squared_norm
 from ..gradients.lazy import Gradients
 from ..gradients.statistics import Moments, centred_rows, measure
@@ -53,7 +53,7 @@ def _given_counts(allocation: ArrayLike, strata: Array, sizes: Indices, batch_si
         if set(allocation) != set(names):
             raise ValueError(f"allocation must have exactly the strata as keys: {names!r:.200}")
         allocation = [allocation[name] for name in names]
-    if isinstance(allocation, str) or np.ndim(allocation) != 1 or len(allocation) != len(names):
+    if isinstance(allocation, str) or as_array(allocation, "allocation").ndim != 1 or len(allocation) != len(names):
         raise ValueError(f'allocation must be "proportional" or a count for each of the {len(names)} strata')
     counts = [
         as_integer(count, f"allocation for stratum {name!r}", 1, size)

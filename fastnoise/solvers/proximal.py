@@ -34,7 +34,10 @@ def lasso_minimum(hessian: Floats, pull: Floats, l1: float) -> Floats:
     """The minimiser of w' hessian w / 2 - pull' w + l1 ‖w‖₁. Entries that should vanish are exactly 0."""
     if not l1:
         units = np.sqrt(hessian.diagonal())
-        return np.asarray(on_matrices(np.linalg.solve, hessian / units / units[:, None], pull / units) / units)
+        try:
+            return np.asarray(on_matrices(np.linalg.solve, hessian / units / units[:, None], pull / units) / units)
+        except np.linalg.LinAlgError:
+            raise ConvergenceError("minimize met a singular Hessian; rescale the covariance, or add to l2") from None
     if (w := active_set(hessian, -pull, np.zeros_like(pull), l1, EPSILON)) is None:
         raise ConvergenceError("minimize could not settle which entries of w the l1 penalty sets to 0; add to l2")
     return w

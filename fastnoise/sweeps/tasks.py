@@ -8,7 +8,7 @@ import sys
 import time
 import traceback
 import warnings
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, Executor, Future, as_completed
 from typing import Any, NamedTuple, Self
 
@@ -114,7 +114,7 @@ def _recorded(file: SweepFile, task: Task, outcome: Outcome, seconds: float) -> 
 
 def as_list(values: object) -> list[Any]:
     """The values of an argument that takes one or several."""
-    return list(values) if isinstance(values, Iterable) and not isinstance(values, str) else [values]
+    return list(values) if np.iterable(values) and not isinstance(values, str) else [values]
 
 
 def require_executor(executor: object) -> None:

@@ -168,7 +168,7 @@ def _forecast(landscape: Landscape, flow: Flow, top_curvature: float, batch_size
 def _batch_sizes(given: Iterable[int] | int | None, n: int) -> list[int]:
     if given is None:
         return [1 << power for power in range(min(n, LARGEST_DEFAULT_BATCH).bit_length())]
-    sizes = [as_integer(size, "batch_sizes", 1) for size in (given if isinstance(given, Iterable) else [given])]
+    sizes = [as_integer(size, "batch_sizes", 1) for size in (given if np.iterable(given) else [given])]
     if not sizes:
         raise ValueError("batch_sizes is empty")
     return sizes

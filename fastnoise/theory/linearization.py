@@ -35,6 +35,8 @@ RUNS, RUN_KEY = 16, 0x13198A2E03707344
 RUN_WORK, MOST_EPOCHS, FEWEST_STEPS, ENOUGH_STEPS = 2e7, 64, 30, 2000
 # What a row costs besides its entries.
 ROW_WORK = 20
+# And a step that calls a loss in Python.
+CALL_WORK = 1e4
 RECORDED_NUMBERS = 1 << 21
 
 
@@ -93,6 +95,8 @@ def _run_length(risk: Risk, sampler: Sampler) -> int:
         return FEWEST_STEPS
     rows = sampler.batch_size if plain is risk else plain.n
     work = max(rows, 1) * plain.compiled_model.classes * (plain.compiled_model.rows.entries_per_row + ROW_WORK)
+    if (loss := plain.compiled_model.loss) and loss.needs_gil:
+        work += CALL_WORK
     # Outside a linear risk, no row is rare.
     if not isinstance(risk, LinearRisk):
         return int(np.clip(RUN_WORK / work, FEWEST_STEPS, ENOUGH_STEPS / 10))

@@ -97,6 +97,8 @@ def have_diverged(risk: Risk, w0: Floats, w: Floats, travel: float, rows_to_chec
     w0 = w0.reshape(risk.w_shape)
     ran_away = _ran_away(risk, w0, w, travel)
     diverged: Array = ran_away | _blew_up(risk, w0, w, ~ran_away, rows_to_check)
+    if (loss := risk.noiseless.known_loss) and not loss.has_value:
+        return diverged
     # A rule that rescales its gradients, or a run that leaves a saddle, can go as far and do well.
     if (doubtful := diverged & np.isfinite(np.einsum("ij,ij->i", w, w))).any():
         start = value_or_infinity(risk, w0)

@@ -42,12 +42,16 @@ def interrupted(call, inside, settled=False):
 
     def press():
         places = []
-        while not over.wait(0.01):
+        for _ in range(3000):
+            if over.wait(0.01):
+                return None
             top = sys._current_frames()[main]
             if any(frame.f_code.co_name == inside for frame, _ in traceback.walk_stack(top)):
                 places.append((top, top.f_lasti) if settled else None)
             if len(places) > 3 and len(set(places[-4:])) == 1:
-                return signal.pthread_kill(main, signal.SIGINT)
+                break
+        # If that function is never reached, the frames will show it.
+        return signal.pthread_kill(main, signal.SIGINT)
 
     handler, presser = signal.signal(signal.SIGINT, signal.default_int_handler), threading.Thread(target=press)
     # A call that ignores the signal would run for years.
@@ -148,13 +152,14 @@ def test_ctrl_c_stops_a_single_step_of_sgd():
 
 
 STREAM = fn.GaussianRegression(np.ones(8), np.ones(8), 1.0)
+OwnStep = type("OwnStep", (fn.PlainStep,), {})
 LONG_LOOPS = {
     "toarray": lambda _: fn.moments(windows(10**5, 2000), covariance=True),
     "squared_frobenius": lambda _: fn.moments(windows(10**5, 2000), fourth=True),
-    "run_batches": lambda sampler: fn.simulate(STREAM.gradients(W), sampler, batches=ENDLESS),
+    "drawn": lambda sampler: fn.simulate(STREAM.gradients(W), sampler, batches=ENDLESS),
     "_simulate": lambda sampler: fn.verify(STREAM.gradients(W), sampler, batches=ENDLESS),
     "records": lambda sampler: fn.sgd(STREAM, W, sampler, 0.01, steps=ENDLESS, runs=3),
-    "advance": lambda sampler: fn.sgd(fn.AdditiveNoise(generated(9, 300), 1), [0] * 300, sampler, 1e-4, steps=ENDLESS),
+    "advance": lambda sampler: fn.sgd(STREAM, W, sampler, 0.01, steps=ENDLESS, method=OwnStep()),
     "minimize": lambda _: generated(ENDLESS).minimize(),
     "linear_constants": lambda _: generated(ENDLESS).constants(),
     "_evaluate": lambda _: fn.sweep(lambda n: {"value": generated(n).value(W)}, {"n": [ENDLESS, ENDLESS + 1]}),

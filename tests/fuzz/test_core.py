@@ -3,10 +3,10 @@
 import dataclasses
 import itertools
 import linecache
-import traceback
-from pathlib import Path
 import pickle
+import traceback
 from collections.abc import Mapping
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -364,7 +364,7 @@ def assert_refused_or_numbers(name, changes):
         result = call(**valid | changes)
     except (TypeError, ValueError) as error:
         if not is_deliberate(error):
-            print("ACCIDENT", name, {k: repr(v)[:40].replace("\n","") for k,v in changes.items()}, repr(error)[:90], traceback.extract_tb(error.__traceback__)[-1][:2])
+            raise
         return
     assert not has_nan(result), changes
     read = [value for key, value in changes.items() if valid[key] is not True and valid[key] is not False]

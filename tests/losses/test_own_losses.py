@@ -304,3 +304,9 @@ def test_ctrl_c_stops_a_slow_compiled_function_within_a_tile():
     with fn.threads(1), pytest.raises(KeyboardInterrupt):
         risk.gradient([1])
     assert calls.value < 1000
+
+
+def test_a_run_is_flagged_without_the_losss_value():
+    risk = fn.LinearRisk(X, Y, fn.Loss(None, lambda margin, y: 2 * (margin - y)))
+    runs = fn.sgd(risk, W, fn.WithReplacement(risk.n, 1, rng=0), 1.0, steps=40)
+    assert runs.diverged.all() and np.isfinite(runs.w).all()

@@ -1,6 +1,7 @@
 """A risk written outside the package, against explicit NumPy."""
 
 import copy
+import pickle
 from dataclasses import dataclass
 
 import numpy as np
@@ -205,3 +206,17 @@ def test_a_built_in_risk_may_gain_other_methods():
             return np.ones(3)
 
     assert fn.sgd(Anchored(X, Y, "quadratic"), np.zeros(3), fn.WithReplacement(12, 2), 0.1, steps=1).msd[0] == 3
+
+
+class Named(fn.LinearRisk):
+    def __init__(self, X, y, title):
+        super().__init__(X, y, "logistic")
+        self.title = title
+
+
+def test_a_pickle_keeps_the_attributes_of_a_subclass():
+    risk = Named([[1.0], [2.0]], [0, 1], "two rows")
+    risk.y, risk.value([1])
+    loaded = pickle.loads(pickle.dumps(risk))
+    assert (type(loaded), loaded.value([1])) == (Named, risk.value([1]))
+    assert loaded.__getstate__()["attributes"] == {"title": "two rows"}

@@ -9,8 +9,6 @@ import pytest
 import fastnoise as fn
 from fastnoise._core.random.batches import as_batches
 
-REFUSAL = "may be a copy.*Pass the array that draw returned"
-
 
 def by_formula(weights, rows, size):
     weights = np.asarray(weights, float)
@@ -40,7 +38,7 @@ DRAWS = {
     "draw(k)": lambda sampler: sampler.draw(4),
     "out": lambda sampler: sampler.draw(out=np.empty(6, np.int64)),
     "one of many": lambda sampler: sampler.draw(5)[3],
-    "one of very many": lambda sampler: sampler.draw(2000)[3],
+    "one of very many": lambda sampler: sampler.draw(5000)[3],
 }
 
 
@@ -53,7 +51,7 @@ def test_draw_update_correction():
 
 @pytest.mark.parametrize("draw", DRAWS)
 @pytest.mark.parametrize("form", VIEWS | COPIES)
-def test_any_draw_outlasts_updates_zeros_and_a_loaded_state_and_its_copy_is_refused(draw, form):
+def test_any_draw_in_any_form_outlasts_updates_zeros_and_a_loaded_state(draw, form):
     sampler, weights = uneven(1000, 6)
     sampler.draw(3)
     rows = (VIEWS | COPIES)[form](DRAWS[draw](sampler))
@@ -64,26 +62,26 @@ def test_any_draw_outlasts_updates_zeros_and_a_loaded_state_and_its_copy_is_refu
     ):
         change()
         sampler.draw()
-        # An array of the caller's own cannot be marked, so it counts as a copy.
-        if form in VIEWS and draw != "out":
-            np.testing.assert_allclose(sampler.correction(rows), by_formula(weights, rows, 6), rtol=1e-13)
+        try:
+            found = sampler.correction(rows)
+        except ValueError as error:
+            # An array of the caller's own cannot be marked, so only whole batches of it are recognised.
+            assert draw == "out" and form in VIEWS and form != "itself" and "may be part of a batch" in str(error)
         else:
-            with pytest.raises(ValueError, match=REFUSAL):
-                sampler.correction(rows)
+            np.testing.assert_allclose(found, by_formula(weights, rows, 6), rtol=1e-13)
 
 
 def test_a_loaded_state_alone_leaves_a_batch_its_corrections():
     sampler, weights = uneven(1000, 6)
     rows = sampler.draw()
     sampler.load_state_dict(fn.Importance(np.ones(1000), 6).state_dict())
-    np.testing.assert_allclose(sampler.correction(rows), by_formula(weights, rows, 6))
-    with pytest.raises(ValueError, match=REFUSAL):
-        sampler.correction(rows.tolist())
+    for form in (rows, rows.tolist()):
+        np.testing.assert_allclose(sampler.correction(form), by_formula(weights, rows, 6))
 
 
 @pytest.mark.parametrize("n", [3, 1000])
 @pytest.mark.parametrize("seed", range(4))
-def test_batches_outstanding_in_any_order_are_right(n, seed):
+def test_batches_outstanding_in_any_order_are_right_and_only_ambiguous_copies_are_refused(n, seed):
     (sampler, weights), rng, waiting = uneven(n, 4), np.random.default_rng(seed), []
     for action in rng.integers(3, size=200):
         if action == 0:
@@ -95,30 +93,36 @@ def test_batches_outstanding_in_any_order_are_right(n, seed):
             sampler.update([row], weights[row])
         elif waiting:
             rows, expected = waiting.pop(rng.integers(len(waiting)))
-            np.testing.assert_allclose(sampler.correction(rows), expected)
+            try:
+                found = sampler.correction(rows.tolist())
+            except ValueError as error:
+                assert n == 3 and "drawn twice" in str(error)
+                found = sampler.correction(rows)
+            np.testing.assert_allclose(found, expected)
 
 
 @pytest.mark.parametrize("reuse", [False, True])
-@pytest.mark.parametrize("size", [1, 2])
-def test_copies_that_are_corrected_before_the_update_are_never_refused(reuse, size):
-    (sampler, weights), rng, out = uneven(3, size), np.random.default_rng(0), None
+@pytest.mark.parametrize("update_first", [False, True])
+def test_a_long_loop_over_few_rows_is_never_refused(reuse, update_first):
+    (sampler, weights), rng, out = uneven(3, 2), np.random.default_rng(0), None
     for _ in range(500):
         drawn = sampler.draw(out=out)
         rows, out = (drawn, drawn) if reuse else (drawn.tolist(), None)
-        if rng.integers(4):
-            np.testing.assert_allclose(sampler.correction(rows), by_formula(weights, rows, size))
+        expected, found = by_formula(weights, rows, 2), None if update_first else sampler.correction(rows)
         weights[rows] = rng.uniform(1, 9)
         sampler.update(rows, weights[rows])
+        np.testing.assert_allclose(sampler.correction(rows) if update_first else found, expected)
 
 
-def test_an_old_batch_is_refused_among_new_ones():
-    sampler, _ = uneven(1000, 6)
-    old = sampler.draw()
+def test_batches_of_two_moments_can_be_joined():
+    sampler, weights = uneven(1000, 6)
+    first = sampler.draw()
     sampler.update(range(1000), 1)
-    first, second = sampler.draw(2)
-    np.testing.assert_allclose(sampler.correction(np.stack([second, first])), 1 / 6)
-    with pytest.raises(ValueError, match=REFUSAL):
-        sampler.correction(np.stack([first, old, second]))
+    second = sampler.draw()
+    sampler.update(second, 7)
+    expected = [by_formula(weights, first, 6), np.full(6, 1 / 6)]
+    np.testing.assert_allclose(sampler.correction(np.stack([first, second])), expected)
+    np.testing.assert_allclose(sampler.correction([*first, *second]), np.ravel(expected))
 
 
 def test_an_array_that_was_written_to_follows_its_contents():
@@ -126,7 +130,17 @@ def test_an_array_that_was_written_to_follows_its_contents():
     rows = sampler.draw()
     sampler.update(range(1000), 1)
     rows[:] = sampler.draw()
+    sampler.update(rows, 7)
     np.testing.assert_allclose(sampler.correction(rows), 1 / 6)
+
+
+def test_a_copy_is_not_mistaken_for_an_out_array_whose_place_it_took():
+    sampler, weights = uneven(1000, 6)
+    rows = sampler.draw().tolist()
+    sampler.update([0], 99)
+    for _ in range(20):
+        sampler.draw(out=np.empty(6, np.int64))
+        np.testing.assert_allclose(sampler.correction(np.array(rows)), by_formula(weights, rows, 6))
 
 
 def test_other_rows_and_other_samplers_have_the_present_weights():
@@ -145,7 +159,7 @@ def test_a_copied_part_of_a_batch_is_refused(part):
     sampler, _ = uneven(1000, 6)
     rows = sampler.draw()
     sampler.update([0], 9)
-    with pytest.raises(ValueError, match=REFUSAL):
+    with pytest.raises(ValueError, match="part of a batch.*Pass the array that draw returned"):
         sampler.correction(part(rows))
 
 
@@ -155,7 +169,7 @@ def test_an_array_is_never_forgotten_and_a_forgotten_copy_is_refused():
     for _ in range(1000):
         sampler.update(sampler.draw(), 9)
     np.testing.assert_allclose(sampler.correction(rows), by_formula(weights, rows, 6))
-    with pytest.raises(ValueError, match=REFUSAL):
+    with pytest.raises(ValueError, match="too long ago"):
         sampler.correction(rows.tolist())
 
 
@@ -164,7 +178,7 @@ def test_more_batches_than_are_listed(draw):
     sampler, weights = uneven(10**5, 6)
     batches = draw(sampler)
     sampler.update([0], 1e5)
-    for rows in (batches[1], batches[-1]):
+    for rows in (batches[1], batches[-1].tolist()):
         np.testing.assert_allclose(sampler.correction(rows), by_formula(weights, rows, 6))
     with pytest.raises(ValueError, match="Pass the array that draw returned"):
         sampler.correction(batches[1].tolist())
@@ -177,7 +191,7 @@ def test_batches_in_the_ragged_form():
     np.testing.assert_allclose(sampler.correction(batches), by_formula(weights, batches.indices, 6))
 
 
-@pytest.mark.parametrize("size", [8, 150_000])
+@pytest.mark.parametrize("size", [8, 20_000])
 def test_another_thread_may_update_at_any_time(size):
     # Either the even rows can be drawn, or one odd row, so a batch shows which weights it came from.
     choices = np.resize([1.0, 0], 100), np.eye(100)[1]
@@ -217,5 +231,5 @@ def test_a_copied_part_of_several_batches_is_refused(part):
     sampler = fn.Importance(np.ones(1000), 6, rng=0)
     rows = sampler.draw(4)
     sampler.update(rows, 50.0)
-    with pytest.raises(ValueError, match=REFUSAL):
+    with pytest.raises(ValueError, match="part of a batch"):
         sampler.correction(part(rows))

@@ -128,7 +128,7 @@ cdef class Cursor:
         if type(scheme) is Weighted:
             if self.history is None:
                 self.history = History()
-            self.history.record(<Weighted>scheme, rows, count * scheme.capacity, out is None)
+            self.history.record(<Weighted>scheme, key, first, rows, out is None)
         return Batches(rows, offsets) if many and scheme.ragged else rows
 
     @cython.final
@@ -207,8 +207,8 @@ cdef class Cursor:
         """The factors `c` that make `sum(c[b] * q[indices[b]])` the gradient estimate of one batch.
 
         Given many batches, as `draw(k)` returns them, it answers for each: with an array of the same shape,
-        or for `Batches` with one that matches their `indices`. A drawn array keeps the corrections of the moment
-        when it was drawn, even if weights were updated since; a copy of it is then refused.
+        or for `Batches` with one that matches their `indices`. A batch keeps the corrections of the moment when it
+        was drawn, even if weights were updated since.
         """
         cdef Scheme scheme = self.checked_scheme()
         cdef cnp.ndarray rows = checked_rows(indices, scheme.n)

@@ -14,6 +14,8 @@ import math
 
 import numpy as np
 
+from ..runtime.arguments import as_array, as_flag
+
 from .schemes import Independent, Subsets
 
 cnp.import_array()
@@ -30,9 +32,10 @@ cdef struct LookupJob:
 
 cdef object population_of(n):
     """The array to draw from if `n` is one; None if it is a count."""
-    if type(n) is int or np.ndim(n) == 0:
+    if type(n) is int:
         return None
-    return np.asanyarray(n)
+    population = n if isinstance(n, np.ndarray) else as_array(n, "n")
+    return population if population.ndim else None
 
 
 cdef int take_weighted(WeightTree tree, cnp.ndarray rows, rng) except -1:
@@ -62,7 +65,7 @@ def choice(n, size=None, *, replace=True, p=None, rng=None):
     cdef int64_t total = as_integer(n, "n") if population is None else len(population), count = 1
     cdef WeightTree tree = None
     cdef Scheme scheme
-    shape = None
+    shape, replace = None, as_flag(replace, "replace")
     if isinstance(size, (tuple, list)) or (isinstance(size, cnp.ndarray) and size.ndim):
         shape = [as_integer(length, "size") for length in size]
         count = as_integer(math.prod(shape), "size")

@@ -33,6 +33,11 @@ cdef class Weighted(RandomAccessScheme):
     cdef readonly WeightTree tree
 
 
+cdef inline double weighted_correction(double weight, double scale, double total, double draws) noexcept nogil:
+    """`draws` is the number of rows times the batch size."""
+    return total / (weight * scale) / draws
+
+
 cdef cnp.ndarray batch_offsets(Scheme scheme, uint64_t key, int64_t first, int64_t count)
 cdef int fill_batches(
     Scheme scheme, uint64_t key, int64_t first, int64_t count, const int64_t* offsets, int64_t* out

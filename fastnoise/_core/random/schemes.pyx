@@ -165,7 +165,7 @@ cdef class Weighted(RandomAccessScheme):
         cdef const double* weights = self.tree.sums[0]
         cdef int64_t i
         for i in range(count):
-            out[i] = total / (weights[rows[i]] * scale) / draws
+            out[i] = weighted_correction(weights[rows[i]], scale, total, draws)
 
 
 @cython.final

@@ -56,6 +56,13 @@ cpdef double as_real(object value, str name, bint positive=False) except? -1:
     return number
 
 
+def as_flag(object value, str name):
+    """`value` as True or False. Text and arrays have a truth value too, but not the one that was meant."""
+    if value is not None and not isinstance(value, (int, np.bool_, np.integer)):
+        raise TypeError(f"{name} must be True or False, not {value!r:.60}")
+    return bool(value)
+
+
 cdef object without_tensors(object values):
     if isinstance(values, (list, tuple)):
         return [without_tensors(part) for part in values] if values and hasattr(values[0], "grad_fn") else values
