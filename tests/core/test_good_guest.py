@@ -53,7 +53,7 @@ def interrupted(call, inside, settled=False):
         # If that function is never reached, the frames will show it.
         return signal.pthread_kill(main, signal.SIGINT)
 
-    handler, presser = signal.signal(signal.SIGINT, signal.default_int_handler), threading.Thread(target=press)
+    presser = threading.Thread(target=press)
     # A call that ignores the signal would run for years.
     faulthandler.dump_traceback_later(300, exit=True, file=sys.__stderr__)
     presser.start()
@@ -66,7 +66,6 @@ def interrupted(call, inside, settled=False):
         over.set()
         presser.join()
         faulthandler.cancel_dump_traceback_later()
-        signal.signal(signal.SIGINT, handler)
     return traceback.extract_tb(caught.tb)
 
 

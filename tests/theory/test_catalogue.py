@@ -112,12 +112,7 @@ FAULTS = [
     ("polyak-equivalence", formulas, "polyak_constant", times(0.99)),
     ("polyak-equivalence", formulas, "bound_from_polyak", times(0.99, 0)),
     ("unbounded-gradient", formulas, "least_gradient_norm", times(1 / SLIGHTLY)),
-    (
-        "regression-noise",
-        fn.GaussianRegression,
-        "exact_moments",
-        lambda law: law._replace(variance=SLIGHTLY * law.variance),
-    ),
+    ("regression-noise", fn.GaussianRegression, "_exact_gradient", times(SLIGHTLY)),
     ("regression-second-moment", stream_bounds, "regression_second_moment", times(SLIGHTLY)),
     *[
         ("regression-bound", stream_bounds, "regression_bound", times(SLIGHTLY, name))
