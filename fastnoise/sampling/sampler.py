@@ -157,7 +157,8 @@ class Sampler(Cursor):
         while first != self.spawned:
             first = self.spawned
             children = [self.replica(key, 0, spawned=0) for key in self.derived_keys(SPAWN_STREAM, first, k)]
-        self._set(spawned=self.spawned + k)
+        # Calling a Python function here would let another thread in after the test above.
+        Cursor.__setattr__(self, "spawned", self.spawned + k)
         return children
 
     def derived_keys(self, stream: int, first: int, count: int) -> list[int]:
